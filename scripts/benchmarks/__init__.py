@@ -1,0 +1,1 @@
+"""Benchmark suites. Each module has `run(device) -> Iterator[Row]`; `scripts/benchmark.py` runs them."""

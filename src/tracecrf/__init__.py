@@ -1,0 +1,34 @@
+"""Host intrusion detection from system-call traces.
+
+Names load on first use, so that reading traces needs no torch and scoring needs no Lightning.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tracecrf.errors import TracecrfError
+
+if TYPE_CHECKING:
+    from tracecrf.crf.layer import CRF
+    from tracecrf.detection.detector import Detector
+    from tracecrf.readers.reading import read_traces
+    from tracecrf.traces import Traces
+
+__all__ = ["CRF", "Detector", "TracecrfError", "Traces", "read_traces"]
+
+_HOMES = {
+    "CRF": "crf.layer",
+    "Detector": "detection.detector",
+    "Traces": "traces",
+    "read_traces": "readers.reading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tracecrf' has no attribute {name!r}")
+    return getattr(import_module(f"tracecrf.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

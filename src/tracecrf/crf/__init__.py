@@ -1,0 +1,1 @@
+"""A linear-chain CRF layer with fast two-tag kernels."""

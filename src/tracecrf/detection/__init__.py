@@ -1,0 +1,1 @@
+"""The saved detector, and scanning and watching with it."""

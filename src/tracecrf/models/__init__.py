@@ -1,0 +1,1 @@
+"""One plain torch module per detector."""

@@ -1,0 +1,1 @@
+"""Capture formats, and the files and archives that hold them."""

@@ -1,0 +1,133 @@
+"""System-call traces, stored flat."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+GAP = "-1"
+"""The UNM marker for lost calls. No window crosses it."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """One file, or one member of an archive."""
+
+    path: str
+    kind: str
+    """The format: unm, sequence, strace, audit, sysdig or table."""
+    capture: str | None = None
+    """The recording, for formats whose label is true of a recording and not of each process in it."""
+    architectures: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """Input that was not read. Never holds the text of a line."""
+
+    path: str
+    reason: str
+    count: int
+    """Lines skipped, or 0 for a whole file that is no capture."""
+    lines: tuple[int, ...] = ()
+    """The first few line numbers."""
+    lost_calls: bool = False
+    """Whether calls may be missing as a result, as with damaged or cut-off lines."""
+
+
+@dataclass(frozen=True, eq=False)
+class Traces:
+    """Trace `i` is `calls[offsets[i]:offsets[i + 1]]`, as indices into `vocabulary`."""
+
+    calls: NDArray[np.uint16]
+    offsets: NDArray[np.int64]
+    vocabulary: tuple[str, ...]
+    sources: tuple[Source, ...]
+    source_ids: NDArray[np.int32]
+    processes: Sequence[str]
+    lines: NDArray[np.uint32] | None = None
+    """Per call; 0 where unknown."""
+    times: NDArray[np.float64] | None = None
+    """Per call, in seconds on the log's own clock; NaN where unknown."""
+    errors: NDArray[np.uint16] | None = None
+    """Per call, as indices into `error_names`; 0 is no known error."""
+    error_names: tuple[str, ...] = ("",)
+    labels: NDArray[np.int8] | None = None
+    """Per trace, from a table's label column: 1 intrusion, 0 normal, -1 not given."""
+    skipped: tuple[Skipped, ...] = field(default=())
+
+    @classmethod
+    def from_calls(cls, sequences: Sequence[Sequence[str | int]]) -> "Traces":
+        """Traces from call names or numbers held in memory."""
+        ids: dict[str, int] = {}
+        calls = [ids.setdefault(str(call), len(ids)) for sequence in sequences for call in sequence]
+        return cls(
+            calls=np.array(calls, np.uint16),
+            offsets=offsets_of([len(sequence) for sequence in sequences]),
+            vocabulary=tuple(ids),
+            sources=(Source("<memory>", "sequence"),),
+            source_ids=np.zeros(len(sequences), np.int32),
+            processes=[str(number) for number in range(len(sequences))],
+        )
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, trace: int) -> list[str]:
+        trace = range(len(self))[trace]
+        return [self.vocabulary[call] for call in self.calls[self.offsets[trace] : self.offsets[trace + 1]]]
+
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        return np.diff(self.offsets)
+
+    @cached_property
+    def names(self) -> list[str]:
+        """Each trace's file and process."""
+        paths = [self.sources[source].path for source in self.source_ids.tolist()]
+        return [
+            f"{path}:{process}" if process else path
+            for path, process in zip(paths, self.processes, strict=True)
+        ]
+
+    @cached_property
+    def sequence_ids(self) -> NDArray[np.int64]:
+        """A number per trace, in order of first appearance, that traces with the same calls share."""
+        return number_sequences(self.calls, self.offsets)
+
+    def take(self, indices: ArrayLike) -> "Traces":
+        chosen = np.arange(len(self))[np.asarray(indices)]
+
+        def per_call(values: NDArray | None) -> NDArray | None:
+            return None if values is None else take_sequences(values, self.offsets, chosen)
+
+        return replace(
+            self,
+            calls=take_sequences(self.calls, self.offsets, chosen),
+            offsets=offsets_of(self.lengths[chosen]),
+            source_ids=self.source_ids[chosen],
+            processes=[self.processes[trace] for trace in chosen.tolist()],
+            lines=per_call(self.lines),
+            times=per_call(self.times),
+            errors=per_call(self.errors),
+            labels=None if self.labels is None else self.labels[chosen],
+        )
+
+
+def offsets_of(lengths: ArrayLike) -> NDArray[np.int64]:
+    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+def take_sequences(values: NDArray, offsets: NDArray[np.int64], chosen: NDArray[np.int64]) -> NDArray:
+    bounds = zip(offsets[chosen].tolist(), offsets[chosen + 1].tolist(), strict=True)
+    return np.concatenate([values[:0], *(values[start:stop] for start, stop in bounds)])
+
+
+def number_sequences(values: NDArray, offsets: NDArray[np.int64]) -> NDArray[np.int64]:
+    numbers: dict[bytes, int] = {}
+    bounds = zip(offsets[:-1].tolist(), offsets[1:].tolist(), strict=True)
+    return np.array(
+        [numbers.setdefault(values[start:stop].tobytes(), len(numbers)) for start, stop in bounds], np.int64
+    )

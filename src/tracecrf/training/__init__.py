@@ -1,0 +1,1 @@
+"""Data sets, splits, fitting and the Hydra entry point."""
