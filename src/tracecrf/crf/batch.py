@@ -1,0 +1,171 @@
+"""The layouts of a batch. The kernels read it packed: all positions in a row, and offsets."""
+
+import weakref
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tracecrf.crf.cpu import as_array
+from tracecrf.jit import kernel
+
+# Device offsets that were found sound, by id, with their version and total: a check waits for the device.
+_checked: dict[int, tuple[weakref.ref, tuple[int, int]]] = {}
+
+
+def check_offsets(offsets: NDArray, positions: int) -> None:
+    if offsets.ndim != 1 or not len(offsets) or offsets.dtype.kind not in "iu":
+        raise ValueError(
+            f"offsets must be integers of shape (sequences + 1,), got {offsets.dtype} of shape {offsets.shape}"
+        )
+    if offsets[0] != 0 or offsets[-1] != positions:
+        raise ValueError(f"offsets must run from 0 to {positions}, got {offsets[0]} to {offsets[-1]}")
+    empty = offsets[1:] <= offsets[:-1]
+    if empty.any():
+        raise ValueError(f"offsets must increase, but sequence {empty.argmax()} has no positions")
+
+
+class Packed:
+    """Tensors of shape [positions, ...]. `offsets` may be on the CPU whatever their device."""
+
+    def __init__(self, offsets: Tensor, positions: int) -> None:
+        if offsets.is_cpu or offsets.is_inference():
+            check_offsets(as_array(offsets), positions)
+        else:
+            key, state = id(offsets), (offsets._version, positions)
+            if key not in _checked or _checked[key][1] != state:
+                check_offsets(as_array(offsets), positions)
+                _checked[key] = weakref.ref(offsets, lambda _: _checked.pop(key, None)), state
+        self.offsets, self.positions = offsets.long().contiguous(), positions
+
+    @cached_property
+    def lengths(self) -> Tensor:
+        return self.offsets.diff()
+
+    def pack(self, values: Tensor) -> Tensor:
+        return values
+
+    def unpack(self, values: Tensor) -> Tensor:
+        return values
+
+    def time_first(self, values: Tensor) -> tuple[Tensor, Tensor | None]:
+        """`values` as [time, sequences, ...] with zeros for padding, and the mask. Differentiable."""
+        lengths = self.lengths.to(values.device)
+        mask = torch.arange(int(lengths.max()), device=values.device) < lengths[:, None]
+        padded = values.new_zeros(*mask.shape, *values.shape[1:]).index_put((mask,), values)
+        return padded.transpose(0, 1), mask.T
+
+
+class Padded:
+    """Tensors of shape [sequences, time, ...] or [time, sequences, ...], with an optional mask."""
+
+    def __init__(self, shape: tuple[int, int], mask: Tensor | None, batch_first: bool) -> None:
+        self.shape, self.batch_first = shape, batch_first
+        sequences, time = shape if batch_first else shape[::-1]
+        if not time:
+            raise ValueError("emissions must have at least one timestep")
+        if mask is None:
+            self._offsets = np.arange(0, sequences * time + 1, time)
+        else:
+            mask = mask.bool()
+            flags, self._offsets = as_array(mask), np.zeros(sequences + 1, np.int64)
+            if not _measure(flags if batch_first else flags.T, self._offsets):
+                raise ValueError("mask of the first timestep must all be on")
+            if np.count_nonzero(flags) != self._offsets[-1]:
+                raise ValueError("mask must not have holes: a timestep is on after one that is off")
+        self.positions = int(self._offsets[-1])
+        self.mask = None if self.positions == sequences * time else mask
+        self._is_packed = self.mask is None and (batch_first or 1 in shape)
+
+    @cached_property
+    def offsets(self) -> Tensor:
+        return torch.from_numpy(self._offsets)
+
+    @cached_property
+    def lengths(self) -> Tensor:
+        return torch.from_numpy(self._offsets[1:] - self._offsets[:-1])
+
+    def pack(self, values: Tensor) -> Tensor:
+        if self._is_packed:
+            return values.flatten(0, 1)
+        if not values.is_cpu:
+            values = self._by_sequence(values)
+            return values.flatten(0, 1) if self.mask is None else values[self._places]
+        padded = as_array(values)
+        packed = np.empty((self.positions, *padded.shape[2:]), padded.dtype)
+        self._copy(padded, packed, True)
+        return torch.from_numpy(packed)
+
+    def unpack(self, values: Tensor) -> Tensor:
+        """The inverse of `pack`, with zeros for padding."""
+        shape = (*self.shape, *values.shape[1:])
+        if self._is_packed:
+            return values.view(shape)
+        if not values.is_cpu:
+            result = values.new_zeros(shape)
+            target = self._by_sequence(result)
+            if self.mask is None:
+                target.copy_(values.view(target.shape))
+            else:
+                target[self._places] = values
+            return result
+        packed = as_array(values)
+        padded = np.zeros(shape, packed.dtype)
+        self._copy(padded, packed, False)
+        return torch.from_numpy(padded)
+
+    def time_first(self, values: Tensor) -> tuple[Tensor, Tensor | None]:
+        """`values` as [time, sequences, ...] with zeros for padding, and the mask. Differentiable."""
+        mask = self.mask
+        if mask is not None:
+            values = torch.where(mask if values.dim() == 2 else mask.unsqueeze(2), values, 0)
+        if self.batch_first:
+            return values.transpose(0, 1), None if mask is None else mask.T
+        return values, mask
+
+    def _by_sequence(self, values: Tensor) -> Tensor:
+        return values if self.batch_first else values.transpose(0, 1)
+
+    @cached_property
+    def _places(self) -> tuple[Tensor, ...]:
+        assert self.mask is not None
+        return self._by_sequence(self.mask).nonzero(as_tuple=True)
+
+    def _copy(self, padded: NDArray, packed: NDArray, packing: bool) -> None:
+        if padded.ndim == 2:
+            padded, packed = padded[..., None], packed[..., None]
+        _copy(padded if self.batch_first else padded.swapaxes(0, 1), packed, self._offsets, packing)
+
+
+Batch = Packed | Padded
+
+
+@kernel
+def _measure(mask: NDArray[np.bool_], offsets: NDArray[np.int64]) -> bool:
+    """Fills `offsets` from each row's leading run. Returns whether every row has one."""
+    for sequence in range(len(mask)):
+        length = 0
+        while length < mask.shape[1] and mask[sequence, length]:
+            length += 1
+        if not length:
+            return False
+        offsets[sequence + 1] = offsets[sequence] + length
+    return True
+
+
+@kernel
+def _copy(padded: NDArray, packed: NDArray, offsets: NDArray[np.int64], packing: bool) -> None:
+    # In tiles, so that a time-first tensor is read from the cache.
+    tile = 32 if padded.strides[0] < padded.strides[1] else padded.shape[1]
+    for begin in range(0, padded.shape[1], tile):
+        for sequence in range(len(padded)):
+            head = offsets[sequence]
+            stop = min(begin + tile, offsets[sequence + 1] - head)
+            for column in range(padded.shape[2]):
+                for time in range(max(begin, 0), stop):
+                    if packing:
+                        packed[np.uint64(head + time), column] = padded[sequence, time, column]
+                    else:
+                        padded[sequence, time, column] = packed[np.uint64(head + time), column]

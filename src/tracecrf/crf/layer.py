@@ -1,0 +1,155 @@
+"""A drop-in for `torchcrf.CRF`, with packed input, log Z and marginals."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import pairwise
+from typing import overload
+
+import torch
+import torchcrf
+from torch import Tensor
+
+from tracecrf.crf import any_tags, cpu, viterbi
+from tracecrf.crf.batch import Batch, Packed, Padded
+from tracecrf.crf.sweep import Sweep, Totals, on_triton, result_type, uncompiled
+
+
+class CRF(torchcrf.CRF):
+    """A linear-chain conditional random field, with the calls and state dict of `torchcrf.CRF`.
+
+    Every method also takes packed input: `emissions` of shape [positions, tags], `tags` of shape [positions],
+    and `offsets` in place of a mask, so that sequence `i` is `emissions[offsets[i]:offsets[i + 1]]`.
+    """
+
+    @uncompiled
+    def forward(
+        self,
+        emissions: Tensor,
+        tags: Tensor,
+        mask: Tensor | None = None,
+        reduction: str = "sum",
+        *,
+        offsets: Tensor | None = None,
+    ) -> Tensor:
+        """The log likelihood of `tags`. `reduction` is none, sum, mean or token_mean."""
+        batch = self._batch(emissions, tags, mask, offsets)
+        if reduction not in ("none", "sum", "mean", "token_mean"):
+            raise ValueError(f"invalid reduction: {reduction}")
+        losses = self._totals(batch, emissions, tags.long())
+        if reduction == "none":
+            return -losses
+        divisor = {"sum": 1, "mean": len(losses), "token_mean": batch.positions}[reduction]
+        return losses.sum() / -divisor
+
+    @uncompiled
+    def log_partition(
+        self, emissions: Tensor, mask: Tensor | None = None, *, offsets: Tensor | None = None
+    ) -> Tensor:
+        """Log Z of each sequence: the log of the summed weights of all its tag paths."""
+        return self._totals(self._batch(emissions, None, mask, offsets), emissions, None)
+
+    @uncompiled
+    def marginals(
+        self, emissions: Tensor, mask: Tensor | None = None, *, offsets: Tensor | None = None
+    ) -> Tensor:
+        """The probability of each tag at each position, shaped like `emissions`; 0 on padding.
+
+        The result carries no gradient. For one that does, differentiate `log_partition` with `create_graph`.
+        """
+        batch, parameters = self._batch(emissions, None, mask, offsets), self._scores()
+        if self.num_tags == 2:
+            sweep = _BatchSweep(batch, emissions, None)
+            with torch.no_grad():
+                marginals, _ = sweep.backward(torch.ones_like(sweep.forward(emissions, parameters)))
+        else:
+            with torch.inference_mode(False), torch.enable_grad():
+                source, *copies = (
+                    score.detach().to(torch.float64, copy=True) for score in (emissions, *parameters)
+                )
+                batch = self._batch(source, None, None if mask is None else mask.clone(), offsets)
+                totals = _plain_totals(batch, None, source.requires_grad_(), *copies)
+                (marginals,) = torch.autograd.grad(totals.sum(), source)
+        return marginals.to(emissions.device, result_type(emissions, *parameters))
+
+    @overload
+    def decode(self, emissions: Tensor, mask: Tensor | None = None) -> list[list[int]]: ...
+
+    @overload
+    def decode(self, emissions: Tensor, *, offsets: Tensor) -> Tensor: ...
+
+    @uncompiled
+    def decode(
+        self, emissions: Tensor, mask: Tensor | None = None, *, offsets: Tensor | None = None
+    ) -> list[list[int]] | Tensor:
+        """The most likely tags: a list per sequence, or one flat tensor for packed input."""
+        batch = self._batch(emissions, None, mask, offsets)
+        if self.num_tags == 2 and on_triton(emissions):
+            from tracecrf.crf.cuda import decode
+        else:
+            decode = viterbi.decode
+        tags = decode(batch.pack(emissions.detach()), batch.offsets, self._scores())
+        if offsets is not None:
+            return tags.to(emissions.device)
+        flat = cpu.as_array(tags)
+        return [flat[start:stop].tolist() for start, stop in pairwise(batch.offsets.tolist())]
+
+    def _scores(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.start_transitions, self.transitions, self.end_transitions
+
+    def _totals(self, batch: Batch, emissions: Tensor, tags: Tensor | None) -> Tensor:
+        """Log Z of each sequence, less the score of `tags` if there are any."""
+        plain = partial(_plain_totals, batch, tags)
+        if self.num_tags != 2:
+            return plain(emissions, *self._scores())
+        return Totals.apply(_BatchSweep(batch, emissions, tags), plain, emissions, *self._scores())
+
+    def _batch(
+        self, emissions: Tensor, tags: Tensor | None, mask: Tensor | None, offsets: Tensor | None
+    ) -> Batch:
+        if tags is not None and tags.is_floating_point():
+            raise ValueError(f"tags must be integers, got {tags.dtype}")
+        if offsets is not None and mask is not None:
+            raise ValueError("give either a mask or offsets, not both")
+        shape, dimensions = emissions.shape, 3 if offsets is None else 2
+        if len(shape) != dimensions:
+            raise ValueError(f"emissions must have dimension of {dimensions}, got {len(shape)}")
+        if shape[-1] != self.num_tags:
+            raise ValueError(f"expected last dimension of emissions is {self.num_tags}, got {shape[-1]}")
+        for name, other in (("tags", tags), ("mask", mask)):
+            if other is not None and other.shape != shape[:-1]:
+                leading = "first two dimensions" if offsets is None else "first dimension"
+                raise ValueError(
+                    f"the {leading} of emissions and {name} must match, "
+                    f"got {tuple(shape[:-1])} and {tuple(other.shape)}"
+                )
+        if offsets is None:
+            return Padded((shape[0], shape[1]), mask, self.batch_first)
+        return Packed(torch.as_tensor(offsets), shape[0])
+
+
+class _BatchSweep:
+    """The packed sweep that suits the device, on input in the batch's own layout."""
+
+    def __init__(self, batch: Batch, emissions: Tensor, tags: Tensor | None) -> None:
+        self.batch, packed_tags = batch, None if tags is None else batch.pack(tags)
+        if on_triton(emissions):
+            from tracecrf.crf import cuda
+
+            self.packed: Sweep = cuda.PackedSweep(batch.offsets, packed_tags)
+        else:
+            self.packed = cpu.PackedSweep(batch.offsets, packed_tags)
+
+    def forward(self, emissions: Tensor, parameters: Sequence[Tensor]) -> Tensor:
+        return self.packed.forward(self.batch.pack(emissions), parameters)
+
+    def backward(self, upstream: Tensor) -> tuple[Tensor, Tensor]:
+        gradient, parameter_gradient = self.packed.backward(upstream)
+        return self.batch.unpack(gradient), parameter_gradient
+
+
+def _plain_totals(batch: Batch, tags: Tensor | None, emissions: Tensor, *parameters: Tensor) -> Tensor:
+    (emissions, mask), lengths = batch.time_first(emissions), batch.lengths.to(emissions.device)
+    totals = any_tags.log_partition(emissions, lengths, *parameters)
+    if tags is None:
+        return totals
+    return totals - any_tags.path_scores(emissions, batch.time_first(tags)[0], mask, lengths, *parameters)
