@@ -10,6 +10,9 @@ from numpy.typing import ArrayLike, NDArray
 GAP = "-1"
 """The UNM marker for lost calls. No window crosses it."""
 
+SHORT_SEQUENCE = 32
+"""Below this mean length, an index per value is cheaper than a slice per sequence."""
+
 
 @dataclass(frozen=True)
 class Source:
@@ -98,7 +101,7 @@ class Traces:
         return number_sequences(self.calls, self.offsets)
 
     def take(self, indices: ArrayLike) -> "Traces":
-        chosen = np.arange(len(self))[np.asarray(indices)]
+        chosen = np.arange(len(self))[np.asarray(indices) if np.size(indices) else slice(0)]
 
         def per_call(values: NDArray | None) -> NDArray | None:
             return None if values is None else take_sequences(values, self.offsets, chosen)
@@ -121,7 +124,11 @@ def offsets_of(lengths: ArrayLike) -> NDArray[np.int64]:
 
 
 def take_sequences(values: NDArray, offsets: NDArray[np.int64], chosen: NDArray[np.int64]) -> NDArray:
-    bounds = zip(offsets[chosen].tolist(), offsets[chosen + 1].tolist(), strict=True)
+    starts, stops = offsets[chosen], offsets[chosen + 1]
+    taken = offsets_of(stops - starts)
+    if taken[-1] < SHORT_SEQUENCE * len(chosen):
+        return values[np.repeat(starts - taken[:-1], stops - starts) + np.arange(taken[-1])]
+    bounds = zip(starts.tolist(), stops.tolist(), strict=True)
     return np.concatenate([values[:0], *(values[start:stop] for start, stop in bounds)])
 
 

@@ -1,0 +1,62 @@
+"""Joins the fragments of each process into whole traces."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracecrf.readers.assembly import COLUMN_TYPES, Batch
+from tracecrf.readers.parser import Vocabulary
+from tracecrf.traces import Source, Traces, offsets_of
+
+
+def join_batches(
+    batches: list[Batch], vocabulary: Vocabulary, sources: tuple[Source, ...]
+) -> tuple[Traces, NDArray[np.int64]]:
+    """A trace per serial number, in their order, and those numbers. Empties the batches' columns."""
+    serials = np.array([serial for batch in batches for serial in batch.serials], np.int64)
+    lengths = np.array([length for batch in batches for length in batch.lengths], np.int64)
+    labels = np.array([label for batch in batches for label in batch.labels], np.int8)
+    processes = [process for batch in batches for process in batch.processes]
+    source_ids = np.array([batch.source for batch in batches for _ in batch.serials], np.int32)
+
+    order = np.argsort(serials, kind="stable")
+    bounds = np.flatnonzero(np.diff(serials[order], prepend=-1, append=-1))
+    firsts = order[bounds[:-1]]
+    offsets = offsets_of(lengths[order])
+    moves = None
+    if np.any(serials[1:] < serials[:-1]):
+        moves = np.empty_like(lengths)
+        moves[order] = offsets[:-1]
+    traces = Traces(
+        **_join_columns(batches, moves, int(offsets[-1])),
+        offsets=offsets[bounds],
+        vocabulary=tuple(vocabulary.calls),
+        sources=sources,
+        source_ids=source_ids[firsts],
+        # The last name is the best: strace may tell its first process's PID only after many calls.
+        processes=[processes[last] for last in order[bounds[1:] - 1].tolist()],
+        error_names=tuple(vocabulary.errors),
+        labels=np.maximum.reduceat(labels[order], bounds[:-1]) if np.any(labels >= 0) else None,
+    )
+    return traces, serials[firsts]
+
+
+def _join_columns(batches: list[Batch], starts: NDArray[np.int64] | None, total: int) -> dict[str, Any]:
+    """Copies each fragment to its start or, with no `starts`, after the one before."""
+    present = {"calls"} | {name for batch in batches for name, values in batch.columns.items() if len(values)}
+    columns = {name: np.empty(total, COLUMN_TYPES[name]) for name in present}
+    call = fragment = 0
+    for batch in batches:
+        size = len(batch.columns["calls"])
+        where: slice | NDArray[np.int64] = slice(call, call + size)
+        if starts is not None and size:
+            shifts = starts[fragment : fragment + len(batch.lengths)] - offsets_of(batch.lengths)[:-1]
+            where = np.repeat(shifts, batch.lengths) + np.arange(size)
+        for name, column in columns.items():
+            values = batch.columns[name]
+            column[where] = values if len(values) else np.nan if name == "times" else 0
+        batch.columns.clear()
+        call += size
+        fragment += len(batch.lengths)
+    return columns

@@ -1,0 +1,94 @@
+"""What `tracecrf inspect` shows."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from tracecrf.escaping import printable
+from tracecrf.traces import Skipped, Traces
+
+COMMONEST = 10
+MAX_SKIPS_SHOWN = 20
+COUNTING_BLOCK = 1 << 20
+
+
+def inspect(paths: list[str], *, architecture: str | None, as_json: bool) -> None:
+    from tracecrf.readers.reading import read_traces
+
+    traces = read_traces(*paths, architecture=architecture, positions=False)
+    facts = summarise(traces)
+    print(json.dumps(facts) if as_json else "\n".join(_lines(facts, traces.skipped)))
+
+
+def summarise(traces: Traces) -> dict[str, Any]:
+    counts = np.zeros(len(traces.vocabulary), np.int64)
+    for start in range(0, len(traces.calls), COUNTING_BLOCK):  # bincount widens its input fourfold.
+        counts += np.bincount(traces.calls[start : start + COUNTING_BLOCK], minlength=len(counts))
+    calls = sorted(zip(traces.vocabulary, counts.tolist(), strict=True), key=lambda pair: (-pair[1], pair[0]))
+    lengths = np.sort(traces.lengths).tolist()
+    labels = Counter([] if traces.labels is None else traces.labels.tolist())
+    return {
+        "traces": len(traces),
+        "calls": len(traces.calls),
+        "distinct_traces": int(traces.sequence_ids.max()) + 1,
+        "skipped_lines": sum(skip.count for skip in traces.skipped),
+        "formats": dict(Counter(source.kind for source in traces.sources)),
+        "architectures": sorted({name for source in traces.sources for name in source.architectures}),
+        "labels": {
+            name: labels[label] for label, name in enumerate(["normal", "intrusion"]) if labels[label]
+        },
+        "lengths": {"shortest": lengths[0], "median": lengths[len(lengths) // 2], "longest": lengths[-1]},
+        "distinct_calls": int(np.count_nonzero(counts)),
+        "commonest_calls": {name: count for name, count in calls[:COMMONEST] if count},
+        "skipped": [asdict(skip) for skip in traces.skipped],
+    }
+
+
+def describe_skipped(skipped: Iterable[Skipped]) -> list[str]:
+    """A line for each record, those that lost calls first."""
+    skips = sorted(skipped, key=lambda skip: not skip.lost_calls)
+    lines = []
+    for skip in skips[:MAX_SKIPS_SHOWN]:
+        what = "skipped"
+        if skip.count:
+            numbers = ", ".join(map(str, skip.lines))
+            more = f" and {skip.count - len(skip.lines):,} more" if skip.count > len(skip.lines) else ""
+            what = f"skipped {_plural(skip.count, 'line', counted=False)} {numbers}{more}"
+        lines.append(f"{printable(skip.path)}: {what}: {skip.reason}")
+    if rest := skips[MAX_SKIPS_SHOWN:]:
+        files = _plural(len({skip.path for skip in rest}), "file")
+        lines.append(f"and more in {files}; `tracecrf inspect --json` lists them all")
+    return lines
+
+
+def _plural(count: int, noun: str, counted: bool = True) -> str:
+    word = noun if count == 1 else f"{noun}s"
+    return f"{count:,} {word}" if counted else word
+
+
+def _lines(facts: dict[str, Any], skipped: Iterable[Skipped]) -> list[str]:
+    rows = {
+        "Formats": [
+            ", ".join(f"{kind} ({_plural(count, 'file')})" for kind, count in facts["formats"].items())
+        ],
+        "Architectures": [", ".join(facts["architectures"])],
+        "Traces": [f"{facts['traces']:,} ({facts['distinct_traces']:,} distinct)"],
+        "Labels": [", ".join(f"{count:,} {name}" for name, count in facts["labels"].items())],
+        "Calls": [f"{facts['calls']:,} ({facts['distinct_calls']:,} distinct)"],
+        "Lengths": [", ".join(f"{name} {length:,}" for name, length in facts["lengths"].items())],
+        "Commonest": [
+            f"{name:<20} {count:>12,} {count / facts['calls']:>6.1%}"
+            for name, count in facts["commonest_calls"].items()
+        ],
+        "Skipped": describe_skipped(skipped) or ["nothing"],
+    }
+    return [
+        f"{'' if index else title:<14} {value}"
+        for title, values in rows.items()
+        for index, value in enumerate(values)
+        if value
+    ]
