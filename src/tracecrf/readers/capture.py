@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -27,6 +28,8 @@ from tracecrf.traces import Skipped, Source
 
 MAX_LINE_LENGTH = 64 << 20
 LINES_SHOWN = 5
+RECORD_LIKE = re.compile(rb"^\d+(\s|$)|[\x00-\x08]|\) += |\w\(\S|\b(pid|syscall|res)=|evt\.")
+"""Tells a damaged record from a title, above the first line that is recognised."""
 
 
 class Text:
@@ -127,7 +130,8 @@ class CaptureReader:
             parser.state[LINES_READ] = len(preamble)
             for number, line in enumerate(preamble, 1):
                 if line.strip(b" \t,;-"):
-                    self._skip(COMMENT if parser.is_title(line.strip()) else DAMAGED, [number])
+                    is_title = line.startswith(b"#") or not RECORD_LIKE.search(line.strip())
+                    self._skip(COMMENT if is_title else DAMAGED, [number])
         yield from self._parse(self.assembler, text[start:])
 
     def _parse(self, assembler: Assembler, text: bytes) -> Iterator[Batch]:

@@ -32,6 +32,7 @@ from tracecrf.readers.parser import (
     Parser,
     Unrecognised,
     Vocabulary,
+    follow,
 )
 from tracecrf.readers.scanning import NO_TIME, SECOND, read_time
 
@@ -190,11 +191,9 @@ class Table(Parser):
         for index in np.flatnonzero((events[:, CALL] == NOT_A_CALL) | (events[:, PROCESS] == -1)).tolist():
             events[index, ACTION] = self._reason_to_skip(rows[index])
         calls = events[:, ACTION] == CALLED
-        events = _follow(events, calls & (events[:, EXTRA] == ODD), ODD_LABEL)
+        events = follow(events, calls & (events[:, EXTRA] == ODD), ODD_LABEL)
         if "pid" in self._columns:
-            self.calls.catch_up()
-            exits = self.calls.ids[events[:, CALL]] == self.vocabulary.calls.get("exit_group", -1)
-            events = _follow(events, exits & (events[:, ACTION] == CALLED), ENDED)
+            events = follow(events, self.is_call(events, "exit_group"), ENDED)
         return events
 
     def _fit(self, row: Row) -> Row:
@@ -232,14 +231,6 @@ class Table(Parser):
         if row[0].startswith("#"):
             return COMMENT
         return CUT_OFF if self.state[UNTERMINATED] else DAMAGED
-
-
-def _follow(events: Events, chosen: np.ndarray, action: int) -> Events:
-    """Adds an event after each chosen one."""
-    rows = np.flatnonzero(chosen)
-    added = events[rows]
-    added[:, ACTION] = action
-    return np.insert(events, rows + 1, added, axis=0) if len(rows) else events
 
 
 def _time(cell: str) -> int:

@@ -1,6 +1,5 @@
 """What a format implements. To add one, subclass `Parser` in a new file named `format_*.py`."""
 
-import re
 from collections.abc import Callable
 from functools import partial
 from typing import ClassVar
@@ -14,7 +13,6 @@ from tracecrf.readers.scanning import helper
 from tracecrf.readers.words import MAX_WORDS, Words, too_many_words
 
 BLOCK_SIZE = 1 << 18
-RECORD_LIKE = re.compile(rb"^\d+(\s|$)|[\x00-\x08]|\) += |\w\(\S|\b(pid|syscall|res)=|evt\.")
 
 Events = NDArray[np.int64]
 """A row per thing that happened. CALL and ERROR are word numbers, TIME is in nanoseconds."""
@@ -59,6 +57,14 @@ def emit_skip(events: Events, count: int, reason: int, state: State) -> int:
     if state[UNTERMINATED] and reason != COMMENT:
         reason = CUT_OFF
     return emit(events, count, reason, 0, 0, 0, state[LINES_READ], 0)
+
+
+def follow(events: Events, chosen: NDArray[np.bool_], action: int) -> Events:
+    """Adds an event for the same process and line after each chosen one."""
+    rows = np.flatnonzero(chosen)
+    added = events[rows]
+    added[:, ACTION] = action
+    return np.insert(events, rows + 1, added, axis=0) if len(rows) else events
 
 
 class Unrecognised(TracecrfError):
@@ -124,11 +130,6 @@ class Parser:
         return cls
 
     @staticmethod
-    def is_title(line: bytes) -> bool:
-        """Whether a line above the first recognised one is harmless, and no damaged record."""
-        return RECORD_LIKE.search(line) is None or line.startswith(b"#")
-
-    @staticmethod
     def call_name(word: str, architecture: str | None) -> str:
         return call_name(word, architecture)
 
@@ -139,6 +140,11 @@ class Parser:
     def release(self, final: bool) -> Events:
         """Events held back for later lines, now that the input is idle or, if `final`, over."""
         return NO_EVENTS
+
+    def is_call(self, events: Events, name: str) -> NDArray[np.bool_]:
+        self.calls.catch_up()
+        named = self.calls.ids[events[:, CALL].clip(0)] == self.vocabulary.calls.get(name, -1)
+        return named & (events[:, ACTION] <= BEGUN)
 
     def process_name(self, process: int) -> str:
         return str(process)

@@ -30,10 +30,14 @@ _BINARY_MAGIC = tuple(magic for magics in BINARY_CAPTURES for magic in magics)
 
 @cache
 def formats() -> list[type[Parser]]:
-    for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
-        if module.name.startswith("format_"):
-            import_module(f"{__package__}.{module.name}")
-    return sorted(Parser.__subclasses__(), key=lambda parser: (parser.precedence, parser.__name__))
+    parsers = [
+        member
+        for module in pkgutil.iter_modules([str(Path(__file__).parent)])
+        if module.name.startswith("format_")
+        for member in vars(import_module(f"{__package__}.{module.name}")).values()
+        if isinstance(member, type) and issubclass(member, Parser) and member.__module__.endswith(module.name)
+    ]
+    return sorted(parsers, key=lambda parser: (parser.precedence, parser.__name__))
 
 
 def formats_of_kind(kind: str | None) -> list[type[Parser]]:

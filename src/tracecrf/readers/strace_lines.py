@@ -1,0 +1,255 @@
+"""The grammar of strace's lines.
+
+    [PID | [pid PID]] [TIME] [(+ DELTA)] [[NUMBER]] [[ADDRESS]] call(arguments) = result [ERROR] [<duration>]
+
+Another process may split a call into `<unfinished ...>` and `<... call resumed>`. On stderr, the program's
+output or a message of strace's may also break a line: the call is then *open* until its end shows up.
+"""
+
+from tracecrf.readers.parser import (
+    BEGUN,
+    CALLED,
+    COMMENT,
+    DAMAGED,
+    ENDED,
+    IGNORED,
+    LAST_TIME,
+    LINES_READ,
+    OUTPUT,
+    OWN_STATE,
+    RESULT,
+    Events,
+    State,
+    emit,
+    emit_skip,
+)
+from tracecrf.readers.scanning import (
+    CLOSE,
+    COLON,
+    COMMA,
+    DOT,
+    EQUALS,
+    HASH,
+    MINUS,
+    NO_TIME,
+    OPEN,
+    SECOND,
+    TAB,
+    Scanner,
+    ends,
+    field_end,
+    find,
+    helper,
+    is_blank,
+    is_digit,
+    is_letter,
+    line_end,
+    lower,
+    number_before,
+    read_number,
+    read_time,
+    skip_blanks,
+    starts,
+    trim,
+    word_end,
+)
+from tracecrf.readers.words import Table, has_word, word_number
+
+NO_PID = -1
+MAX_PID = 10**8
+LESS, GREATER, BRACKET, QUESTION, BAR, STAR = b"<>[?|*"
+OPEN_LINE, OPEN_PID, OPEN_CALL, OPEN_TIME, OPEN_ROLE, PID_COLUMN, IN_SUMMARY, SUPERSEDED = range(
+    OWN_STATE, OWN_STATE + 8
+)
+"""PID_COLUMN is 1 if every line starts with a PID, as in a file from `-f -o`, -1 if not, and 0 at first."""
+ORDINARY, FORKS, EXITS = range(3)
+
+
+@helper
+def read_prefix(text: bytes, at: int, stop: int, previous: int) -> tuple[int, int, int, bool]:
+    """The PID, the time, where the rest begins, and whether the PID stood bare."""
+    pid, time = NO_PID, NO_TIME
+    bracketed = starts(text, at, b"[pid ")
+    number, after = read_number(text, skip_blanks(text, at + 5) if bracketed else at)
+    if 0 <= number < MAX_PID and text[after] != COLON and text[after] != DOT:
+        if text[after] == LESS:
+            after = max(after, find(text, after, stop, b">"))
+        after += bracketed and text[after] == ord("]")
+        if is_blank(text[after]):
+            pid, at = number, skip_blanks(text, after)
+    if is_digit(text[at]):
+        stamp, after = read_time(text, at, previous)
+        if stamp >= 0 and is_blank(text[after]):
+            is_delta = stamp < MAX_PID * SECOND and text[read_number(text, at)[1]] != COLON
+            time, at = (stamp + previous % 2**62 if is_delta else stamp), skip_blanks(text, after)
+    while text[at] == BRACKET or starts(text, at, b"(+"):
+        after = find(text, at, stop, b"] ") if text[at] == BRACKET else find(text, at, stop, b") ")
+        if after < 0:
+            break
+        at = skip_blanks(text, after)
+    return pid, time, at, pid != NO_PID and not bracketed
+
+
+@helper
+def find_result(text: bytes, start: int, stop: int) -> int:
+    """Where the value after the last `) = ` starts, or -1."""
+    for at in range(stop - 3, start, -1):
+        if text[at] == EQUALS and is_blank(text[at + 1]) and is_blank(text[at - 1]):
+            value = skip_blanks(text, at + 1)
+            before = trim(text, start, at) - 1
+            is_value = is_digit(text[value]) or text[value] == MINUS or text[value] == QUESTION
+            if is_value and before >= start and text[before] == CLOSE:
+                return value
+    return -1
+
+
+@helper
+def read_error(text: bytes, value: int, errors: Table) -> int:
+    if value < 0 or is_digit(text[value]):
+        return 0
+    start = skip_blanks(text, field_end(text, value))
+    return word_number(errors, text, start, word_end(text, start)) if lower(text[start]) == ord("e") else 0
+
+
+@helper
+def role_of(text: bytes, name: int) -> int:
+    if starts(text, name, b"exit") or starts(text, name, b"_exit"):
+        return EXITS
+    if starts(text, name, b"clone") or starts(text, name, b"fork") or starts(text, name, b"vfork"):
+        return FORKS
+    return ORDINARY
+
+
+@helper
+def is_remark(text: bytes, at: int, stop: int) -> bool:
+    """Whether the rest of a line is a signal, a stack frame, a data dump or a message of strace's."""
+    if text[at] == BAR or text[at] == GREATER or text[at] == STAR:
+        return is_blank(text[at + 1])
+    if starts(text, at, b"--- "):
+        return ends(text, at, stop, b" ---")
+    return (
+        starts(text, at, b"???")
+        or starts(text, at, b"<... ???")
+        or starts(text, at, b"process ")
+        or starts(text, at, b"[ process ")
+        or ends(text, at, field_end(text, at), b"strace:")
+    )
+
+
+@helper
+def is_garbled(text: bytes, start: int, stop: int, known: Table) -> bool:
+    """Whether a line that is not strace's looks more like a ruined call than like a program's output."""
+    for at in range(start, stop):
+        if text[at] < TAB:
+            return True
+    if text[start] == CLOSE or text[start] == COMMA:
+        return False
+    name_end = word_end(text, start)
+    if name_end > start and text[name_end] == OPEN:
+        glued = False
+        for at in range(max(start, name_end - 24), name_end - 3):
+            glued |= has_word(known, text, at, name_end)
+        if not glued:
+            return False
+    return find_result(text, start, stop) >= 0 or ends(text, start, stop, b" ...>")
+
+
+@Scanner
+def scan_strace(text: bytes, events: Events, state: State, calls: Table, errors: Table, known: Table) -> int:
+    count, next_line = 0, 0
+    while next_line < len(text):
+        start = skip_blanks(text, next_line)
+        next_line = line_end(text, start) + 1
+        stop = trim(text, start, next_line - 1)
+        state[LINES_READ] += 1
+        if start == stop:
+            continue
+        if state[PID_COLUMN] != 1 and not starts(text, start, b"[pid "):
+            # Output that lacks a line end runs into strace's next line.
+            glued = find(text, start, stop, b"[pid ") - 5
+            if glued > 0 and not state[OPEN_LINE] and text[word_end(text, start)] != OPEN:
+                start = glued if is_garbled(text, start, stop, known) and not is_digit(text[start]) else start
+
+        pid, time, body, bare = read_prefix(text, start, stop, state[LAST_TIME])
+        prefixed = pid != NO_PID or time != NO_TIME
+        resumed = starts(text, body, b"<... ")
+        name = body + 5 if resumed else body
+        name_end = word_end(text, name)
+        value = find_result(text, start, stop)
+        suspended = ends(text, start, stop, b" ...>")
+        finished = value >= 0 or suspended
+
+        is_call = is_letter(text[name]) and (
+            starts(text, name_end, b" resumed>") if resumed else text[name_end] == OPEN
+        )
+        if is_call and not has_word(known, text, name, name_end) and not starts(text, name, b"syscall_"):
+            is_call = prefixed and finished
+        if is_call and state[OPEN_LINE] and not finished:
+            is_call = prefixed
+        is_exit = starts(text, body, b"+++ ") and ends(text, body, stop, b" +++")
+        if state[PID_COLUMN] == 0 and (is_call or is_exit):
+            state[PID_COLUMN] = 1 if bare else -1
+        if state[PID_COLUMN] == 1 and not bare:
+            is_call = is_exit = False
+
+        if state[PID_COLUMN] != 1 and ends(text, start, stop, b" attached"):
+            child, before = number_before(text, start, stop - 9)
+            if 0 <= child < MAX_PID and ends(text, start, before, b"process "):
+                count = emit(events, count, IGNORED, child, 0, 0, 0, 0)
+        if state[OPEN_LINE] and (is_call or is_exit):
+            count = emit(events, count, DAMAGED, 0, 0, 0, state[OPEN_LINE], 0)
+            state[OPEN_LINE] = 0
+        is_known = is_call or is_exit or is_remark(text, body, stop)
+        if is_known and time != NO_TIME:
+            state[LAST_TIME] = time
+
+        if is_call:
+            state[IN_SUMMARY] = 0
+            state[OPEN_LINE], state[OPEN_PID], state[OPEN_TIME] = state[LINES_READ], pid, time
+            state[OPEN_CALL] = word_number(calls, text, name, name_end) * (-1 if resumed else 1)
+            state[OPEN_ROLE] = role_of(text, name)
+            if resumed and state[SUPERSEDED] and starts(text, name, b"execve"):
+                state[OPEN_LINE] = state[SUPERSEDED] = 0
+        elif is_exit:
+            if starts(text, body, b"+++ superseded"):
+                # A thread ran execve: it is gone, and its call returns under the leader's PID.
+                pid = number_before(text, body, stop - 4)[0]
+                state[SUPERSEDED] = 1
+            count = emit(events, count, ENDED, pid, 0, 0, state[LINES_READ], time)
+        elif starts(text, start, b"% time") or starts(text, start, b"------ "):
+            state[IN_SUMMARY] = 1
+        elif state[OPEN_LINE] and prefixed and finished and text[body] != CLOSE and state[PID_COLUMN] == 1:
+            count = emit(events, count, DAMAGED, 0, 0, 0, state[OPEN_LINE], 0)
+            count = emit_skip(events, count, DAMAGED, state)
+            state[OPEN_LINE] = 0
+        elif not (is_known or state[IN_SUMMARY] or (state[OPEN_LINE] and finished)):
+            reason = COMMENT if text[start] == HASH else OUTPUT
+            if not state[OPEN_LINE] and reason == OUTPUT:
+                is_strace = state[PID_COLUMN] == 1 or (pid != NO_PID and not bare)
+                if is_strace or is_garbled(text, start, stop, known):
+                    reason = DAMAGED
+            count = emit_skip(events, count, reason, state)
+
+        if state[OPEN_LINE] and finished:
+            count = finish_call(text, value, suspended, events, count, state, errors)
+    return count
+
+
+@helper
+def finish_call(
+    text: bytes, value: int, suspended: bool, events: Events, count: int, state: State, errors: Table
+) -> int:
+    """Emits the open call. OPEN_CALL is negative for the second half of a split call."""
+    pid, line, role = state[OPEN_PID], state[OPEN_LINE], state[OPEN_ROLE]
+    value = -1 if suspended else value
+    action = RESULT if state[OPEN_CALL] < 0 else BEGUN if suspended else CALLED
+    error = read_error(text, value, errors)
+    count = emit(events, count, action, pid, abs(state[OPEN_CALL]), error, line, state[OPEN_TIME])
+    state[OPEN_LINE] = 0
+    if value >= 0 and role == EXITS and text[value] == QUESTION:
+        return emit(events, count, ENDED, pid, 0, 0, line, NO_TIME)
+    if value >= 0 and role == FORKS and state[PID_COLUMN] != 1:
+        child = read_number(text, value)[0]
+        if 0 < child < MAX_PID:
+            return emit(events, count, IGNORED, child, 0, 0, line, NO_TIME)
+    return count
