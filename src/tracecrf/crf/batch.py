@@ -40,10 +40,6 @@ class Packed:
                 _checked[key] = weakref.ref(offsets, lambda _: _checked.pop(key, None)), state
         self.offsets, self.positions = offsets.long().contiguous(), positions
 
-    @cached_property
-    def lengths(self) -> Tensor:
-        return self.offsets.diff()
-
     def pack(self, values: Tensor) -> Tensor:
         return values
 
@@ -52,8 +48,8 @@ class Packed:
 
     def time_first(self, values: Tensor) -> tuple[Tensor, Tensor | None]:
         """`values` as [time, sequences, ...] with zeros for padding, and the mask. Differentiable."""
-        lengths = self.lengths.to(values.device)
-        mask = torch.arange(int(lengths.max()), device=values.device) < lengths[:, None]
+        lengths = self.offsets.diff().to(values.device)
+        mask = torch.arange(max(lengths.tolist(), default=1), device=values.device) < lengths[:, None]
         padded = values.new_zeros(*mask.shape, *values.shape[1:]).index_put((mask,), values)
         return padded.transpose(0, 1), mask.T
 
@@ -82,10 +78,6 @@ class Padded:
     @cached_property
     def offsets(self) -> Tensor:
         return torch.from_numpy(self._offsets)
-
-    @cached_property
-    def lengths(self) -> Tensor:
-        return torch.from_numpy(self._offsets[1:] - self._offsets[:-1])
 
     def pack(self, values: Tensor) -> Tensor:
         if self._is_packed:

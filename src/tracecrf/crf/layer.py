@@ -67,7 +67,7 @@ class CRF(torchcrf.CRF):
                     score.detach().to(torch.float64, copy=True) for score in (emissions, *parameters)
                 )
                 batch = self._batch(source, None, None if mask is None else mask.clone(), offsets)
-                totals = _plain_totals(batch, None, source.requires_grad_(), *copies)
+                totals = any_tags.totals(batch, None, source.requires_grad_(), *copies)
                 (marginals,) = torch.autograd.grad(totals.sum(), source)
         return marginals.to(emissions.device, result_type(emissions, *parameters))
 
@@ -98,7 +98,7 @@ class CRF(torchcrf.CRF):
 
     def _totals(self, batch: Batch, emissions: Tensor, tags: Tensor | None) -> Tensor:
         """Log Z of each sequence, less the score of `tags` if there are any."""
-        plain = partial(_plain_totals, batch, tags)
+        plain = partial(any_tags.totals, batch, tags)
         if self.num_tags != 2:
             return plain(emissions, *self._scores())
         return Totals.apply(_BatchSweep(batch, emissions, tags), plain, emissions, *self._scores())
@@ -145,11 +145,3 @@ class _BatchSweep:
     def backward(self, upstream: Tensor) -> tuple[Tensor, Tensor]:
         gradient, parameter_gradient = self.packed.backward(upstream)
         return self.batch.unpack(gradient), parameter_gradient
-
-
-def _plain_totals(batch: Batch, tags: Tensor | None, emissions: Tensor, *parameters: Tensor) -> Tensor:
-    (emissions, mask), lengths = batch.time_first(emissions), batch.lengths.to(emissions.device)
-    totals = any_tags.log_partition(emissions, lengths, *parameters)
-    if tags is None:
-        return totals
-    return totals - any_tags.path_scores(emissions, batch.time_first(tags)[0], mask, lengths, *parameters)

@@ -7,10 +7,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from tracecrf.crf import any_tags, cpu
-from tracecrf.crf.batch import check_offsets
+from tracecrf.crf.batch import Packed, check_offsets
 from tracecrf.crf.grammar import Grammar, compress
 from tracecrf.crf.sweep import Sweep, Totals, on_triton, uncompiled
 
@@ -55,9 +54,10 @@ class Chains:
         return cuda.LookupSweep(self._lookups[table.device])
 
     def _plain_log_partition(self, table: Tensor, *parameters: Tensor) -> Tensor:
-        lengths = np.diff(self.offsets).tolist()
-        rows = pad_sequence(list(torch.from_numpy(self.rows).split(lengths))).to(table.device)
-        return any_tags.log_partition(table[rows], torch.tensor(lengths, device=table.device), *parameters)
+        emissions = table[torch.from_numpy(self.rows).to(table.device)]
+        return any_tags.totals(
+            Packed(torch.from_numpy(self.offsets), len(self.rows)), None, emissions, *parameters
+        )
 
 
 @uncompiled

@@ -1,0 +1,149 @@
+"""The two associative products that the Triton kernels scan over, in float64.
+
+A *stretch* carries alpha forward over some positions: a 2x2 matrix of log weights (00, 01, 10, 11), the score
+of the given tags, and 1 if a sequence starts within it. In that case it covers only the positions from the
+last such start, and both its rows hold alpha.
+
+A *link* carries P(tag = 1) backward over some positions: its value before them if the tag at their end is 0,
+and if that tag is 1. Over the start of a sequence the two are equal.
+
+All scans run forward, one element per thread: `reverse=True` has a history of wrong results on real GPUs, and
+the interpreter would not show them.
+"""
+
+import triton
+import triton.language as tl
+
+STRETCH_WIDTH = tl.constexpr(6)
+LINK_WIDTH = tl.constexpr(2)
+
+Block = tl.tensor
+Blocks = tl.tuple
+
+
+@triton.jit
+def plus(left: Block, right: Block, BEST: tl.constexpr) -> Blocks:
+    """logaddexp, or max if `BEST`, and the share of `right` in the result."""
+    larger = tl.where(right > left, right, left)
+    if BEST:
+        total, share = larger, (right > left).to(tl.float64)
+    else:
+        ratio = tl.exp(tl.where(left == right, 0.0, -tl.abs(left - right)))
+        both = 1.0 + ratio
+        # Puts back what `both` rounded away, as log1p would. The interpreter has no libdevice.
+        total = larger + (tl.log(both) + (ratio - (both - 1.0)))
+        share = tl.where(right > left, 1.0, ratio) / both
+    return total, share
+
+
+@triton.jit
+def _entry(
+    left_0: Block, left_1: Block, right_0: Block, right_1: Block, restarts: Block, BEST: tl.constexpr
+) -> Block:
+    total, _ = plus(left_0 + right_0, left_1 + right_1, BEST)
+    return tl.where(restarts, right_0, total)
+
+
+@triton.jit
+def join_stretches(left: Blocks, right: Blocks, BEST: tl.constexpr) -> Blocks:
+    # joined[i, j] = plus over k of (left[i, k] + right[k, j])
+    restarts = right[5] != 0
+    return (
+        _entry(left[0], left[1], right[0], right[2], restarts, BEST),
+        _entry(left[0], left[1], right[1], right[3], restarts, BEST),
+        _entry(left[2], left[3], right[0], right[2], restarts, BEST),
+        _entry(left[2], left[3], right[1], right[3], restarts, BEST),
+        tl.where(restarts, right[4], left[4] + right[4]),
+        tl.where(restarts, right[5], left[5]),
+    )
+
+
+# fmt: off
+@triton.jit
+def _join_sums(
+    a00: Block, a01: Block, a10: Block, a11: Block, a_path: Block, a_restarts: Block,
+    b00: Block, b01: Block, b10: Block, b11: Block, b_path: Block, b_restarts: Block,
+) -> Blocks:
+    return join_stretches((a00, a01, a10, a11, a_path, a_restarts), (b00, b01, b10, b11, b_path, b_restarts), False)
+
+
+@triton.jit
+def _join_maxima(
+    a00: Block, a01: Block, a10: Block, a11: Block, a_path: Block, a_restarts: Block,
+    b00: Block, b01: Block, b10: Block, b11: Block, b_path: Block, b_restarts: Block,
+) -> Blocks:
+    return join_stretches((a00, a01, a10, a11, a_path, a_restarts), (b00, b01, b10, b11, b_path, b_restarts), True)
+# fmt: on
+
+
+@triton.jit
+def scan_stretches(stretches: Blocks, BEST: tl.constexpr) -> Blocks:
+    return tl.associative_scan(stretches, 0, _join_maxima if BEST else _join_sums)
+
+
+@triton.jit
+def empty_stretches(LANES: tl.constexpr) -> Blocks:
+    zero = tl.zeros([LANES], tl.float64)
+    return zero, zero - float("inf"), zero - float("inf"), zero, zero, zero
+
+
+@triton.jit
+def load_stretches(stored: Block, index: Block, present: Block) -> Blocks:
+    """The empty stretch where not `present`."""
+    entry = stored + index * STRETCH_WIDTH
+    return (
+        tl.load(entry, present, 0.0),
+        tl.load(entry + 1, present, float("-inf")),
+        tl.load(entry + 2, present, float("-inf")),
+        tl.load(entry + 3, present, 0.0),
+        tl.load(entry + 4, present, 0.0),
+        tl.load(entry + 5, present, 0.0),
+    )
+
+
+@triton.jit
+def store(stored: Block, index: Block, values: Blocks, wanted: Block, WIDTH: tl.constexpr) -> None:
+    for field in tl.static_range(WIDTH):
+        tl.store(stored + index * WIDTH + field, values[field], wanted)
+
+
+@triton.jit
+def follow(if_0: Block, if_1: Block, at_1: Block) -> Block:
+    # The test keeps a NaN from spreading to the sequence before.
+    return tl.where(if_0 == if_1, if_0, (1.0 - at_1) * if_0 + at_1 * if_1)
+
+
+@triton.jit
+def join_links(later_0: Block, later_1: Block, earlier_0: Block, earlier_1: Block) -> Blocks:
+    return follow(earlier_0, earlier_1, later_0), follow(earlier_0, earlier_1, later_1)
+
+
+@triton.jit
+def load_links(stored: Block, index: Block, present: Block) -> Blocks:
+    """The empty link where not `present`."""
+    entry = stored + index * LINK_WIDTH
+    return tl.load(entry, present, 0.0), tl.load(entry + 1, present, 1.0)
+
+
+@triton.jit(do_not_specialize=["count"])
+def scan_blocks(
+    stored: Block, count: Block, LINKS: tl.constexpr, BEST: tl.constexpr, LANES: tl.constexpr
+) -> None:
+    """One program replaces each block's stretch or link with its product with all those stored before it."""
+    done = tl.zeros([], tl.int64)
+    while done < count:
+        index = done + tl.arange(0, LANES)
+        carried = (index == done) & (index > 0)
+        if LINKS:
+            carry, own = load_links(stored, index - 1, carried), load_links(stored, index, index < count)
+            links = tl.associative_scan(join_links(carry[0], carry[1], own[0], own[1]), 0, join_links)
+            store(stored, index, links, index < count, LINK_WIDTH)
+        else:
+            carry, own = (
+                load_stretches(stored, index - 1, carried),
+                load_stretches(stored, index, index < count),
+            )
+            stretches = scan_stretches(join_stretches(carry, own, BEST), BEST)
+            store(stored, index, stretches, index < count, STRETCH_WIDTH)
+        tl.debug_barrier()  # The next round reads what another thread has just stored.
+        done += LANES

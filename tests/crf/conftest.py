@@ -1,0 +1,52 @@
+"""Runs each kernel test on every backend at hand, and holds the references that they share."""
+
+import itertools
+import os
+
+import pytest
+import torch
+
+INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["interpreter"] if INTERPRETING else ["numba", "cuda", "cuda-without-triton"])
+def device(request, monkeypatch):
+    if request.param == "numba":
+        return "cpu"
+    if request.param == "interpreter":
+        for module in ("layer", "lookup"):
+            monkeypatch.setattr(f"tracecrf.crf.{module}.on_triton", lambda tensor: True)
+        # Tiny blocks, so that a short input crosses every kind of boundary.
+        for name, value in {"LANES": 4, "STEPS": 3, "FAN_IN": 3}.items():
+            monkeypatch.setattr(f"tracecrf.crf.cuda.{name}", value)
+        return "cpu"
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    if request.param == "cuda-without-triton":
+        monkeypatch.setattr("tracecrf.crf.sweep._triton_is_usable", lambda device: False)
+    return "cuda"
+
+
+@pytest.fixture
+def fast_device(device):
+    """For inputs that are too long for the interpreter."""
+    if INTERPRETING:
+        pytest.skip("too long for the interpreter")
+    return device
+
+
+@pytest.fixture(scope="session")
+def enumerate_paths():
+    def every_path(emissions, start, transitions, end):
+        """All tag paths of one sequence, and their scores."""
+        length, num_tags = emissions.shape
+        paths = torch.tensor(list(itertools.product(range(num_tags), repeat=length)), device=emissions.device)
+        scores = start[paths[:, 0]] + emissions[torch.arange(length), paths].sum(1) + end[paths[:, -1]]
+        return paths, scores + transitions[paths[:, :-1], paths[:, 1:]].sum(1)
+
+    return every_path
