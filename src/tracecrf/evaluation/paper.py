@@ -1,0 +1,34 @@
+"""Table 2 of Cha and Kang's paper."""
+
+from tracecrf.evaluation.results import Run
+
+_ACCURACY = {
+    "crf": (98.69, 99.76, 99.81, 99.87, 99.91, 99.99, 99.99, 99.99),
+    "nb": (98.69, 99.24, 99.06, 99.18, 99.24, 99.32, 99.40, 99.52),
+    "svm": (99.98, 99.99),
+}
+_FALSE_POSITIVES = {
+    "crf": (0.0,) * 8,
+    "nb": (0.92, 0.04, 0.69, 0.68, 0.65, 0.63, 0.59, 0.47),
+    "svm": (0.01, 0.0),
+}
+_FIGURES = {
+    (model, ngram): figures
+    for model in _ACCURACY
+    for ngram, figures in enumerate(zip(_ACCURACY[model], _FALSE_POSITIVES[model], strict=True), start=1)
+}
+_TRACES = 13_831
+
+
+def follows_paper(run: Run) -> bool:
+    """Whether a finished run used the paper's data and protocol."""
+    return (run.metrics["data"], run.metrics["split"], run.metrics["traces"]) == (
+        "unm_stide",
+        "paper",
+        _TRACES,
+    )
+
+
+def paper_figures(run: Run) -> tuple[float, float] | None:
+    """Accuracy and false positive rate in percent, where the paper has them."""
+    return _FIGURES.get((run.model, run.config["ngram"]))
