@@ -5,7 +5,6 @@ import gzip
 import io
 import os
 import random
-import re
 import resource
 import subprocess
 import sys
@@ -14,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
+from tracecrf import read_traces
 from tracecrf.atomic import write_atomically
 
 SCRIPTS = Path(__file__).resolve().parent
@@ -34,7 +34,7 @@ def record(kind: str, seed: int, log: Path) -> None:
 
     with ExitStack() as stack:
         # Python starts up differently on a terminal, a pipe and a file.
-        _, terminal = (stack.enter_context(open(end, "wb")) for end in os.openpty())  # noqa: PTH123, SIM115
+        _, terminal = (stack.enter_context(open(end, "wb")) for end in os.openpty())  # noqa: PTH123
         streams = chance.choices([terminal, subprocess.PIPE, subprocess.DEVNULL], k=3)
         subprocess.run(
             ["strace", "-o", str(log), *program],
@@ -48,12 +48,13 @@ def record(kind: str, seed: int, log: Path) -> None:
 
 def marked_calls(log: Path) -> Iterator[tuple[str, str, int]]:
     """Each call, its error name and whether it lies between the markers."""
+    traces = read_traces(log)
     foreign = False
-    for call, error in re.findall(r"^(\w+)\(.* = (?:-1 (E\w+))?", log.read_text(), re.M):
+    for call, error in zip(traces[0], traces.errors, strict=True):
         if call == MARKER:
             foreign = not foreign
         else:
-            yield call, error, int(foreign)
+            yield call, traces.error_names[error], int(foreign)
 
 
 def main() -> None:

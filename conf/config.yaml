@@ -1,0 +1,68 @@
+defaults:
+  - _self_
+  - model: crf
+  - data: sample
+  - split: holdout
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+ngram: 6
+seed: 0
+# Whether a failed call is a token of its own, such as openat with ENOENT.
+error_names: false
+# The share of normal traces that may raise an alarm, such as 0.01; null keeps the model's own threshold.
+alarm_budget: null
+
+trainer:
+  accelerator: auto  # auto, cpu or cuda
+
+split:
+  folds: 10
+
+# What a file in conf/data may set; docs/training.md explains each.
+data:
+  name: ${hydra:runtime.choices.data}
+  normal: null
+  intrusion: null
+  labelled: null
+  test_normal: null
+  test_intrusion: null
+  test_labelled: null
+  pool_test: false
+  architecture: null
+  members: {}
+  group_pattern: null
+  source: null
+  terms: null
+  downloads: {}
+  bundled: []
+
+hydra:
+  job:
+    name: train
+  run:
+    dir: outputs/${launch_id:}_${run_name:}
+  sweep:
+    dir: outputs/${launch_id:}_sweep
+    subdir: ${run_name:}
+  callbacks:
+    plan:
+      _target_: tracecrf.training.sweeps.PlanSweep
+  help:
+    app_name: tracecrf train
+    header: "Trains a detector, tests it on held-out traces and saves it.\n"
+    template: |
+      ${hydra.help.header}
+      Usage: tracecrf train [-m] [--config-dir FOLDER] [OPTION=VALUE ...]
+
+        tracecrf train model=crf ngram=6
+        tracecrf train data=files data.normal=PATH data.intrusion=PATH
+        tracecrf train -m model=crf,nb,svm 'ngram=range(1,9)' data=unm_stide split=paper
+
+      Choose one of each:
+
+      $APP_CONFIG_GROUPS
+      Set any of these, as in split.folds=5:
+
+      $CONFIG
+      --hydra-help lists Hydra's own flags.

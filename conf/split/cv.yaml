@@ -1,0 +1,2 @@
+# Cross-validation that keeps groups whole.
+name: cv

@@ -1,0 +1,2 @@
+# A fifth of each class is held out, in whole groups.
+name: holdout
