@@ -9,11 +9,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from pytorch_lightning.utilities.exceptions import SIGTERMException
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tracecrf import Detector, read_traces
 from tracecrf.evaluation.results import load_finished
 from tracecrf.training.experiment import choose_device
+from tracecrf.training.fitting import Fitter
 
 FIELDS = """model ngram data split seed traces true_positives false_positives true_negatives false_negatives
 accuracy false_positive_rate detection_rate precision f1 mcc auroc average_precision
@@ -177,6 +179,15 @@ def test_a_full_disk_keeps_the_earlier_result(train, small, monkeypatch, writes_
     assert "No space left" in result.err.splitlines()[-1]
     assert load_finished(Path("run")) == earlier is not None
     assert not list(Path("run").rglob("*.partial"))
+
+
+def test_a_run_that_lightning_stops_for_a_signal_fails(train, small, monkeypatch):
+    def fit(*arguments):
+        raise SIGTERMException
+
+    monkeypatch.setattr(Fitter, "fit", fit)
+    assert train(*small, "hydra.run.dir=run").code == 130
+    assert not Path("run/metrics.json").exists()
 
 
 def test_two_runs_at_once_with_nobody_reading_their_output(small, start_training):

@@ -10,7 +10,9 @@ from pathlib import Path
 import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.plugins.hparams import summary_v2 as hparams
+from tensorboard.plugins.hparams import api_pb2, metadata
+from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
+from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.plugins.pr_curve.metadata import create_summary_metadata as curve_metadata
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
@@ -27,6 +29,7 @@ _METRICS = (
     *("false_positives", "false_negatives", "accuracy", "false_positive_rate", "detection_rate"),
     *("precision", "f1", "mcc", "auroc", "average_precision", "detection_rate_at_1pct_fpr"),
 )
+_MAIN_SETTINGS = ("model", "ngram", "data", "split", "seed")
 _TELLING_NGRAMS = 20
 
 
@@ -66,13 +69,23 @@ class Board:
     def fit(self, name: str) -> AbstractContextManager[EventLog]:
         return self._open(self._folder / (self._prefix + name.replace(" ", "_")))
 
-    def summarise(self, run: Run, detector: Detector) -> None:
+    @contextmanager
+    def summarised(self, run: Run, detector: Detector) -> Iterator[None]:
+        """Logs the results. They replace earlier ones if the block succeeds, and are withdrawn if not."""
+        try:
+            self._summarise(run, detector)
+            yield
+        except BaseException:
+            (self._folder / self._file_name).unlink(missing_ok=True)
+            raise
+        self._remove_earlier_events()
+
+    def _summarise(self, run: Run, detector: Detector) -> None:
         metrics = run.metrics
         with self._open(self._folder) as log:
             settings = _settings(run)
-            columns = [hparams.Metric(f"held_out/{name}", display_name=name) for name in _METRICS]
-            log.add(hparams.hparams_config_pb([hparams.HParam(name) for name in settings], columns))
-            log.add(hparams.hparams_pb(settings, trial_id=run.name))
+            log.add(_columns(settings))
+            log.add(hparams_pb(settings, trial_id=f"{run.name}_{run.data_hash[:8]}"))
             log.scalars({f"held_out/{name}": metrics[name] for name in _METRICS}, step=metrics["ngram"])
             if run.curve:
                 log.add(_precision_recall(run.curve))
@@ -84,7 +97,6 @@ class Board:
             if ngrams := detector.telling_ngrams(_TELLING_NGRAMS):
                 rows = [[ngram, f"{weight:+.3g}"] for ngram, weight in ngrams]
                 log.add(text_pb("telling_ngrams", markdown_table(Table("", ["n-gram", "weight"], rows))))
-        self._remove_earlier_events()
 
     @contextmanager
     def _open(self, folder: Path) -> Iterator[EventLog]:
@@ -111,18 +123,36 @@ def _settings(run: Run) -> dict[str, str | float]:
     options = run.config
     model_options = {key: value for key, value in options["model"].items() if key != "name"}
     return {
-        **{key: run.metrics[key] for key in ("model", "ngram", "data", "split", "seed")},
+        **{key: run.metrics[key] for key in _MAIN_SETTINGS},
         "error_names": options["error_names"],
         "alarm_budget": json.dumps(options["alarm_budget"]),
         "model_options": " ".join(f"{key}={value}" for key, value in model_options.items()) or "none",
     }
 
 
+def _columns(settings: Mapping[str, str | float]) -> Summary:
+    """Of the HParams view, which starts by showing five settings: those marked as differing come first."""
+    types = {str: api_pb2.DATA_TYPE_STRING, bool: api_pb2.DATA_TYPE_BOOL, int: api_pb2.DATA_TYPE_FLOAT64}
+    experiment = api_pb2.Experiment(
+        hparam_infos=[
+            api_pb2.HParamInfo(name=name, type=types[type(value)], differs=name in _MAIN_SETTINGS)
+            for name, value in settings.items()
+        ],
+        metric_infos=[
+            api_pb2.MetricInfo(name=api_pb2.MetricName(tag=f"held_out/{name}"), display_name=name)
+            for name in _METRICS
+        ],
+    )
+    about = metadata.create_summary_metadata(HParamsPluginData(experiment=experiment))
+    value = Summary.Value(tag=metadata.EXPERIMENT_TAG, metadata=about, tensor=metadata.NULL_TENSOR)
+    return Summary(value=[value])
+
+
 def _precision_recall(curve: Mapping[str, list[int]]) -> Summary:
     """TensorBoard wants rising thresholds, spread over 0 to 1; ours are ranks of the scores."""
-    hits, false_alarms = (np.array(curve[key][::-1]) for key in ("true_positives", "false_positives"))
-    precision = hits / np.maximum(hits + false_alarms, 1)
+    hits, false_alarms = (np.array(curve[key][:0:-1]) for key in ("true_positives", "false_positives"))
+    precision = hits / (hits + false_alarms)
     rows = [hits, false_alarms, false_alarms[0] - false_alarms, hits[0] - hits, precision, hits / hits[0]]
     tensor = make_tensor_proto(np.array(rows, np.float32))
-    metadata = curve_metadata("precision_recall", "", num_thresholds=len(hits))
-    return Summary(value=[Summary.Value(tag="precision_recall", tensor=tensor, metadata=metadata)])
+    about = curve_metadata("precision_recall", "", num_thresholds=len(hits))
+    return Summary(value=[Summary.Value(tag="precision_recall", tensor=tensor, metadata=about)])

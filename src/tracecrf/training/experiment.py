@@ -64,9 +64,8 @@ def run_experiment(
         seconds=round(time.perf_counter() - started, 3),
     )
     table = predictions_csv(data.traces, held_out, split.fold_of_trace[held_out], predictions)
-    run = save_outputs(folder, run, detector, table)
-    board.summarise(run, detector)
-    return run
+    with board.summarised(run, detector):
+        return save_outputs(folder, run, detector, table)
 
 
 def choose_device(accelerator: str, job_number: int) -> torch.device:

@@ -51,7 +51,7 @@ def _raised_by_hydra(error: Exception) -> bool:
 
 
 def _run_hydra(arguments: list[str]) -> None:
-    launch_id = f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(2)}"
+    launch_id = f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
     OmegaConf.register_new_resolver("launch_id", lambda: launch_id, replace=True)
     OmegaConf.register_new_resolver("run_name", lambda *, _root_: plan_run(_root_).name, replace=True)
     start = hydra.main("pkg://tracecrf.conf", "config", version_base="1.3")(_run_job)
@@ -77,4 +77,7 @@ def _run_job(config: DictConfig) -> None:
         owns_terminal=not in_sweep or launch.runtime.choices["hydra/launcher"] == "basic",
     )
     with chdir(launch.runtime.cwd):
-        job.execute()
+        try:
+            job.execute()
+        except SystemExit as stop:  # Lightning's answer to a signal, with status 0 after SIGTERM.
+            raise KeyboardInterrupt from stop
