@@ -3,21 +3,21 @@
 import bz2
 import lzma
 import os
-import shutil
-import tarfile
 import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
-from isal import igzip, isal_zlib
+from isal import igzip_lib
 
 from tracecrf.errors import TracecrfError
 from tracecrf.escaping import printable
 from tracecrf.readers.parser import BLOCK_SIZE
 from tracecrf.readers.sources import CLUTTER_FOLDERS, ErrorHandler
+from tracecrf.readers.tar import RECORD, is_tar, walk_tar
 
 MAX_LAYERS = 8
 MAX_EXPANSION = 500
@@ -25,10 +25,10 @@ ALWAYS_ALLOWED = 1 << 30
 """A file may unpack to this many bytes, or to MAX_EXPANSION times its size if that is more."""
 MEMBER_COST = 4096
 
-DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
-    b"\x1f\x8b": lambda stream: igzip.IGzipFile(fileobj=stream, mode="rb"),
-    b"BZh": bz2.BZ2File,
-    b"\xfd7zXZ\x00": lzma.LZMAFile,
+DECOMPRESSORS: dict[bytes, Callable[[], Any]] = {
+    b"\x1f\x8b": partial(igzip_lib.IgzipDecompressor, flag=igzip_lib.DECOMP_GZIP),
+    b"BZh": bz2.BZ2Decompressor,
+    b"\xfd7zXZ\x00": partial(lzma.LZMADecompressor, memlimit=1 << 30),
 }
 COMPRESSED = tuple(DECOMPRESSORS)
 ZIP = (b"PK\x03\x04", b"PK\x05\x06")
@@ -40,8 +40,7 @@ FAULTS = (
     RuntimeError,
     lzma.LZMAError,
     zlib.error,
-    isal_zlib.error,
-    tarfile.TarError,
+    igzip_lib.IsalError,
     zipfile.BadZipFile,
 )
 
@@ -72,75 +71,78 @@ def _broken(path: str, fault: Exception) -> Broken:
 
 
 class Stream:
-    """A file that is read forwards only, with a look ahead."""
+    """A file that is read forwards only, with a look ahead. What precedes a fault is read before it raises."""
 
-    def __init__(self, path: str, read: Callable[[int], bytes], charge: Callable[[int], None]) -> None:
+    def __init__(self, path: str, blocks: Iterator[bytes], charge: Callable[[int], None]) -> None:
         self.path = path
-        self._read = read
+        self._blocks = blocks
         self._charge = charge
         self._block = b""
         self._used = 0
-        self._position = 0
-        self._over = False
+        self._passed = 0
         self._fault: Broken | None = None
 
-    def _fill(self, size: int) -> None:
-        while len(self._block) - self._used < size and not self._over:
-            try:
-                more = self._read(BLOCK_SIZE)
-            except FAULTS as fault:
-                more, self._fault = b"", _broken(self.path, fault)
+    def _extend(self) -> bool:
+        try:
+            more = b"" if self._fault else next(self._blocks, b"")
+        except FAULTS as fault:
+            more, self._fault = b"", _broken(self.path, fault)
+        except TooLarge:
+            raise
+        except Broken as fault:
+            more, self._fault = b"", fault
+        if more:
             self._charge(len(more))
-            self._block, self._used, self._over = self._block[self._used :] + more, 0, not more
+            self._passed += self._used
+            self._block, self._used = self._block[self._used :] + more, 0
+        return bool(more)
 
     def peek(self, size: int) -> bytes:
-        self._fill(size)
+        while len(self._block) - self._used < size and self._extend():
+            pass
         return self._block[self._used : self._used + size]
 
     def read(self, size: int) -> bytes:
-        """Up to `size` bytes. What was read before a fault comes first, and the fault on the next call."""
         data = self.peek(size)
-        if self._fault and size and not data:
-            raise self._fault
         self._used += len(data)
-        self._position += len(data)
         return data
 
-    def readinto(self, buffer: memoryview) -> int:
-        data = self.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
-    def blocks(self) -> Iterator[bytes]:
-        self._fill(1)
-        while block := self.read(len(self._block) - self._used or 1):
+    def blocks(self, size: int | None = None) -> Iterator[bytes]:
+        """The rest of the file, or exactly `size` bytes of it."""
+        while size != 0 and (self._used < len(self._block) or self._extend()):
+            block = self._block[self._used : None if size is None else self._used + size]
+            self._used += len(block)
+            size = None if size is None else size - len(block)
             yield block
-            self._fill(1)
+        if size or (self._fault and size is None):
+            raise self._fault or _broken(self.path, EOFError())
 
-    def tell(self) -> int:
-        return self._position
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, position: int) -> None:
-        if position < self._position:
-            raise tarfile.ReadError
-        while position > self._position and self.read(min(position - self._position, BLOCK_SIZE)):
-            pass
+    def skip_to(self, position: int) -> None:
+        while position > self._passed + len(self._block):
+            self._used = len(self._block)
+            if not self._extend():
+                return
+        self._used = position - self._passed
 
 
-class StrictHeader(tarfile.TarInfo):
-    """tarfile takes a damaged or missing header for the end of the archive."""
+def _blocks_of(read: Callable[[int], bytes]) -> Iterator[bytes]:
+    return iter(partial(read, BLOCK_SIZE), b"")
 
-    @classmethod
-    def fromtarfile(cls, archive: Any) -> Any:
-        if archive.fileobj.peek(tarfile.BLOCKSIZE) == bytes(tarfile.BLOCKSIZE):
-            return None
-        try:
-            return super().fromtarfile(archive)
-        except tarfile.HeaderError:
-            raise tarfile.ReadError from None
+
+def _decompress(stream: Stream, start: Callable[[], Any]) -> Iterator[bytes]:
+    """Leaner than the libraries' file classes, whose set-up costs more than a typical member's content."""
+    decompressor = start()
+    for data in stream.blocks():
+        while data or not (decompressor.eof or decompressor.needs_input):
+            if decompressor.eof:
+                if not (data := data.lstrip(b"\0")):
+                    break
+                decompressor = start()
+            if block := decompressor.decompress(data, BLOCK_SIZE):
+                yield block
+            data = decompressor.unused_data if decompressor.eof else b""
+    if not decompressor.eof:
+        raise EOFError
 
 
 class Unpacker:
@@ -159,7 +161,7 @@ class Unpacker:
             with file:
                 size = os.fstat(file.fileno()).st_size
                 self._limit = max(ALWAYS_ALLOWED, MAX_EXPANSION * size)
-                stream = Stream(self._path, file.read, lambda size: None)
+                stream = Stream(self._path, _blocks_of(file.read), lambda size: None)
                 self._unpack(stream, 0, file if file.seekable() else None)
         except Broken as error:
             self._on_error(error)
@@ -173,35 +175,31 @@ class Unpacker:
             )
 
     def _unpack(self, stream: Stream, layers: int, file: Any = None) -> None:
-        head = stream.peek(tarfile.BLOCKSIZE)
-        is_tar = head[257:263] in (b"ustar\0", b"ustar ")
-        if not is_tar and not head.startswith(COMPRESSED + ZIP):
+        head = stream.peek(RECORD)
+        if not is_tar(head) and not head.startswith(COMPRESSED + ZIP):
             self._visit(stream)
         elif layers >= MAX_LAYERS:
             raise TooLarge(f"{printable(self._path)}: archives are nested more than {MAX_LAYERS} deep")
-        elif is_tar:
+        elif is_tar(head):
             self._untar(stream, layers + 1)
         elif head.startswith(COMPRESSED):
-            unpack = next(unpack for magic, unpack in DECOMPRESSORS.items() if head.startswith(magic))
-            with unpack(stream) as inner:
-                self._unpack(Stream(stream.path, inner.read1, self._charge), layers + 1)
+            start = next(start for magic, start in DECOMPRESSORS.items() if head.startswith(magic))
+            self._unpack(Stream(stream.path, _decompress(stream, start), self._charge), layers + 1)
         elif file:
             self._unzip(stream.path, file, layers + 1)
         else:
             with _blaming(stream.path), tempfile.SpooledTemporaryFile(16 << 20) as copy:
-                shutil.copyfileobj(stream, copy, BLOCK_SIZE)
+                for block in stream.blocks():
+                    copy.write(block)
                 self._unzip(stream.path, copy, layers + 1)
 
     def _untar(self, stream: Stream, layers: int) -> None:
         with _blaming(stream.path):
-            archive: Any = tarfile.TarFile(fileobj=stream, tarinfo=StrictHeader)  # type: ignore[arg-type]
-            while member := archive.next():
-                archive.members.clear()
-                if member.isfile():
-                    self._member(stream.path, member.name, archive.extractfile(member).read1, layers)
+            for name, size in walk_tar(stream.read, stream.skip_to):
+                self._member(stream.path, name, stream.blocks(size), layers)
         # Reading to the end makes the decompressor verify its checksum.
-        if any([block.strip(b"\0") for block in stream.blocks()]):  # noqa: C419
-            raise _broken(stream.path, tarfile.ReadError())
+        if any(block.strip(b"\0") for block in stream.blocks()):
+            raise _broken(stream.path, ValueError())
 
     def _unzip(self, path: str, file: Any, layers: int) -> None:
         with _blaming(path), zipfile.ZipFile(file) as archive:
@@ -214,14 +212,14 @@ class Unpacker:
                     self._on_error(_broken(f"{path}/{member.filename}", fault))
                     continue
                 with inner:
-                    self._member(path, member.filename, inner.read1, layers)
+                    self._member(path, member.filename, _blocks_of(inner.read1), layers)
 
-    def _member(self, archive: str, name: str, read: Callable[[int], bytes], layers: int) -> None:
+    def _member(self, archive: str, name: str, blocks: Iterator[bytes], layers: int) -> None:
         self._charge(MEMBER_COST)
-        if any(folder in CLUTTER_FOLDERS for folder in name.split("/")[:-1]):
+        if not CLUTTER_FOLDERS.isdisjoint(name.split("/")):
             return
         try:
-            self._unpack(Stream(f"{archive}/{name.removeprefix('./')}", read, self._charge), layers)
+            self._unpack(Stream(f"{archive}/{name.removeprefix('./')}", blocks, self._charge), layers)
         except TooLarge:
             raise
         except Broken as error:

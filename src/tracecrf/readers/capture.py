@@ -13,6 +13,7 @@ from tracecrf.readers.parser import (
     ACTION,
     BLOCK_SIZE,
     COMMENT,
+    CUT_OFF,
     DAMAGED,
     LINE,
     LINES_READ,
@@ -87,8 +88,8 @@ class CaptureReader:
         else:
             self._check_length(len(self._recogniser.text))
 
-    def release(self, final: bool) -> Iterator[Batch]:
-        """What was held back, now that the input is idle or, if `final`, over."""
+    def release(self, final: bool, broken: bool = False) -> Iterator[Batch]:
+        """What was held back, now that the input is idle or, if `final`, over: perhaps `broken` off."""
         if final:
             yield from self.feed(b"", final=True)
         if self.assembler is None and (format_ := self._recogniser.settle(final)):
@@ -96,7 +97,9 @@ class CaptureReader:
         if self.assembler is None:
             return
         parser = self.assembler.parser
-        if final and self._tail:
+        if broken and self._tail:
+            self._skip(CUT_OFF, [int(parser.state[LINES_READ]) + 1])
+        elif final and self._tail:
             parser.state[UNTERMINATED] = 1
             yield self._assemble(self.assembler, parser.parse(bytes(self._tail) + b"\n"))
             self._tail.clear()

@@ -158,7 +158,7 @@ def scan_audit(text: bytes, events: Events, state: State, calls: Table, errors: 
             continue
         host = find(text, start, kind, b"node=")
         if host >= 0:
-            pid += word_number(hosts, text, host, field_end(text, host)) * 2**PID_BITS
+            pid += word_number(hosts, text, host, field_end(text, host)) << PID_BITS
         state[LAST_TIME] = time
         events[count, EXTRA] = serial
         call = word_number(calls, text, word, word_stop)
@@ -202,7 +202,8 @@ class Audit(Parser):
 
     @staticmethod
     def recognises(line: bytes) -> bool:
-        return line.startswith(b"time->") or (RECORD.search(line) is not None and not line.startswith(b"#"))
+        is_record = b"=" in line and RECORD.search(line) is not None
+        return line.startswith(b"time->") or (is_record and not line.startswith(b"#"))
 
     @staticmethod
     def call_name(word: str, architecture: str | None) -> str:

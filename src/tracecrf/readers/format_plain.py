@@ -23,13 +23,14 @@ from tracecrf.readers.scanning import (
     NO_TIME,
     Scanner,
     helper,
+    is_blank,
     is_digit,
     is_letter,
     line_end,
     read_number,
     word_end,
 )
-from tracecrf.readers.words import Table, word_number
+from tracecrf.readers.words import Table, remember_small_number, small_number_word, word_number
 
 MAX_DIGITS = 7
 MAX_NAME_LENGTH = 64
@@ -38,6 +39,7 @@ CALL_PATTERN = rf"-1|\d{{1,{MAX_DIGITS}}}|[A-Za-z_]\w{{0,{MAX_NAME_LENGTH - 1}}}
 SEPARATORS = rb"""[\s,;|"'\[\]]"""
 UNM_LINE = re.compile(rb'"?(\d{1,18})%b+(%b)%b*' % (SEPARATORS, CALL_PATTERN.encode(), SEPARATORS))
 NUMBERS = re.compile(rb"\d{1,3}(?: \d{1,3}){4}")
+FIGURE = re.compile(rb"-?\d[\d.:]*")
 CALL_WORD = re.compile(CALL_PATTERN.encode())
 IS_SEPARATOR = bytes(byte != NEWLINE and bool(re.match(SEPARATORS, bytes([byte]))) for byte in range(256))
 
@@ -70,6 +72,16 @@ def scan_unm(text: bytes, events: Events, state: State, calls: Table) -> int:
     at = count = 0
     while at < len(text):
         state[LINES_READ] += 1
+        # Nearly every line is two plain numbers, the second of which has been seen before.
+        process, stop = read_number(text, at)
+        if process >= 0 and is_blank(text[stop]):
+            number, stop = read_number(text, stop + 1)
+            stop += is_blank(text[stop])
+            call = small_number_word(calls, number)
+            if call and text[stop] == NEWLINE:
+                count = emit(events, count, CALLED, process, call, 0, state[LINES_READ], NO_TIME)
+                at = stop + 1
+                continue
         first = skip_separators(text, at)
         process, after_process = read_number(text, first)
         start = skip_separators(text, after_process)
@@ -77,6 +89,7 @@ def scan_unm(text: bytes, events: Events, state: State, calls: Table) -> int:
         at = skip_separators(text, stop)
         if process >= 0 and after_process < start < stop and text[at] == NEWLINE:
             call = word_number(calls, text, start, stop)
+            remember_small_number(calls, read_number(text, start)[0], call)
             count = emit(events, count, CALLED, process, call, 0, state[LINES_READ], NO_TIME)
         elif text[first] != NEWLINE:
             count = emit_skip(events, count, COMMENT if text[first] == HASH else DAMAGED, state)
@@ -145,20 +158,19 @@ class Sequence(Parser):
         if NUMBERS.match(line):
             return True
         words = [word for word in re.split(SEPARATORS, line.lower(), maxsplit=200)[:200] if word]
-        calls = [word.decode() for word in words if CALL_WORD.fullmatch(word)]
-        numbers = [
-            int(call) for call in calls if call[-1].isdigit() and not call[0].isalpha() and call[0] != "_"
-        ]
-        if not words or len(calls) < 0.75 * len(words) or line.startswith(b"#"):
+        if not words or line.startswith(b"#"):
             return False
-        if 3 <= len(words) <= 5 and numbers and (len(numbers) < len(calls) or max(numbers) > 9999):
-            if len(numbers) + sum(call in KNOWN_CALLS for call in calls) == len(words):
-                raise Unrecognised(
-                    "columns with no header; add a first line that names them, as `time,pid,call`"
-                )
-            return False
-        known = sum(call in KNOWN_CALLS for call in calls) + len(numbers)
-        return known > len(words) / 2 or len(set(calls)) <= len(calls) / 2
+        names = sum(word.decode("latin-1") in KNOWN_CALLS for word in words)
+        figures = [word for word in words if FIGURE.fullmatch(word)]
+        is_row = 3 <= len(words) <= 5 and figures and names + len(figures) == len(words)
+        if is_row and (names or max(map(len, figures)) > 4):
+            raise Unrecognised("columns with no header; add a first line that names them, as `time,pid,call`")
+        calls = [word for word in words if CALL_WORD.fullmatch(word)]
+        known = names + sum(call in figures for call in calls)
+        # Calls of another system are told from prose by how they repeat.
+        return len(calls) >= 0.75 * len(words) and (
+            known > len(words) / 2 or len(set(calls)) <= len(calls) / 2
+        )
 
     def parse(self, text: bytes) -> Events:
         events = self.vocabulary.buffer

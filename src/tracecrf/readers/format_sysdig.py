@@ -8,6 +8,7 @@ LID-DS 2021   TIME UID PID NAME THREAD CALL DIRECTION ARGUMENTS
 import json
 import re
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,9 @@ from tracecrf.readers.calls import KNOWN_CALLS
 from tracecrf.readers.parser import (
     ACTION,
     BEGUN,
+    BLOCK_SIZE,
     CALLED,
+    COLUMNS,
     COMMENT,
     DAMAGED,
     ENDED,
@@ -157,10 +160,11 @@ class Sysdig(Parser):
 
     @staticmethod
     def recognises(line: bytes) -> bool:
-        return TEXT_LINE.match(line) is not None
+        return (b">" in line or b"<" in line) and TEXT_LINE.match(line) is not None
 
     def parse(self, text: bytes) -> Events:
-        events = self.vocabulary.buffer[: self._scan(text)]
+        count = self._scan(text)
+        events = self.vocabulary.buffer[:count]
         if self._has_entries is None:
             events = self._held = np.concatenate([self._held, events])
             self._has_entries = _has_entries(events)
@@ -202,18 +206,22 @@ class SysdigJson(Sysdig):
         return line.startswith((b"{", b"[")) and re.search(rb'"evt\.(cpu|dir|type)"', line) is not None
 
     def _scan(self, text: bytes) -> int:
+        # One line may hold a whole array, and so more events than a block of lines.
+        if len(self.vocabulary.buffer) < len(text) // 16 + text.count(b"\n"):
+            self.vocabulary.buffer = np.empty((len(text) // 16 + BLOCK_SIZE, COLUMNS), np.int64)
         events, count = self.vocabulary.buffer, 0
         for line in text.decode(errors="replace").split("\n")[:-1]:
             self.state[LINES_READ] += 1
             if not (record := line.strip("[], \t")):
                 continue
             with suppress(ValueError, LookupError, TypeError, OverflowError, RecursionError):
-                count = self._emit(json.loads(record, strict=False), events, count)
+                for event in json.loads(f"[{record}]", strict=False):
+                    count = self._emit(event, events, count)
                 continue
             count = emit_skip(events, count, DAMAGED, self.state)
         return count
 
-    def _emit(self, event: dict, events: Events, count: int) -> int:
+    def _emit(self, event: dict[str, Any], events: Events, count: int) -> int:
         name, thread = str(event["evt.type"]).lower(), int(event["thread.tid"] or 0)
         line = self.state[LINES_READ]
         if name == "procexit":

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 
 import numpy as np
 
+from tracecrf.readers.calls import KNOWN_CALLS
 from tracecrf.readers.format_plain import CALL_PATTERN
 from tracecrf.readers.parser import (
     ACTION,
@@ -57,6 +58,7 @@ DELIMITERS = ",\t;| "
 MAX_ROW_LINES = 100
 CALL_CELL = re.compile(CALL_PATTERN, re.ASCII)
 ERROR_CELL = re.compile(r"-?(E[A-Z0-9_]{1,30}|[1-9][0-9]{0,3})", re.ASCII | re.IGNORECASE)
+HEADER_LIKE = re.compile(rb'"?[a-z][\w.]*"?([,;\t]"?[a-z][\w.]*"?)+')
 TIME_CELL = re.compile(r"(\d\d?:\d\d:)?\d+([.,]\d*)?", re.ASCII)
 NOT_A_CALL = ODD = -2
 
@@ -103,10 +105,12 @@ class Table(Parser):
     @staticmethod
     def recognises(line: bytes) -> bool:
         lowered = line.lower()
+        if lowered == line.upper():
+            return False
         if re.search(rb"call|evt.?type|event.?name", lowered) and read_header(line.decode(errors="replace")):
             return not line.startswith(b"#") or line[1:2] in b",;\t"
-        if re.search(rb"(^|[,;\t])\W*(pid|tid|process)\W*([,;\t]|$)", lowered) and re.search(
-            rb"[,;\t]", line
+        if HEADER_LIKE.fullmatch(lowered) and KNOWN_CALLS.isdisjoint(
+            set(re.findall(r"\w+", lowered.decode())) - {"time"}
         ):
             raise Unrecognised("a table with no call column; name that column `call` or `syscall`")
         return False

@@ -13,19 +13,23 @@ from tracecrf.traces import Source, Traces, offsets_of
 def join_batches(
     batches: list[Batch], vocabulary: Vocabulary, sources: tuple[Source, ...]
 ) -> tuple[Traces, NDArray[np.int64]]:
-    """A trace per serial number, in their order, and those numbers. Empties the batches' columns."""
+    """A trace per serial number, and those numbers. Empties the batches' columns."""
     serials = np.array([serial for batch in batches for serial in batch.serials], np.int64)
     lengths = np.array([length for batch in batches for length in batch.lengths], np.int64)
     labels = np.array([label for batch in batches for label in batch.labels], np.int8)
     processes = [process for batch in batches for process in batch.processes]
     source_ids = np.array([batch.source for batch in batches for _ in batch.serials], np.int32)
 
-    order = np.argsort(serials, kind="stable")
-    bounds = np.flatnonzero(np.diff(serials[order], prepend=-1, append=-1))
+    # The fragments of one batch are all of different processes, so they can stay as they are.
+    is_sorted = len(batches) == 1 or bool(np.all(serials[1:] >= serials[:-1]))
+    order = np.arange(len(serials)) if is_sorted else np.argsort(serials, kind="stable")
+    is_bound = np.ones(len(serials) + 1, np.bool_)
+    is_bound[1:-1] = serials[order[1:]] != serials[order[:-1]]
+    bounds = np.flatnonzero(is_bound)
     firsts = order[bounds[:-1]]
     offsets = offsets_of(lengths[order])
     moves = None
-    if np.any(serials[1:] < serials[:-1]):
+    if not is_sorted:
         moves = np.empty_like(lengths)
         moves[order] = offsets[:-1]
     traces = Traces(

@@ -11,7 +11,7 @@ from tracecrf.readers.capture import CaptureReader
 from tracecrf.readers.joining import join_batches
 from tracecrf.readers.parser import Unrecognised, Vocabulary
 from tracecrf.readers.recordings import link_recordings
-from tracecrf.readers.sources import ErrorHandler, PathLike, find_files, is_clutter, raise_error
+from tracecrf.readers.sources import ErrorHandler, PathLike, by_real_path, find_files, is_clutter, raise_error
 from tracecrf.traces import Skipped, Source, Traces
 
 NO_CAPTURE = "not a capture"
@@ -35,10 +35,9 @@ def read_traces(
     if not paths:
         raise TracecrfError("no path to read traces from")
     reading = Reading(Vocabulary(architecture), positions, on_error)
-    harmless = [error for path in paths if (error := reading.read_path(path))]
-    if harmless and not reading.sources:
-        reading.fail(harmless[0])
-    return reading.traces()
+    for path in paths:
+        reading.read_path(path)
+    return reading.finish()
 
 
 class Reading:
@@ -51,6 +50,8 @@ class Reading:
         self._skipped: list[Skipped] = []
         self._failures: list[str] = []
         self._gave_calls: dict[str, bool] = {}
+        self._barren: list[tuple[str, range]] = []
+        """Paths that gave no calls, and which of the skips are theirs."""
         self._next_serial = 0
 
     def fail(self, error: TracecrfError) -> None:
@@ -59,30 +60,18 @@ class Reading:
             self._failures.append(str(error))
             (self._on_error or raise_error)(TracecrfError(str(error)))
 
-    def read_path(self, path: PathLike) -> TracecrfError | None:
-        """Returns the error for a file without calls that is harmless beside others, as a README is."""
+    def read_path(self, path: PathLike) -> None:
         first_skip, failures = len(self._skipped), len(self._failures)
-        files = list(find_files(path, self.fail))
-        real_paths = [os.path.realpath(file) for file in files]
-        repeats = all(real in self._gave_calls for real in real_paths)
-        for file, real in zip(files, real_paths, strict=True):
-            if real not in self._gave_calls:
-                before = len(self.sources)
-                Unpacker(file, self._read_file, self.fail).run()
-                self._gave_calls[real] = len(self.sources) > before
-        if (
-            len(self._failures) > failures
-            or (files and repeats)
-            or any(map(self._gave_calls.get, real_paths))
-        ):
-            return None
-        skips = sorted(self._skipped[first_skip:], key=lambda skip: not skip.lost_calls)
-        error = _no_calls(os.fspath(path), files, skips)
-        if [skip.path for skip in skips] == files != [] and skips[0].reason in (NO_CAPTURE, NO_CALLS):
-            return error
-        self._skipped[first_skip:] = [skip for skip in skips if skip.count or skip.path not in files[:1]]
-        self.fail(error)
-        return None
+        files = by_real_path(find_files(path, self.fail))
+        new_files = [(real, file) for real, file in files.items() if real not in self._gave_calls]
+        for real, file in new_files:
+            before = len(self.sources)
+            Unpacker(file, self._read_file, self.fail).run()
+            self._gave_calls[real] = len(self.sources) > before
+        is_repeat = files and not new_files
+        if len(self._failures) == failures and not is_repeat and not any(map(self._gave_calls.get, files)):
+            name = os.path.normpath(os.path.expanduser(path))  # noqa: PTH111
+            self._barren.append((name, range(first_skip, len(self._skipped))))
 
     def _read_file(self, stream: Stream) -> None:
         path = stream.path
@@ -100,7 +89,7 @@ class Reading:
                     batches.extend(reader.feed(block))
             except Broken as error:
                 fault = error
-            batches.extend(reader.release(final=True))
+            batches.extend(reader.release(final=True, broken=fault is not None))
         except Unrecognised as refusal:
             if not fault:
                 self._skipped.append(Skipped(path, str(refusal), 0, lost_calls=True))
@@ -124,26 +113,35 @@ class Reading:
             self._batches += batches
             self.sources.append(reader.source)
 
-    def traces(self) -> Traces:
+    def finish(self) -> Traces:
         recordings = {source.path.removesuffix(".sc") for source in self.sources if source.kind == "sysdig"}
-        skipped = []
-        for skip in self._skipped:
+        skipped = dict(enumerate(self._skipped))
+        for index, skip in skipped.items():
             stem, _, suffix = skip.path.rpartition(".")
             if stem in recordings and suffix in LID_DS_SIDE_FILES:
-                skip = Skipped(skip.path, NO_CAPTURE, 0)
-            elif skip.reason == EMPTY and self._on_error:
+                skipped[index] = Skipped(skip.path, NO_CAPTURE, 0)
+        for path, indices in self._barren:
+            skips = [skipped[index] for index in indices]
+            # A shell's wildcard also names the README, and the -ff files of processes that made no call.
+            is_file = bool(skips) and os.path.normpath(skips[0].path) == path
+            if not (self.sources and is_file and skips[0].reason in (NO_CAPTURE, NO_CALLS)):
+                self.fail(_no_calls(path, skips, is_file))
+                for index in indices:
+                    del skipped[index]
+        for skip in skipped.values():
+            if skip.reason == EMPTY and self._on_error:
                 self.fail(TracecrfError(f"{printable(skip.path)}: {EMPTY}"))
-            skipped.append(skip)
         link_recordings(self.sources, self._batches)
         traces, _ = join_batches(self._batches, self._vocabulary, tuple(self.sources))
-        return replace(traces, skipped=tuple(skipped))
+        return replace(traces, skipped=tuple(skipped.values()))
 
 
-def _no_calls(path: str, files: list[str], skips: list[Skipped]) -> TracecrfError:
+def _no_calls(path: str, skips: list[Skipped], is_file: bool) -> TracecrfError:
     if not skips:
         return TracecrfError(f"{printable(path)}: {NO_CALLS}")
-    skip = skips[0]
+    skip = min(skips, key=lambda skip: (not skip.lost_calls, skip.count > 0))
+    if is_file and not skip.count:
+        return TracecrfError(f"{printable(path)}: {skip.reason}")
+    where = "" if is_file else f"{printable(skip.path)}: "
     reason = f"line {skip.lines[0]} is {skip.reason}" if skip.count else skip.reason
-    if files == [skip.path]:
-        return TracecrfError(f"{printable(skip.path)}: {f'{NO_CALLS}; {reason}' if skip.count else reason}")
-    return TracecrfError(f"{printable(path)}: {NO_CALLS} ({printable(skip.path)}: {reason})")
+    return TracecrfError(f"{printable(path)}: {NO_CALLS} ({where}{reason})")

@@ -78,7 +78,9 @@ class Recogniser:
             if stop < 0 and len(self.text) - start <= SAMPLE_SIZE:
                 break
             parser, votes = self._vote(start, stop if stop >= 0 else len(self.text))
-            if parser and votes >= parser.votes_needed + self._doubts * (parser.votes_needed > 1):
+            if parser and parser.votes_needed == 1:
+                return parser
+            if parser and votes >= parser.votes_needed + self._doubts and not self._advice:
                 return parser
             if stop < 0:
                 break
@@ -93,7 +95,12 @@ class Recogniser:
             if parser:
                 return parser
         best = max(self._votes, key=self._votes.__getitem__, default=None)
-        if best is not None and self._votes[best] > self._doubts and self._strangers <= 3:
+        if (
+            best is not None
+            and self._votes[best] > self._doubts
+            and self._strangers <= 3
+            and not self._advice
+        ):
             return best.settle(self._ballots) if final else best
         if final and self.text.strip():
             raise self._refusal()
@@ -121,7 +128,7 @@ class Recogniser:
         elif line.strip(b" \t,;") and not line.startswith(b"#"):
             self._strangers += 1
             self._doubts += bool(self._votes)
-        if self._strangers > MAX_PREAMBLE_LINES or self._next_line > 1 << 24:
+        if self._strangers + len(self._ballots) > MAX_PREAMBLE_LINES or self._next_line > 1 << 24:
             raise self._refusal()
 
     def _refusal(self) -> Unrecognised:

@@ -54,8 +54,11 @@ class Scanner:
         return kernel(self.function, _nrt=False)
 
     def __call__(self, *arguments: Any) -> Any:
-        self.seen += getattr(arguments[0], "size", None) or len(arguments[0])
-        return (self.function if self.seen < self.patience else self.compiled)(*arguments)
+        if self.seen < self.patience:
+            self.seen += getattr(arguments[0], "size", None) or len(arguments[0])
+            if self.seen < self.patience:
+                return self.function(*arguments)
+        return self.compiled(*arguments)
 
 
 @helper
@@ -75,7 +78,7 @@ def is_letter(byte: int) -> bool:
 
 @helper
 def is_blank(byte: int) -> bool:
-    return byte == SPACE or byte == TAB  # noqa: SIM109
+    return byte == SPACE or byte == TAB
 
 
 @helper
@@ -143,7 +146,10 @@ def read_number(text: bytes, at: int) -> tuple[int, int]:
     """The value and where it ends. The value is -1 if there is none, or if it overflows."""
     start, value = at, 0
     while is_digit(text[at]):
-        value = value * 10 + (text[at] - ZERO) if 0 <= value < 9 * 10**17 else -1
+        if at - start < 18 or (at - start == 18 and value < 9 * 10**17):
+            value = value * 10 + (text[at] - ZERO)
+        else:
+            value = -1
         at += 1
     return (value if at > start else -1), at
 

@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from tracecrf.errors import TracecrfError
@@ -12,9 +12,9 @@ from tracecrf.escaping import printable
 PathLike = str | os.PathLike[str]
 ErrorHandler = Callable[[TracecrfError], None]
 
-CLUTTER_FOLDERS = (".git", "__MACOSX", ".ipynb_checkpoints")
+CLUTTER_FOLDERS = frozenset([".git", "__MACOSX", ".ipynb_checkpoints"])
 CLUTTER = re.compile(
-    r"(readme|licen[cs]e|copying|changelog|notes?)(\.(txt|rst|html|1st))?|.*\.md|\.ds_store|\._.*|\.git\w+"
+    r"(readme|licen[cs]e|copying|changelog|notes?)(\.(txt|rst|html|1st))?|\.ds_store|\._.*|\.git\w+"
     r"|\.keep|thumbs\.db|desktop\.ini|(sha\d+|md5)sums|calls\.txt\.[a-z]+|adfa-ld.syscall.list\.txt",
     re.IGNORECASE,
 )
@@ -22,7 +22,7 @@ CLUTTER = re.compile(
 
 def is_clutter(path: str) -> bool:
     """Whether a file is, by its name, one of those that lie beside captures."""
-    return CLUTTER.fullmatch(path[path.rfind("/") + 1 :]) is not None
+    return path.endswith(".md") or CLUTTER.fullmatch(path, path.rfind("/") + 1) is not None
 
 
 def raise_error(error: TracecrfError) -> None:
@@ -31,11 +31,16 @@ def raise_error(error: TracecrfError) -> None:
 
 def list_files(*paths: PathLike) -> list[Path]:
     """The files on disk that files, folders and globs resolve to, each once, in reading order."""
-    files: dict[str, Path] = {}
-    for path in paths:
-        for file in find_files(path, raise_error):
-            files.setdefault(os.path.realpath(file), Path(file))
-    return list(files.values())
+    files = by_real_path(file for path in paths for file in find_files(path, raise_error))
+    return [Path(file) for file in files.values()]
+
+
+def by_real_path(files: Iterable[str]) -> dict[str, str]:
+    """The first name under which each file comes."""
+    names: dict[str, str] = {}
+    for file in files:
+        names.setdefault(os.path.realpath(file), file)
+    return names
 
 
 def find_files(path: PathLike, on_error: ErrorHandler) -> Iterator[str]:

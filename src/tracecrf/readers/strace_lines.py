@@ -26,7 +26,6 @@ from tracecrf.readers.parser import (
 from tracecrf.readers.scanning import (
     CLOSE,
     COLON,
-    COMMA,
     DOT,
     EQUALS,
     HASH,
@@ -58,10 +57,10 @@ from tracecrf.readers.words import Table, has_word, word_number
 NO_PID = -1
 MAX_PID = 10**8
 LESS, GREATER, BRACKET, QUESTION, BAR, STAR = b"<>[?|*"
-OPEN_LINE, OPEN_PID, OPEN_CALL, OPEN_TIME, OPEN_ROLE, PID_COLUMN, IN_SUMMARY, SUPERSEDED = range(
-    OWN_STATE, OWN_STATE + 8
-)
-"""PID_COLUMN is 1 if every line starts with a PID, as in a file from `-f -o`, -1 if not, and 0 at first."""
+OPEN_LINE, OPEN_PID, OPEN_CALL, OPEN_TIME, OPEN_ROLE = range(OWN_STATE, OWN_STATE + 5)
+PID_COLUMN = OWN_STATE + 5
+"""1 if every line starts with a PID, as in a file from `-f -o`; -1 if not; 0 before the first call."""
+IN_SUMMARY, SUPERSEDED, SUSPENDED_LINE, EXPECTS_PID = range(OWN_STATE + 6, OWN_STATE + 10)
 ORDINARY, FORKS, EXITS = range(3)
 
 
@@ -137,21 +136,51 @@ def is_remark(text: bytes, at: int, stop: int) -> bool:
 
 
 @helper
-def is_garbled(text: bytes, start: int, stop: int, known: Table) -> bool:
-    """Whether a line that is not strace's looks more like a ruined call than like a program's output."""
-    for at in range(start, stop):
-        if text[at] < TAB:
-            return True
-    if text[start] == CLOSE or text[start] == COMMA:
+def has_control_bytes(text: bytes, start: int, stop: int) -> bool:
+    while start < stop and text[start] >= TAB:
+        start += 1
+    return start < stop
+
+
+@helper
+def find_glued(text: bytes, start: int, stop: int, known: Table) -> int:
+    """Where strace's line begins, if output that lacks a line end has run into it; or `start`."""
+    at = start
+    while at < stop and text[at] != OPEN and text[at] != BRACKET and text[at] >= TAB:
+        at += 1
+    if text[at] == BRACKET:
+        return max(start, find(text, at, stop, b"[pid ") - 5)
+    if text[at] == OPEN:
+        for name in range(max(start, at - 24), at - 3):
+            if is_letter(text[name]) and has_word(known, text, name, at):
+                return name
+    return start
+
+
+@helper
+def names_call(text: bytes, body: int, known: Table, plausible: bool) -> bool:
+    """Whether `call(` or `<... call resumed>` stands here. Only a `plausible` line may name a new call."""
+    resumed = starts(text, body, b"<... ")
+    name = body + 5 if resumed else body
+    name_end = word_end(text, name)
+    if not (starts(text, name_end, b" resumed>") if resumed else text[name_end] == OPEN):
         return False
-    name_end = word_end(text, start)
-    if name_end > start and text[name_end] == OPEN:
-        glued = False
-        for at in range(max(start, name_end - 24), name_end - 3):
-            glued |= has_word(known, text, at, name_end)
-        if not glued:
-            return False
-    return find_result(text, start, stop) >= 0 or ends(text, start, stop, b" ...>")
+    if plausible:
+        return is_letter(text[name])
+    return has_word(known, text, name, name_end) or starts(text, name, b"syscall_")
+
+
+@helper
+def reason_to_skip(text: bytes, start: int, stop: int, finished: bool, state: State) -> int:
+    """Tells a ruined line of strace's from the program's output, which a file from `-o` never holds."""
+    if text[start] == HASH:
+        return COMMENT
+    if state[OPEN_LINE]:
+        return OUTPUT
+    if state[PID_COLUMN] == 1 or starts(text, start, b"[pid ") or has_control_bytes(text, start, stop):
+        return DAMAGED
+    is_formula = is_letter(text[start]) and text[word_end(text, start)] == OPEN
+    return DAMAGED if finished and not is_formula and text[start] != CLOSE else OUTPUT
 
 
 @Scanner
@@ -162,73 +191,60 @@ def scan_strace(text: bytes, events: Events, state: State, calls: Table, errors:
         next_line = line_end(text, start) + 1
         stop = trim(text, start, next_line - 1)
         state[LINES_READ] += 1
+        line = state[LINES_READ]
         if start == stop:
             continue
-        if state[PID_COLUMN] != 1 and not starts(text, start, b"[pid "):
-            # Output that lacks a line end runs into strace's next line.
-            glued = find(text, start, stop, b"[pid ") - 5
-            if glued > 0 and not state[OPEN_LINE] and text[word_end(text, start)] != OPEN:
-                start = glued if is_garbled(text, start, stop, known) and not is_digit(text[start]) else start
-
-        pid, time, body, bare = read_prefix(text, start, stop, state[LAST_TIME])
-        prefixed = pid != NO_PID or time != NO_TIME
-        resumed = starts(text, body, b"<... ")
-        name = body + 5 if resumed else body
-        name_end = word_end(text, name)
         value = find_result(text, start, stop)
         suspended = ends(text, start, stop, b" ...>")
         finished = value >= 0 or suspended
 
-        is_call = is_letter(text[name]) and (
-            starts(text, name_end, b" resumed>") if resumed else text[name_end] == OPEN
-        )
-        if is_call and not has_word(known, text, name, name_end) and not starts(text, name, b"syscall_"):
-            is_call = prefixed and finished
-        if is_call and state[OPEN_LINE] and not finished:
-            is_call = prefixed
-        is_exit = starts(text, body, b"+++ ") and ends(text, body, stop, b" +++")
+        while True:
+            pid, time, body, bare = read_prefix(text, start, stop, state[LAST_TIME])
+            prefixed = pid != NO_PID or time != NO_TIME
+            is_call = names_call(text, body, known, prefixed and finished)
+            is_exit = starts(text, body, b"+++ ") and ends(text, body, stop, b" +++")
+            is_known = is_call or is_exit or is_remark(text, body, stop)
+            if is_known or state[PID_COLUMN] == 1:
+                break
+            glued = find_glued(text, start, stop, known)
+            if glued == start or not (text[glued] == BRACKET or (finished and not state[OPEN_LINE])):
+                break
+            count = emit(events, count, OUTPUT, 0, 0, 0, line, 0)
+            start = glued
+
         if state[PID_COLUMN] == 0 and (is_call or is_exit):
             state[PID_COLUMN] = 1 if bare else -1
-        if state[PID_COLUMN] == 1 and not bare:
-            is_call = is_exit = False
-
+        lacks_prefix = state[PID_COLUMN] == 1 and not bare
+        if not prefixed and not finished:
+            lacks_prefix |= state[OPEN_LINE] > 0 or state[EXPECTS_PID] > 0 or state[LAST_TIME] > 0
+        if lacks_prefix and (is_call or is_exit):
+            is_call = is_exit = is_known = False
+        if is_known and time != NO_TIME:
+            state[LAST_TIME] = time
+        if state[OPEN_LINE] and (is_call or is_exit or (bare and finished and state[PID_COLUMN] == 1)):
+            count = emit(events, count, DAMAGED, 0, 0, 0, state[OPEN_LINE], 0)
+            state[OPEN_LINE] = 0
         if state[PID_COLUMN] != 1 and ends(text, start, stop, b" attached"):
             child, before = number_before(text, start, stop - 9)
             if 0 <= child < MAX_PID and ends(text, start, before, b"process "):
                 count = emit(events, count, IGNORED, child, 0, 0, 0, 0)
-        if state[OPEN_LINE] and (is_call or is_exit):
-            count = emit(events, count, DAMAGED, 0, 0, 0, state[OPEN_LINE], 0)
-            state[OPEN_LINE] = 0
-        is_known = is_call or is_exit or is_remark(text, body, stop)
-        if is_known and time != NO_TIME:
-            state[LAST_TIME] = time
 
         if is_call:
-            state[IN_SUMMARY] = 0
-            state[OPEN_LINE], state[OPEN_PID], state[OPEN_TIME] = state[LINES_READ], pid, time
-            state[OPEN_CALL] = word_number(calls, text, name, name_end) * (-1 if resumed else 1)
-            state[OPEN_ROLE] = role_of(text, name)
-            if resumed and state[SUPERSEDED] and starts(text, name, b"execve"):
-                state[OPEN_LINE] = state[SUPERSEDED] = 0
+            open_call(text, body, pid, time, state, calls)
         elif is_exit:
             if starts(text, body, b"+++ superseded"):
                 # A thread ran execve: it is gone, and its call returns under the leader's PID.
                 pid = number_before(text, body, stop - 4)[0]
                 state[SUPERSEDED] = 1
-            count = emit(events, count, ENDED, pid, 0, 0, state[LINES_READ], time)
+            state[EXPECTS_PID] = 0
+            count = emit(events, count, ENDED, pid, 0, 0, line, time)
         elif starts(text, start, b"% time") or starts(text, start, b"------ "):
             state[IN_SUMMARY] = 1
-        elif state[OPEN_LINE] and prefixed and finished and text[body] != CLOSE and state[PID_COLUMN] == 1:
-            count = emit(events, count, DAMAGED, 0, 0, 0, state[OPEN_LINE], 0)
-            count = emit_skip(events, count, DAMAGED, state)
-            state[OPEN_LINE] = 0
+        elif value >= 0 and not prefixed and state[SUSPENDED_LINE] == line - 1 > 0:
+            # Under -z and -Z, the second half of a split call follows at once, and is not marked.
+            state[OPEN_LINE], state[OPEN_CALL] = line, -abs(state[OPEN_CALL])
         elif not (is_known or state[IN_SUMMARY] or (state[OPEN_LINE] and finished)):
-            reason = COMMENT if text[start] == HASH else OUTPUT
-            if not state[OPEN_LINE] and reason == OUTPUT:
-                is_strace = state[PID_COLUMN] == 1 or (pid != NO_PID and not bare)
-                if is_strace or is_garbled(text, start, stop, known):
-                    reason = DAMAGED
-            count = emit_skip(events, count, reason, state)
+            count = emit_skip(events, count, reason_to_skip(text, start, stop, finished, state), state)
 
         if state[OPEN_LINE] and finished:
             count = finish_call(text, value, suspended, events, count, state, errors)
@@ -236,16 +252,30 @@ def scan_strace(text: bytes, events: Events, state: State, calls: Table, errors:
 
 
 @helper
+def open_call(text: bytes, body: int, pid: int, time: int, state: State, calls: Table) -> None:
+    """OPEN_CALL is negative for the second half of a split call."""
+    resumed = text[body] == LESS
+    name = body + 5 if resumed else body
+    state[OPEN_LINE], state[OPEN_PID], state[OPEN_TIME] = state[LINES_READ], pid, time
+    state[OPEN_CALL] = word_number(calls, text, name, word_end(text, name)) * (-1 if resumed else 1)
+    state[OPEN_ROLE] = role_of(text, name)
+    state[EXPECTS_PID] = pid != NO_PID and state[OPEN_ROLE] != EXITS
+    state[IN_SUMMARY] = 0
+    if resumed and state[SUPERSEDED] and starts(text, name, b"execve"):
+        state[OPEN_LINE] = state[SUPERSEDED] = 0
+
+
+@helper
 def finish_call(
     text: bytes, value: int, suspended: bool, events: Events, count: int, state: State, errors: Table
 ) -> int:
-    """Emits the open call. OPEN_CALL is negative for the second half of a split call."""
     pid, line, role = state[OPEN_PID], state[OPEN_LINE], state[OPEN_ROLE]
     value = -1 if suspended else value
     action = RESULT if state[OPEN_CALL] < 0 else BEGUN if suspended else CALLED
     error = read_error(text, value, errors)
     count = emit(events, count, action, pid, abs(state[OPEN_CALL]), error, line, state[OPEN_TIME])
     state[OPEN_LINE] = 0
+    state[SUSPENDED_LINE] = state[LINES_READ] if suspended else 0
     if value >= 0 and role == EXITS and text[value] == QUESTION:
         return emit(events, count, ENDED, pid, 0, 0, line, NO_TIME)
     if value >= 0 and role == FORKS and state[PID_COLUMN] != 1:

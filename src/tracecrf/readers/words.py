@@ -13,10 +13,12 @@ from tracecrf.readers.scanning import helper, lower
 MAX_WORDS = 65_535
 MAX_WORD_LENGTH = 255
 
-# A table is one array: the word count, the size of the entries, the hash slots, and then the entries, each
+# A table is one array: the word count, the size of the entries, a shortcut for small numbers, the hash slots, and then the entries, each
 # a word's number, length and bytes. Word 0 is the empty word.
 Table = NDArray[np.int32]
-COUNT, USED, FIRST_SLOT = 0, 1, 2
+COUNT, USED, FIRST_SMALL = 0, 1, 2
+SMALL_NUMBERS = 1000
+FIRST_SLOT = FIRST_SMALL + SMALL_NUMBERS
 SLOTS = 1 << 17
 FIRST_ENTRY = FIRST_SLOT + SLOTS
 TABLE_SIZE = FIRST_ENTRY + 32 * MAX_WORDS
@@ -60,7 +62,19 @@ def word_number(table: Table, text: bytes, start: int, stop: int) -> int:
         table[slot], table[entry], table[entry + 1] = entry, table[COUNT], stop - start
         for at in range(start, stop):
             table[entry + 2 + at - start] = lower(text[at])
-    return table[table[slot]]
+    return int(table[table[slot]])
+
+
+@helper
+def small_number_word(table: Table, value: int) -> int:
+    """The word of a number that `remember_small_number` was given, or 0."""
+    return table[FIRST_SMALL + value] if 0 <= value < SMALL_NUMBERS else 0
+
+
+@helper
+def remember_small_number(table: Table, value: int, word: int) -> None:
+    if 0 <= value < SMALL_NUMBERS:
+        table[FIRST_SMALL + value] = word
 
 
 def too_many_words() -> TracecrfError:
@@ -81,12 +95,12 @@ class Words:
     def number(self, word: str) -> int:
         if word not in self._numbers:
             text = word.encode()
-            self._numbers[word] = int(word_number(self.table, text, 0, len(text)))
+            self._numbers[word] = word_number(self.table, text, 0, len(text))
         return self._numbers[word]
 
     def catch_up(self) -> None:
         """Identifies the words that were added to the table since the last time."""
-        while len(self.spellings) <= self.table[COUNT]:
+        while len(self.spellings) <= self.table.item(COUNT):
             if self.table[COUNT] == MAX_WORDS:
                 raise too_many_words()
             start = self._next_entry + 2

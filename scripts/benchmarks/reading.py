@@ -1,0 +1,170 @@
+"""Reading: each format beside the fastest Python reader for it, then scale, streams and start-up.
+
+The peers are `stracetools` (from the `benchmark` extra) and `auparse`, audit's own C library (Debian's
+python3-audit). A peer that is not installed is left out. `unm_stide` needs TRACECRF_DATA.
+"""
+
+import gzip
+import os
+import sys
+import tarfile
+import tempfile
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from importlib.util import find_spec
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.harness import TRACECRF, Row, best_time, require, time_command
+from tracecrf.readers.calls import TABLES
+from tracecrf.readers.reading import read_traces
+from tracecrf.readers.streaming import StreamReader
+
+Calls = list[list[str]]
+LINES = 1_000_000
+STRACE_CALLS = [
+    'openat(AT_FDCWD, "/usr/lib/x86_64-linux-gnu/libc.so.6", O_RDONLY|O_CLOEXEC) = 3',
+    'read(3, "\\177ELF\\2\\1\\1\\3\\0\\0\\0\\0\\0\\0\\0\\0\\3\\0>\\0\\1\\0\\0\\0\\20t\\2\\0"..., 832) = 832',
+    "mmap(NULL, 8192, PROT_READ|PROT_WRITE, MAP_PRIVATE|MAP_ANONYMOUS, -1, 0) = 0x7f1f9f10c000",
+    'access("/etc/ld.so.preload", R_OK) = -1 ENOENT (No such file or directory)',
+    "close(3)                          = 0",
+]
+
+
+def strace_lines() -> Iterator[str]:
+    random = np.random.default_rng(0)
+    for number, (pid, call) in enumerate(random.integers(0, [16, 5], (LINES, 2)).tolist()):
+        yield f"{4000 + pid}  10:00:{number // 20_000:02}.{number % 20_000 * 50:06} {STRACE_CALLS[call]}\n"
+
+
+def audit_lines() -> Iterator[str]:
+    random = np.random.default_rng(0)
+    for serial, (pid, call) in enumerate(random.integers(0, [16, 12], (LINES // 2, 2)).tolist(), 1):
+        stamp = f"msg=audit({1_700_000_000 + serial // 1000}.{serial % 1000:03}:{serial}):"
+        yield (
+            f"type=SYSCALL {stamp} arch=c000003e syscall={call} success=yes exit=0 a0=3 a1=7ffd42eb1590 a2=0 "
+            f"a3=8 items=0 ppid=1 pid={4000 + pid} auid=1000 uid=0 gid=0 euid=0 suid=0 fsuid=0 egid=0 sgid=0 "
+            'fsgid=0 tty=pts0 ses=1 comm="worker" exe="/usr/bin/worker" key="all"\n'
+        )
+        yield f"type=PROCTITLE {stamp} proctitle=2F7573722F62696E2F776F726B6572\n"
+
+
+def write(path: Path, lines: Iterable[str]) -> Path:
+    with path.open("w") as file:
+        file.writelines(lines)
+    return path
+
+
+def by_process(calls: Iterable[tuple[object, str]]) -> Calls:
+    traces = defaultdict(list)
+    for process, call in calls:
+        traces[process].append(call)
+    return list(traces.values())
+
+
+def plain_python(folder: Path) -> Calls:
+    def parse(content: bytes) -> Calls:
+        traces = defaultdict(list)
+        for line in gzip.decompress(content).decode().splitlines():
+            if fields := line.split():
+                traces[fields[0]].append(fields[1])
+        return list(traces.values())
+
+    traces = parse((folder / "intrusion/stide-intrusion.gz").read_bytes())
+    with tarfile.open(folder / "normal/stidetraces.tar.gz") as archive:
+        for member in archive:
+            if member.isfile():
+                traces += parse(archive.extractfile(member).read())
+    return traces
+
+
+def with_stracetools(path: Path) -> Calls:
+    from stracetools import StraceParser
+
+    return by_process((event.pid, event.name) for event in StraceParser().parse_file(str(path)))
+
+
+def with_auparse(path: Path) -> Calls:
+    import auparse
+
+    names = TABLES.load_reverse_arch_table("x86_64")
+    parser, calls = auparse.AuParser(auparse.AUSOURCE_FILE, str(path)), []
+    while parser.parse_next_event():
+        if call := parser.find_field("syscall"):
+            calls.append((parser.find_field("pid"), names[int(call)]))
+    return by_process(calls)
+
+
+def compare(work: str, path: Path, peer_name: str, peer: Callable[[Path], Calls] | None, unit: str) -> Row:
+    traces = read_traces(path)
+    seconds = best_time(lambda: read_traces(path))
+    with_lines = unit == "lines"
+    count = sum(1 for _ in path.open("rb")) if with_lines else len(traces.calls)
+    note = f"{count / seconds / 1e6:.1f}M {unit}/s"
+    if peer is None:
+        return Row(work, seconds, note=f"{note}; {peer_name} is not installed")
+    start = time.perf_counter()
+    expected = peer(path)
+    peer_seconds = time.perf_counter() - start
+    ours = Counter(tuple(traces[trace]) for trace in range(len(traces)))
+    require(ours == Counter(map(tuple, expected)), f"{work}: {peer_name} read other traces")
+    return Row(work, seconds, peer_name, peer_seconds, note)
+
+
+def at_scale(work: str, path: Path, calls: int) -> Row:
+    program = (
+        "import sys, tracecrf\n"
+        "sys.exit(len(tracecrf.read_traces(sys.argv[1], positions=False).calls) != int(sys.argv[2]))"
+    )
+    seconds, megabytes = time_command(sys.executable, "-c", program, path, str(calls))
+    note = f"{calls:,} calls in {path.stat().st_size >> 20:,} MiB; peak {megabytes:,.0f} MB; with start-up"
+    path.unlink()
+    return Row(work, seconds, note=note)
+
+
+def stream(path: Path) -> Row:
+    def follow() -> None:
+        reader, calls = StreamReader(path.name), 0
+        with path.open("rb") as file:
+            while block := file.read(1 << 16):
+                calls += len(reader.feed(block).traces.calls)
+        require(calls + len(reader.close().traces.calls) == LINES, "the stream lost calls")
+
+    seconds = best_time(follow)
+    return Row("strace as a stream, 64 KiB at a time", seconds, note=f"{LINES / seconds / 1e6:.1f}M calls/s")
+
+
+def run(device: str) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        log, audit = write(folder / "a.strace", strace_lines()), write(folder / "audit.log", audit_lines())
+        small = write(folder / "small.strace", islice(strace_lines(), 200))
+        # Commands come first: a child's peak memory is at least what this process holds when it forks.
+        read_traces(log, audit, write(folder / "warm.int", ["1 2\n"] * 100_000))
+        seconds, megabytes = time_command(TRACECRF, "inspect", small)
+        yield Row("inspect, 200 lines", seconds, note=f"peak {megabytes:,.0f} MB; with start-up")
+
+        tiny = (f"{pid} {pid % 7}\n{pid} {pid % 11}\n{pid} 1\n" for pid in range(1_000_000))
+        yield at_scale("A million traces of three calls", write(folder / "tiny.int", tiny), 3_000_000)
+        calls = np.random.default_rng(0).integers(0, 300, 10_000).tolist()
+        row = " ".join(map(str, calls)) + " "
+        read_traces(write(folder / "warm.txt", [row] * 10))
+        yield at_scale("One trace of 10M calls", write(folder / "long.txt", [row] * 1000), 10_000_000)
+        template = "".join(f"@ {call}\n" for call in calls)
+        tenfold = (template.replace("@", str(pid)) for pid in range(15_800))
+        yield at_scale("Ten times the paper's calls", write(folder / "tenfold.int", tenfold), 158_000_000)
+        copies = (2 << 30) // log.stat().st_size + 1
+        huge = write(folder / "huge.strace", (line for _ in range(copies) for line in log.open()))
+        yield at_scale("A 2 GB strace log", huge, copies * LINES)
+
+        for work, path, peer_name, peer in [
+            ("strace -f -tt, 1M lines", log, "stracetools", with_stracetools),
+            ("Audit log, 1M lines", audit, "auparse", with_auparse),
+        ]:
+            yield compare(work, path, peer_name, peer if find_spec(peer_name) else None, "lines")
+        yield stream(log)
+    if data := os.environ.get("TRACECRF_DATA"):
+        yield compare("unm_stide, uncached", Path(data) / "unm_stide", "plain Python", plain_python, "calls")

@@ -1,0 +1,65 @@
+import runpy
+import tracemalloc
+from pathlib import Path
+
+import pytest
+
+from tracecrf.readers.streaming import StreamReader
+
+FUZZER = runpy.run_path(str(Path(__file__).parents[2] / "scripts/fuzz_readers.py"))
+
+
+@pytest.mark.parametrize("name", sorted(FUZZER["SAMPLES"]))
+def test_any_cuts_give_the_files_traces_and_damage_gives_no_traceback(name, engine, tmp_path):
+    outcomes = [FUZZER["try_case"](name, seed, tmp_path) for seed in range(15)]
+    assert "read" in outcomes
+
+
+def test_calls_come_out_as_their_lines_do(spell):
+    reader = StreamReader("live")
+    first = reader.feed(b"7 1700000000.1 getpid() = 7\n8 1700000000.2 read(0, <unfinished ...>\n7 17000")
+    assert (spell(first.traces), first.ids.tolist()) == (["7: getpid"], [0])
+    assert first.traces.sources[0].kind == "strace"
+    assert len(reader.flush().traces) == 0
+    second = reader.feed(b"00000.3 exit_group(0) = ?\n8 1700000000.4 <... read resumed>) = -1 EINTR (x)\n")
+    assert dict(zip(second.ids.tolist(), spell(second.traces), strict=True)) == {
+        0: "7: exit_group",
+        1: "8: read!EINTR",
+    }
+    assert second.ended.tolist() == [0]
+    assert reader.close().ended.tolist() == [1]
+
+
+def test_flush_releases_what_waits_for_order_or_for_a_format(logs, spell):
+    audit = StreamReader("audit")
+    assert len(audit.feed((logs / "interpreted.audit").read_bytes()).traces) == 0
+    assert len(audit.flush().traces.calls) == 3
+    pairs = StreamReader("pairs")
+    pairs.feed(b"12 5\n")
+    assert spell(pairs.flush().traces) == ["12: 5"]
+
+
+def test_a_forgotten_process_starts_a_new_trace():
+    reader = StreamReader("live", kind="unm")
+    assert reader.feed(b"7 1\n8 1\n").ids.tolist() == [0, 1]
+    reader.forget([0])
+    assert reader.feed(b"7 2\n8 2\n").ids.tolist() == [2, 1]
+
+
+@pytest.mark.parametrize("pid", ["{} ", "[pid {}] "])
+def test_ended_processes_leave_nothing_behind(pid):
+    reader = StreamReader("live")
+    life = f"{pid}getpid() = 1\n{pid}exit_group(0) = ?\n{pid}+++ exited with 0 +++\n"
+
+    def memory_after(start, stop):
+        for first in range(start, stop, 2000):
+            reader.feed("".join(life.format(n, n, n) for n in range(first, first + 2000)).encode())
+        return tracemalloc.get_traced_memory()[0]
+
+    memory_after(2, 20_002)
+    tracemalloc.start()
+    try:
+        early, late = memory_after(30_000, 32_000), memory_after(40_000, 60_000)
+    finally:
+        tracemalloc.stop()
+    assert late - early < 50_000
