@@ -1,6 +1,5 @@
-"""Runs each kernel test on every backend at hand, and holds the references that they share."""
+"""Runs each kernel test on every backend at hand."""
 
-import itertools
 import os
 
 import pytest
@@ -38,15 +37,3 @@ def fast_device(device):
     if INTERPRETING:
         pytest.skip("too long for the interpreter")
     return device
-
-
-@pytest.fixture(scope="session")
-def enumerate_paths():
-    def every_path(emissions, start, transitions, end):
-        """All tag paths of one sequence, and their scores."""
-        length, num_tags = emissions.shape
-        paths = torch.tensor(list(itertools.product(range(num_tags), repeat=length)), device=emissions.device)
-        scores = start[paths[:, 0]] + emissions[torch.arange(length), paths].sum(1) + end[paths[:, -1]]
-        return paths, scores + transitions[paths[:, :-1], paths[:, 1:]].sum(1)
-
-    return every_path

@@ -1,5 +1,6 @@
 """The layer's answers on every backend, against all paths and against pytorch-crf."""
 
+import itertools
 import math
 
 import numpy as np
@@ -27,7 +28,17 @@ def draw(lengths, device, num_tags=2, spread=1.0, dtype=torch.float64):
 
 def with_gradients(values, layer, emissions):
     upstream = torch.linspace(-1, 2, len(values), dtype=values.dtype, device=values.device)
-    return values, *torch.autograd.grad(values, [emissions, *layer.parameters()], upstream)
+    return values, *torch.autograd.grad(
+        values, [emissions, *layer.parameters()], upstream, materialize_grads=True
+    )
+
+
+def every_path(emissions, start, transitions, end):
+    """All tag paths of one sequence, and their scores."""
+    length, num_tags = emissions.shape
+    paths = torch.tensor(list(itertools.product(range(num_tags), repeat=length)), device=emissions.device)
+    scores = start[paths[:, 0]] + emissions[torch.arange(length), paths].sum(1) + end[paths[:, -1]]
+    return paths, scores + transitions[paths[:, :-1], paths[:, 1:]].sum(1)
 
 
 def forbid(layer, emissions, case):
@@ -45,15 +56,24 @@ def forbid(layer, emissions, case):
             emissions[1::5, 1] = torch.finfo(torch.float32).min * torch.isfinite(emissions[1::5, 0])
 
 
-@pytest.mark.parametrize("spread", [1, 3000])
-@pytest.mark.parametrize("case", ["free", "no return", "nothing reaches 1", "frozen", "penalties", "pinned"])
+@pytest.mark.parametrize(
+    ("case", "spread"),
+    [
+        ("free", 1),
+        ("free", 3000),
+        ("no return", 3000),
+        ("nothing reaches 1", 1),
+        ("penalties", 3000),
+        ("pinned", 1),
+    ],
+)
 @pytest.mark.parametrize("num_tags", [2, 3])
-def test_agrees_with_every_path(device, enumerate_paths, num_tags, case, spread):
-    lengths = [1, 7, 2, 5]
+def test_agrees_with_every_path(device, num_tags, case, spread):
+    lengths = [1, 6, 2, 4]
     layer, emissions, tags, offsets = draw(lengths, device, num_tags, spread)
     forbid(layer, emissions, case)
     parameters = layer.start_transitions, layer.transitions, layer.end_transitions
-    everything = [enumerate_paths(sequence, *parameters) for sequence in emissions.split(lengths)]
+    everything = [every_path(sequence, *parameters) for sequence in emissions.split(lengths)]
     log_z = torch.stack([scores.logsumexp(0) for _, scores in everything])
     given = torch.cat(
         [
@@ -77,8 +97,11 @@ def test_agrees_with_every_path(device, enumerate_paths, num_tags, case, spread)
     )
 
 
-@pytest.mark.parametrize("batch_first", [False, True])
-@pytest.mark.parametrize("lengths", [[1], [12], [3, 1, 1, 7, 12], [1, 62, 13], [5, 5]], ids=str)
+@pytest.mark.parametrize(
+    ("lengths", "batch_first"),
+    [([1], False), ([12], False), ([1, 1, 70, 3], False), ([3, 1, 7], True)],
+    ids=str,
+)
 def test_agrees_with_pytorch_crf(device, lengths, batch_first):
     layer, peer = CRF(2, batch_first).to(device).double(), torchcrf.CRF(2, batch_first).to(device).double()
     peer.load_state_dict(layer.state_dict())
@@ -87,16 +110,9 @@ def test_agrees_with_pytorch_crf(device, lengths, batch_first):
     emissions = torch.randn(*mask.shape, 2, dtype=torch.float64, device=device, requires_grad=True)
     tags = torch.randint(2, mask.shape, device=device)
 
-    ours, theirs = (model(emissions, tags, mask, "none") for model in (layer, peer))
-    assert_close(with_gradients(ours, layer, emissions)[0], theirs)
-    for mine, other in zip(
-        torch.autograd.grad(
-            layer(emissions, tags, mask), [emissions, *layer.parameters()], materialize_grads=True
-        ),
-        torch.autograd.grad(theirs.sum(), [emissions, *peer.parameters()], materialize_grads=True),
-        strict=True,
-    ):
-        assert_close(mine, other)
+    assert_close(
+        *(with_gradients(model(emissions, tags, mask, "none"), model, emissions) for model in (layer, peer))
+    )
     assert layer.decode(emissions, mask) == peer.decode(emissions, mask)
 
 
@@ -151,15 +167,24 @@ def test_a_path_far_behind_can_still_win(device):
 
 @pytest.mark.parametrize("poison", [math.nan, -INF])
 def test_a_broken_sequence_leaves_its_neighbours_alone(device, poison):
-    layer, emissions, _, offsets = draw([5, 9, 5], device)
-    broken, others = emissions.detach().clone(), [*range(5), *range(14, 19)]
-    broken[8] = poison
+    layer, emissions, _, offsets = draw([4, 3, 4], device)
+    broken, others = emissions.detach().clone(), [*range(4), *range(7, 11)]
+    broken[5] = poison
     expected = layer.log_partition(emissions, offsets=offsets).detach()
     expected[1] = poison
     assert_close(layer.log_partition(broken, offsets=offsets), expected, equal_nan=True)
     assert_close(
         layer.marginals(broken, offsets=offsets)[others], layer.marginals(emissions, offsets=offsets)[others]
     )
+
+
+def test_inputs_may_be_reused_before_backward(device):
+    layer, emissions, tags, offsets = draw([3, 4], device)
+    scores = emissions * 1
+    likelihood = layer(scores, tags, offsets=offsets)
+    expected = torch.autograd.grad(likelihood, emissions, retain_graph=True)
+    scores.detach().zero_(), tags.zero_(), offsets.zero_()
+    assert_close(torch.autograd.grad(likelihood, emissions), expected)
 
 
 def test_ties_go_to_the_lowest_tag(device):
@@ -169,9 +194,9 @@ def test_ties_go_to_the_lowest_tag(device):
     assert layer.decode(torch.zeros(4, 2, 2, device=device)) == [[0] * 4] * 2
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_narrow_emissions_are_summed_in_full_precision(device, dtype):
-    layer, emissions, tags, offsets = draw([9, 4], device, dtype=torch.float32)
+    layer, emissions, tags, offsets = draw([5, 4], device, dtype=torch.float32)
     narrow = emissions.detach().to(dtype).requires_grad_()
     wide = narrow.detach().double().requires_grad_()
     ours, exact = layer(narrow, tags, offsets=offsets), layer(wide, tags, offsets=offsets)

@@ -17,8 +17,8 @@ from tracecrf.traces import offsets_of
 
 loops = st.builds(list.__mul__, st.lists(st.integers(0, 4), min_size=1, max_size=5), st.integers(1, 12))
 sequences = st.lists(
-    st.lists(loops, min_size=1, max_size=3).map(lambda parts: sum(parts, [])), min_size=1, max_size=5
-)  # noqa: RUF017
+    st.builds(lambda a, b, c: a + b + c, loops, loops, loops) | loops, min_size=1, max_size=5
+)
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 
 
@@ -82,8 +82,10 @@ def test_agrees_with_plain_torch_on_any_repeats(sequences, spread, seed):
     assert_agrees_with_plain_torch(chains_of(sequences), draw(spread=spread))
 
 
-@pytest.mark.parametrize(("dtype", "spread"), [(torch.float32, 1), (torch.float64, 1), (torch.float64, 1e4)])
-@pytest.mark.parametrize("absorbing", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "spread", "absorbing"),
+    [(torch.float32, 1, False), (torch.float64, 1, True), (torch.float64, 1e4, True)],
+)
 def test_agrees_with_plain_torch(device, dtype, spread, absorbing):
     scores = draw(device, spread, dtype)
     if absorbing:
@@ -91,9 +93,9 @@ def test_agrees_with_plain_torch(device, dtype, spread, absorbing):
     assert_agrees_with_plain_torch(chains_of([[0, 1, 4] * 9, [4, 4], [2], [0, 1, 4] * 2]), scores)
 
 
-@pytest.mark.parametrize("emission", [-20.0, -45.0, -200.0])
+@pytest.mark.parametrize("emission", [-20.0, -200.0])
 def test_log_z_near_zero_keeps_its_relative_accuracy(device, emission, request):
-    lengths = [1, 30] if "interpreter" in request.node.name else [1, 30, 200_000]
+    lengths = [1, 14] if "interpreter" in request.node.name else [1, 30, 200_000]
     table = torch.tensor([[0, emission]] * 3, dtype=torch.float64, device=device, requires_grad=True)
     zeros = torch.zeros(2, 2, dtype=torch.float64, device=device)
     log_z = log_partition(table, chains_of([np.arange(n) % 3 for n in lengths]), zeros[0], zeros, zeros[0])

@@ -18,7 +18,7 @@ _checked: dict[int, tuple[weakref.ref, tuple[int, int]]] = {}
 def check_offsets(offsets: NDArray, positions: int) -> None:
     if offsets.ndim != 1 or not len(offsets) or offsets.dtype.kind not in "iu":
         raise ValueError(
-            f"offsets must be integers of shape (sequences + 1,), got {offsets.dtype} of shape {offsets.shape}"
+            f"offsets must be integers in one dimension, got {offsets.dtype} of shape {offsets.shape}"
         )
     if offsets[0] != 0 or offsets[-1] != positions:
         raise ValueError(f"offsets must run from 0 to {positions}, got {offsets[0]} to {offsets[-1]}")

@@ -60,21 +60,23 @@ class PackedSweep:
     """One row of emissions per position. With `tags`, the score of their path is subtracted from log Z."""
 
     def __init__(self, offsets: Tensor, tags: Tensor | None) -> None:
-        self.offsets = as_array(offsets)
+        self.offsets = as_array(offsets).copy()
         self.tags = None if tags is None else np.ascontiguousarray(as_array(tags), np.int64)
 
     def forward(self, emissions: Tensor, parameters: Sequence[Tensor]) -> Tensor:
         scores, stacked = np.ascontiguousarray(as_array(emissions)), stack_parameters(parameters)
         offsets, chain = self.offsets, (stacked, _mantissas_of(stacked), _NO_RULES)
         self.dtype, self.shares = scores.dtype, np.empty(scores.shape)
-        totals = np.empty(len(offsets) - 1)
+        totals, self.path = np.empty(len(offsets) - 1), np.empty(len(scores), np.uint8)
 
         def work(first: int, last: int) -> None:
             span = slice(offsets[first], offsets[last])
             exponentiate(scores[span].ravel(), self.shares[span].ravel())
             cpu_kernels.forward(first, last, offsets, None, scores, self.shares, *chain, self.shares, totals)
             if self.tags is not None:
-                cpu_kernels.subtract_path_scores(first, last, offsets, self.tags, scores, stacked, totals)
+                cpu_kernels.subtract_path_scores(
+                    first, last, offsets, self.tags, scores, stacked, totals, self.path
+                )
 
         over_sequences(work, offsets)
         return torch.from_numpy(totals)
@@ -88,7 +90,7 @@ class PackedSweep:
                 first, last, offsets, None, self.shares, weights, gradient, _NO_RULES, counts
             )
             if self.tags is not None:
-                cpu_kernels.subtract_path_counts(first, last, offsets, self.tags, weights, gradient, counts)
+                cpu_kernels.subtract_path_counts(first, last, offsets, self.path, weights, gradient, counts)
 
         over_sequences(work, offsets)
         return torch.from_numpy(gradient), torch.from_numpy(np.einsum("sij->ij", counts))

@@ -240,7 +240,9 @@ def subtract_path_scores(
     emissions: NDArray,
     parameters: Floats,
     totals: Floats,
+    path: NDArray[np.uint8],
 ) -> None:
+    """Also checks `tags`, and copies them to `path`."""
     for sequence in range(first, last):
         score, source = 0.0, np.uint64(START)
         for position in range(max(offsets[sequence], 0), offsets[sequence + 1]):
@@ -248,7 +250,7 @@ def subtract_path_scores(
             if tag > 1:
                 raise IndexError("tags must be 0 or 1")
             score += parameters[source, tag] + emissions[position, tag]
-            source = np.uint64(TRANSITIONS) + tag
+            source, path[position] = np.uint64(TRANSITIONS) + tag, tag
         totals[sequence] -= score + parameters[END, tags[offsets[sequence + 1] - 1]]
 
 
@@ -257,7 +259,7 @@ def subtract_path_counts(
     first: int,
     last: int,
     offsets: NDArray[np.int64],
-    tags: NDArray[np.int64],
+    path: NDArray[np.uint8],
     upstream: Floats,
     gradient: NDArray,
     parameter_gradients: Floats,
@@ -267,10 +269,10 @@ def subtract_path_counts(
         head, tail = max(offsets[sequence], 0), offsets[sequence + 1] - 1
         ones = pairs = previous = 0
         for position in range(head, tail + 1):
-            tag = tags[position] & 1
+            tag = 1 if path[position] else 0
             gradient[position, tag] -= weight
             ones, pairs, previous = ones + tag, pairs + (previous & tag), tag
-        first_tag = tags[head] & 1
+        first_tag = 1 if path[head] else 0
         rises, falls = ones - first_tag - pairs, ones - previous - pairs
         stays = tail - head - rises - falls - pairs
         _add_moves(own, (-weight * stays, -weight * rises, -weight * falls, -weight * pairs))

@@ -21,6 +21,10 @@ def _readable(scores: Tensor) -> Tensor:
     return (scores if scores.element_size() >= 4 else scores.float()).contiguous()
 
 
+def _own_copy(indices: Tensor, device: torch.device) -> Tensor:
+    return indices.to(device, non_blocking=True, copy=True, memory_format=torch.contiguous_format)
+
+
 class PackedSweep:
     """One row of emissions per position. With `tags`, the score of their path is subtracted from log Z."""
 
@@ -29,11 +33,12 @@ class PackedSweep:
     best = False
 
     def __init__(self, offsets: Tensor, tags: Tensor | None) -> None:
-        self.offsets, self.tags = offsets, None if tags is None else tags.contiguous()
+        self.offsets, self.tags = offsets, tags
 
     def forward(self, emissions: Tensor, parameters: Sequence[Tensor]) -> Tensor:
         emissions, start, transitions, end = map(_readable, (emissions, *parameters))
-        self.offsets = self.offsets.to(emissions.device, non_blocking=True)
+        self.offsets = _own_copy(self.offsets, emissions.device)
+        self.tags = None if self.tags is None else _own_copy(self.tags, emissions.device)
         self.sizes = (len(emissions if self.rows is None else self.rows), len(self.offsets) - 1)
         self.dtype = emissions.dtype if self.rows is None else torch.float64
         self.blocks = blocks = self.sizes[0] // (LANES * STEPS) + 1

@@ -101,7 +101,7 @@ def _pair(
 def _choose_rules(
     symbols: NDArray[np.int32], rules: NDArray[np.int32], uses: NDArray[np.int64], kept: NDArray[np.bool_]
 ) -> int:
-    """Marks the rules that pay, and their parts. Returns the number of symbols with the others written out."""
+    """Marks the rules that pay, and their parts. Returns the length with the others written out."""
     length = len(symbols)
     for symbol in symbols:
         if symbol < 0:

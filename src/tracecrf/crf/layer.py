@@ -56,19 +56,18 @@ class CRF(torchcrf.CRF):
 
         The result carries no gradient. For one that does, differentiate `log_partition` with `create_graph`.
         """
-        batch, parameters = self._batch(emissions, None, mask, offsets), self._scores()
+        parameters = self._scores()
         if self.num_tags == 2:
-            sweep = _BatchSweep(batch, emissions, None)
+            sweep = _BatchSweep(self._batch(emissions, None, mask, offsets), emissions, None)
             with torch.no_grad():
                 marginals, _ = sweep.backward(torch.ones_like(sweep.forward(emissions, parameters)))
         else:
+            # Autograd cannot use tensors made in inference mode, hence the copies.
             with torch.inference_mode(False), torch.enable_grad():
-                source, *copies = (
-                    score.detach().to(torch.float64, copy=True) for score in (emissions, *parameters)
-                )
-                batch = self._batch(source, None, None if mask is None else mask.clone(), offsets)
-                totals = any_tags.totals(batch, None, source.requires_grad_(), *copies)
-                (marginals,) = torch.autograd.grad(totals.sum(), source)
+                batch = self._batch(emissions, None, None if mask is None else mask.clone(), offsets)
+                scores = [score.detach().to(torch.float64, copy=True) for score in (emissions, *parameters)]
+                log_z = any_tags.totals(batch, None, scores[0].requires_grad_(), *scores[1:])
+                (marginals,) = torch.autograd.grad(log_z.sum(), scores[0])
         return marginals.to(emissions.device, result_type(emissions, *parameters))
 
     @overload

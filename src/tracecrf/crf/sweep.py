@@ -1,5 +1,6 @@
 """Joins the two-tag kernels to autograd."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from functools import cache, reduce, wraps
 from importlib.util import find_spec
@@ -13,7 +14,7 @@ Result = TypeVar("Result")
 
 
 class Sweep(Protocol):
-    """One pass over a batch, which keeps what its way back needs."""
+    """One pass over a batch. It copies what the way back needs, so callers may reuse their tensors."""
 
     def forward(self, emissions: Tensor, parameters: Sequence[Tensor], /) -> Tensor:
         """One float64 total per sequence."""
@@ -29,7 +30,16 @@ def on_triton(tensor: Tensor) -> bool:
 
 @cache
 def _triton_is_usable(device: torch.device) -> bool:
-    return find_spec("triton") is not None and torch.cuda.get_device_capability(device) >= (7, 0)
+    if find_spec("triton") is None or torch.cuda.get_device_capability(device) < (7, 0):
+        return False
+    try:
+        from triton.runtime import driver
+
+        driver.active.get_current_target()
+    except Exception as error:  # Triton builds its launcher on first use, and needs a C compiler for it.
+        warnings.warn(f"Triton cannot start, so the CRF runs on the CPU: {error}", stacklevel=2)
+        return False
+    return True
 
 
 def result_type(*tensors: Tensor) -> torch.dtype:
@@ -57,18 +67,18 @@ class Totals(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, sweep: Sweep, plain: Callable[..., Tensor], *scores: Tensor) -> Tensor:
         ctx.sweep, ctx.plain = sweep, plain
+        ctx.device, ctx.dtype = scores[0].device, result_type(*scores)
         ctx.save_for_backward(*scores)
-        return sweep.forward(scores[0], scores[1:]).to(scores[0].device, result_type(*scores))
+        return sweep.forward(scores[0], scores[1:]).to(ctx.device, ctx.dtype)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        scores = ctx.saved_tensors
         if torch.is_grad_enabled():
             # Aliases keep apart the gradients of a tensor that was passed twice.
-            inputs = [score.view_as(score).requires_grad_() for score in scores]
+            inputs = [score.view_as(score).requires_grad_() for score in ctx.saved_tensors]
             totals = ctx.plain(*inputs)
             gradients = torch.autograd.grad(totals, inputs, upstream, create_graph=True, allow_unused=True)
             return None, None, *gradients
         emissions, stacked = ctx.sweep.backward(upstream)
-        stacked = stacked.to(scores[1].device, result_type(*scores[1:]))
-        return None, None, emissions.to(scores[0]), stacked[0], stacked[1:3], stacked[3]
+        stacked = stacked.to(ctx.device, ctx.dtype)
+        return None, None, emissions.to(ctx.device, ctx.dtype), stacked[0], stacked[1:3], stacked[3]

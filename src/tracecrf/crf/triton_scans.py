@@ -11,14 +11,16 @@ All scans run forward, one element per thread: `reverse=True` has a history of w
 the interpreter would not show them.
 """
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
 STRETCH_WIDTH = tl.constexpr(6)
 LINK_WIDTH = tl.constexpr(2)
 
-Block = tl.tensor
-Blocks = tl.tuple
+Block: TypeAlias = tl.tensor
+Blocks: TypeAlias = tl.tuple
 
 
 @triton.jit
@@ -64,7 +66,8 @@ def _join_sums(
     a00: Block, a01: Block, a10: Block, a11: Block, a_path: Block, a_restarts: Block,
     b00: Block, b01: Block, b10: Block, b11: Block, b_path: Block, b_restarts: Block,
 ) -> Blocks:
-    return join_stretches((a00, a01, a10, a11, a_path, a_restarts), (b00, b01, b10, b11, b_path, b_restarts), False)
+    left, right = (a00, a01, a10, a11, a_path, a_restarts), (b00, b01, b10, b11, b_path, b_restarts)
+    return join_stretches(left, right, False)
 
 
 @triton.jit
@@ -72,7 +75,8 @@ def _join_maxima(
     a00: Block, a01: Block, a10: Block, a11: Block, a_path: Block, a_restarts: Block,
     b00: Block, b01: Block, b10: Block, b11: Block, b_path: Block, b_restarts: Block,
 ) -> Blocks:
-    return join_stretches((a00, a01, a10, a11, a_path, a_restarts), (b00, b01, b10, b11, b_path, b_restarts), True)
+    left, right = (a00, a01, a10, a11, a_path, a_restarts), (b00, b01, b10, b11, b_path, b_restarts)
+    return join_stretches(left, right, True)
 # fmt: on
 
 

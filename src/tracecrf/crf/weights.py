@@ -20,7 +20,8 @@ _FADES = np.exp(-SPAN * np.arange(6))
 
 _LN2_HIGH = round(math.log(2) * 2**32) / 2**32
 _LN2_LOW = -4.2009150726810846e-11
-_TAYLOR = tuple(1 / math.factorial(power) for power in range(12, -1, -1))
+_TAYLOR_TERMS = tuple(1 / math.factorial(power) for power in range(12, -1, -1))
+_EVEN_TERMS, _ODD_TERMS = _TAYLOR_TERMS[::2], _TAYLOR_TERMS[1::2]
 # Adding this rounds to a whole number, and leaves that number's float64 exponent in the lowest bits.
 _ROUNDER = 1.5 * 2**52 + 1023
 
@@ -43,9 +44,12 @@ def exponentiate(scores: NDArray, mantissas: NDArray[np.float64]) -> None:
         rounded = np.float64(rest * (1 / math.log(2)) + _ROUNDER)
         doublings = rounded - _ROUNDER
         rest = rest - doublings * _LN2_HIGH - doublings * _LN2_LOW
-        series = 0.0
-        for coefficient in _TAYLOR:
-            series = series * rest + coefficient
+        square, even, odd = rest * rest, _EVEN_TERMS[0], _ODD_TERMS[0]
+        for term in _EVEN_TERMS[1:]:
+            even = even * square + term
+        for term in _ODD_TERMS[1:]:
+            odd = odd * square + term
+        series = even + odd * rest
         mantissas[index] = series * np.int64(rounded.view(np.int64) << 52).view(np.float64)
 
 
