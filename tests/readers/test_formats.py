@@ -26,6 +26,7 @@ UNTIDY = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "blank rows": lambda text: ("\n" + text.replace("\n", "\n \n")).encode(),
+    "colours": lambda text: ("\x1b[1;32m" + text.replace("\n", "\x1b[0m\n")).encode(),
     "title": lambda text: f"Exported from the lab machine\n\n{text}".encode(),
     "no last line end": lambda text: text[:-1].encode(),
 }
@@ -120,6 +121,21 @@ def test_numbers_are_named_only_under_a_given_architecture(logs, spell):
 )
 def test_other_spellings(text, expected, read, spell):
     assert spell(read(text)) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("time", "seconds"),
+    [
+        ("1,5", 1.5),
+        ("1.7e9", 1_700_000_000),
+        ("1700000000250", 1_700_000_000.25),
+        ("2023-11-14T23:13:20+01:00", 1_700_000_000),
+        ("01/02/2023 00:01:02.5", 62.5),
+        ("soon", np.nan),
+    ],
+)
+def test_table_times(time, seconds, read):
+    np.testing.assert_array_equal(read(f"call;time\nread;{time}\n").times, [seconds])
 
 
 def test_table_labels(logs, read):

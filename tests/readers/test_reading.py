@@ -166,8 +166,9 @@ def test_inspect(tmp_path, capsys):
 
 
 def test_small_input_loads_neither_torch_nor_numba(logs):
-    program = "import sys, tracecrf; tracecrf.read_traces(sys.argv[1]); print({'torch', 'numba'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", program, logs], text=True) == "set()\n"
+    program = "import sys, tracecrf; tracecrf.read_traces(sys.argv[1]); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", program, logs], text=True).split()
+    assert {"numpy", "torch", "numba"} & set(modules) == {"numpy"}
 
 
 @pytest.mark.skipif("TRACECRF_DATA" not in os.environ, reason="needs the public data sets")

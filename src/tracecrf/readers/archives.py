@@ -32,7 +32,7 @@ DECOMPRESSORS: dict[bytes, Callable[[], Any]] = {
 }
 COMPRESSED = tuple(DECOMPRESSORS)
 ZIP = (b"PK\x03\x04", b"PK\x05\x06")
-FAULTS = (
+FAULTS: tuple[type[Exception], ...] = (
     OSError,
     EOFError,
     ValueError,
@@ -71,7 +71,7 @@ def _broken(path: str, fault: Exception) -> Broken:
 
 
 class Stream:
-    """A file that is read forwards only, with a look ahead. What precedes a fault is read before it raises."""
+    """A file that is read forwards only, with a look ahead. What precedes a fault is read first."""
 
     def __init__(self, path: str, blocks: Iterator[bytes], charge: Callable[[int], None]) -> None:
         self.path = path

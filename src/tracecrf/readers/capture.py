@@ -24,7 +24,7 @@ from tracecrf.readers.parser import (
     Parser,
     Vocabulary,
 )
-from tracecrf.readers.recognition import MAGIC_SIZE, Recogniser, formats_of_kind, refuse_binary
+from tracecrf.readers.recognition import MAGIC_SIZE, Recogniser, formats_of_kind, refuse_binary, undecorate
 from tracecrf.traces import Skipped, Source
 
 MAX_LINE_LENGTH = 64 << 20
@@ -101,7 +101,7 @@ class CaptureReader:
             self._skip(CUT_OFF, [int(parser.state[LINES_READ]) + 1])
         elif final and self._tail:
             parser.state[UNTERMINATED] = 1
-            yield self._assemble(self.assembler, parser.parse(bytes(self._tail) + b"\n"))
+            yield self._assemble(self.assembler, parser.parse(undecorate(bytes(self._tail)) + b"\n"))
             self._tail.clear()
         events = parser.release(final)
         if len(events) or (final and len(self.assembler.waiting)):
@@ -145,7 +145,7 @@ class CaptureReader:
             if cut:
                 lines = b"".join([self._tail, block[:cut]]) if self._tail else block[:cut]
                 self._tail.clear()
-                yield self._assemble(assembler, parser.parse(lines))
+                yield self._assemble(assembler, parser.parse(undecorate(lines)))
             self._tail += block[cut:]
             self._check_length(len(self._tail))
 

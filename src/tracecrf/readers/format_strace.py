@@ -24,8 +24,9 @@ from tracecrf.readers.strace_lines import NO_PID, OPEN_LINE, PID_COLUMN, scan_st
 from tracecrf.readers.words import known_calls
 
 LINE = re.compile(
-    rb"(?P<prefix>(?:\[pid +\d+(?:<[^>]*>)?\] *|\d+<[^>]*> *|\d[\d:.]*[ \t]+|\(\+ *[\d.]+\) *|\[[^\]]*\] *){0,7})"
-    rb"(?:(?P<call>\w+)\((?P<result>.*\)\s+= [-?\d]|.* \.\.\.>$)?|<\.\.\. \w+ resumed>|\+\+\+ (exited|killed)|--- sig)"
+    rb"(?P<prefix>(?:\[pid +\d+<[^>]*>\] *|\[[^\]]*\] *|\d+<[^>]*> *|\d[\d:.]*[ \t]+|\(\+ *[\d.]+\) *){0,7})"
+    rb"(?:(?P<call>\w+)\((?P<result>.*\)\s+= [-?\d]|.* \.\.\.>$)?"
+    rb"|<\.\.\. \w+ resumed>|\+\+\+ (exited|killed)|--- sig)"
 )
 ATTACHED = re.compile(rb"(?:\S*strace: )?process \d+ attached")
 

@@ -32,6 +32,7 @@ from tracecrf.readers.parser import (
     Events,
     Parser,
     State,
+    Unrecognised,
     Vocabulary,
     emit,
     emit_skip,
@@ -59,11 +60,13 @@ from tracecrf.readers.scanning import (
     trim,
     word_end,
 )
+from tracecrf.readers.times import parse_time
 from tracecrf.readers.words import Table, has_word, known_calls, word_number
 
 ENTRY, EXIT = b"><"
 TEXT_LINE = re.compile(
-    rb"\d+\s+(\d{4}-\d\d-\d\d[ T])?\d[\d:.]*\S*\s+\d+\s.*?\d\)?\s+[<>]\s+[\w<]|\d{18,19}\s+\d+\s+\d+\s.*?\d\s+\w+\s+[<>](\s|$)"
+    rb"\d+\s+(\d{4}-\d\d-\d\d[ T])?\d[\d:.]*\S*\s+\d+\s.*?\d\)?\s+[<>]\s+[\w<]"
+    rb"|\d{18,19}\s+\d+\s+\d+\s.*?\d\s+\w+\s+[<>](\s|$)"
 )
 JSON_ERROR = re.compile(r"\w+=-(?:\d+\((E\w+)\)|(\d{1,4})\b)", re.ASCII)
 
@@ -203,6 +206,8 @@ class SysdigJson(Sysdig):
 
     @staticmethod
     def recognises(line: bytes) -> bool:
+        if line.startswith(b'"evt.'):
+            raise Unrecognised("sysdig's JSON, indented; put each event on one line with `jq -c`")
         return line.startswith((b"{", b"[")) and re.search(rb'"evt\.(cpu|dir|type)"', line) is not None
 
     def _scan(self, text: bytes) -> int:
@@ -232,5 +237,6 @@ class SysdigJson(Sysdig):
         failure = JSON_ERROR.match(event.get("evt.info") or "") if action == RESULT else None
         error = self.errors.number(failure[1] or failure[2]) if failure else 0
         time = event.get("evt.outputtime", event.get("evt.time", event.get("evt.rawtime")))
-        time = read_time(f"{time}\n".encode(), 0, 0)[0]
-        return emit(events, count, action, thread, self.calls.number(name), error, line, time)
+        return emit(
+            events, count, action, thread, self.calls.number(name), error, line, parse_time(str(time))
+        )

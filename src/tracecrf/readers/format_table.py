@@ -4,7 +4,6 @@ import csv
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from datetime import UTC, datetime
 
 import numpy as np
 
@@ -35,7 +34,8 @@ from tracecrf.readers.parser import (
     Vocabulary,
     follow,
 )
-from tracecrf.readers.scanning import NO_TIME, SECOND, read_time
+from tracecrf.readers.scanning import NO_TIME
+from tracecrf.readers.times import parse_time
 
 # Headers, in lower case and without punctuation. Where a table has several for one role, the first wins.
 HEADERS = {
@@ -59,7 +59,7 @@ MAX_ROW_LINES = 100
 CALL_CELL = re.compile(CALL_PATTERN, re.ASCII)
 ERROR_CELL = re.compile(r"-?(E[A-Z0-9_]{1,30}|[1-9][0-9]{0,3})", re.ASCII | re.IGNORECASE)
 HEADER_LIKE = re.compile(rb'"?[a-z][\w.]*"?([,;\t]"?[a-z][\w.]*"?)+')
-TIME_CELL = re.compile(r"(\d\d?:\d\d:)?\d+([.,]\d*)?", re.ASCII)
+MISSING = ("", "nan", "n/a", "na", "null", "#n/a")
 NOT_A_CALL = ODD = -2
 
 Row = list[str]
@@ -189,7 +189,7 @@ class Table(Parser):
 
         events[:, CALL] = convert("call", self._call, 0)
         events[:, ERROR] = convert("error", self._error, 0)
-        events[:, TIME] = convert("time", _time, NO_TIME)
+        events[:, TIME] = convert("time", parse_time, NO_TIME)
         events[:, EXTRA] = convert("label", lambda cell: LABELS.get(cell.lower(), ODD), -1)
         events[:, PROCESS] = self._processes(fitted)
         for index in np.flatnonzero((events[:, CALL] == NOT_A_CALL) | (events[:, PROCESS] == -1)).tolist():
@@ -210,8 +210,9 @@ class Table(Parser):
         return (row + [""] * width)[:width]
 
     def _call(self, cell: str) -> int:
+        is_call = CALL_CELL.fullmatch(cell) and cell.lower() not in MISSING
         is_header = cell.lower() == self._header[self._columns["call"]].strip().lower()
-        return self.calls.number(cell) if CALL_CELL.fullmatch(cell) and not is_header else NOT_A_CALL
+        return self.calls.number(cell) if is_call and not is_header else NOT_A_CALL
 
     def _error(self, cell: str) -> int:
         return self.errors.number(match[1]) if (match := ERROR_CELL.fullmatch(cell)) else 0
@@ -225,7 +226,9 @@ class Table(Parser):
             return 0
         cells = list(zip(*([row[column] for row in rows] for column in columns), strict=True))
         names = {key: "/".join(map(tidy, key)) for key in dict.fromkeys(cells)}
-        numbers = {key: hash(name) if key[-1].strip() else -1 for key, name in names.items()}
+        numbers = {
+            key: -1 if key[-1].strip().lower() in MISSING else hash(name) for key, name in names.items()
+        }
         self._names = {numbers[key]: name for key, name in names.items()}
         return [numbers[key] for key in cells]
 
@@ -235,16 +238,3 @@ class Table(Parser):
         if row[0].startswith("#"):
             return COMMENT
         return CUT_OFF if self.state[UNTERMINATED] else DAMAGED
-
-
-def _time(cell: str) -> int:
-    if TIME_CELL.fullmatch(cell):
-        digits = len(cell) if cell.isdecimal() else 0
-        if digits in (13, 16):  # Milliseconds or microseconds since 1970.
-            cell = cell.ljust(19, "0")
-        return read_time(cell.encode() + b"\n", 0, 0)[0]
-    with suppress(ValueError, OverflowError):
-        moment = datetime.fromisoformat(cell)
-        seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-        return round(seconds * 1e6) * (SECOND // 10**6) if 0 <= seconds < 9e9 else NO_TIME
-    return NO_TIME

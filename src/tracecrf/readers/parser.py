@@ -96,7 +96,7 @@ def _identify(ids: dict[str, int], name: Callable[[str], str], word: str) -> int
 
 
 class Parser:
-    """Turns the text of one file into events. However the text is cut into blocks, the events are the same."""
+    """Turns the text of one file into events, which are the same however the text is cut into blocks."""
 
     kind: ClassVar[str]
     precedence: ClassVar[int] = 1

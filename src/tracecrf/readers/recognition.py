@@ -1,6 +1,7 @@
 """Tells a file's format from its first usable lines."""
 
 import pkgutil
+import re
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -55,6 +56,13 @@ def refuse_binary(head: bytes) -> None:
         raise Unrecognised(next(why for magics, why in BINARY_CAPTURES.items() if head.startswith(magics)))
 
 
+def undecorate(text: bytes) -> bytes:
+    """Without the colours of a terminal, and the no-break spaces of a web page."""
+    if b"\x1b" in text:
+        text = re.sub(rb"\x1b\[[0-9;]*m", b"", text)
+    return text.replace(b"\xc2\xa0", b" ") if b"\xc2" in text else text
+
+
 class Recogniser:
     """Lines vote for the first format that recognises them, until one format has the votes it needs."""
 
@@ -107,7 +115,7 @@ class Recogniser:
         return None
 
     def _vote(self, start: int, stop: int) -> tuple[type[Parser] | None, int]:
-        line = self.text[start : min(stop, start + SAMPLE_SIZE)].strip()
+        line = undecorate(self.text[start : min(stop, start + SAMPLE_SIZE)]).strip()
         try:
             for parser in self._candidates:
                 if parser.recognises(line):

@@ -78,7 +78,7 @@ def is_letter(byte: int) -> bool:
 
 @helper
 def is_blank(byte: int) -> bool:
-    return byte == SPACE or byte == TAB
+    return byte in (SPACE, TAB)
 
 
 @helper

@@ -13,8 +13,8 @@ from tracecrf.readers.scanning import helper, lower
 MAX_WORDS = 65_535
 MAX_WORD_LENGTH = 255
 
-# A table is one array: the word count, the size of the entries, a shortcut for small numbers, the hash slots, and then the entries, each
-# a word's number, length and bytes. Word 0 is the empty word.
+# A table is one array: the word count, the size of the entries, a shortcut for small numbers, the hash slots,
+# and then the entries, each a word's number, length and bytes. Word 0 is the empty word.
 Table = NDArray[np.int32]
 COUNT, USED, FIRST_SMALL = 0, 1, 2
 SMALL_NUMBERS = 1000
