@@ -1,0 +1,64 @@
+"""Models whose score is a sum over windows."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.sparse import csr_array
+from torch import Tensor
+
+from tracecrf.jit import kernel
+from tracecrf.models.base import Model
+from tracecrf.models.corpus import Corpus
+from tracecrf.ngrams import NgramIndex, Windows
+
+
+class AdditiveModel(Model):
+    """The score is `bias` plus the weight of each whole window. A subclass need only fit them."""
+
+    state_type = np.dtype([("total", np.float64)])
+    weights: Tensor
+    bias: Tensor
+
+    def __init__(self, index: NgramIndex) -> None:
+        super().__init__(index)
+        self.register_buffer("weights", torch.zeros(index.size, dtype=torch.float64))
+        self.register_buffer("bias", torch.zeros((), dtype=torch.float64))
+
+    @property
+    def ngram_weights(self) -> Tensor:
+        """The weights of the columns of `ngram_counts`."""
+        return self.weights[self.index.level(self.index.n)]
+
+    def ngram_counts(self, corpus: Corpus) -> csr_array:
+        """Sequences by n-grams of full length."""
+        return corpus.sequences.counts[:, self.index.level(self.index.n)]
+
+    def evidence(self, windows: Windows) -> NDArray[np.float64]:
+        return _known_weights(self.weights.numpy(), windows.rows)
+
+    def advance(self, states: NDArray, windows: Windows) -> NDArray[np.float64]:
+        levels = self.evidence(windows)
+        _accumulate(states, levels, windows.offsets, float(self.bias))
+        return levels
+
+    def score(self, states: NDArray) -> NDArray[np.float64]:
+        return states["total"] + float(self.bias)
+
+
+@kernel
+def _known_weights(weights: NDArray, rows: NDArray) -> NDArray:
+    found = np.empty(len(rows))
+    for position in range(len(rows)):
+        row = np.uint32(rows[position])
+        found[position] = weights[row] if row < len(weights) else 0.0
+    return found
+
+
+@kernel
+def _accumulate(states: NDArray, values: NDArray, offsets: NDArray, bias: float) -> None:
+    for trace in range(len(states)):
+        total = states[trace].total
+        for position in range(np.uint64(offsets[trace]), np.uint64(offsets[trace + 1])):
+            total += values[position]
+            values[position] = total + bias
+        states[trace].total = total

@@ -1,0 +1,160 @@
+"""Training data as the models see it: each distinct trace once, as windows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.sparse import csr_array
+
+from tracecrf import ngram_kernels
+from tracecrf.ngrams import NgramIndex, Windows, count_windows
+from tracecrf.traces import Traces, offsets_of, take_sequences
+
+_FEW_GROUPS = 5
+_PIECES = 40
+_SHORTEST_PIECE = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Sequences:
+    """Distinct traces and their index."""
+
+    index: NgramIndex
+    offsets: NDArray[np.int64]
+    counts: csr_array
+    """Sequences by nodes: how often each is the whole window at a call."""
+    nodes: Callable[[], NDArray[np.int32]]
+    """The node at each call. Only made when asked for, since count models never need it."""
+
+    @classmethod
+    def of(cls, traces: Traces, n: int) -> "Sequences":
+        index, nodes = NgramIndex.build(traces, n)
+        return cls.counted(index, nodes, traces.offsets)
+
+    @classmethod
+    def counted(cls, index: NgramIndex, nodes: NDArray[np.int32], offsets: NDArray[np.int64]) -> "Sequences":
+        counts = csr_array(count_windows(nodes, offsets, index.size), shape=(len(offsets) - 1, index.size))
+        counts.sort_indices()
+        return cls(index, offsets, counts, lambda: nodes)
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def windows(self, chosen: NDArray[np.int64], row_of_node: NDArray[np.int32] | None = None) -> Windows:
+        rows = take_sequences(self.nodes(), self.offsets, chosen)
+        if row_of_node is not None:
+            ngram_kernels.translate(rows, row_of_node)
+        return Windows(rows, offsets_of(np.diff(self.offsets)[chosen]), np.zeros(len(chosen), np.int32))
+
+    def take(self, chosen: NDArray[np.int64]) -> tuple["Sequences", NDArray[np.int32]]:
+        """The same as building from the chosen traces alone. Also gives the new row of each old node."""
+        counts = self.counts[chosen]
+        used = np.zeros(self.index.size, bool)
+        used[counts.indices] = True
+        index, row_of_node = self.index.restrict(used)
+        columns = row_of_node[counts.indices]
+        return Sequences(
+            index,
+            offsets_of(np.diff(self.offsets)[chosen]),
+            csr_array((counts.data, columns, counts.indptr), shape=(len(chosen), index.size)),
+            cache(lambda: self.windows(chosen, row_of_node).rows),
+        ), row_of_node
+
+
+@dataclass(frozen=True, eq=False)
+class Corpus:
+    """Labelled traces. The arrays have one entry per trace; copies of a trace share a sequence."""
+
+    sequences: Sequences
+    sequence_ids: NDArray[np.int64]
+    labels: NDArray[np.int8]
+    groups: NDArray[np.int64]
+    """Traces of one group are not independent of each other."""
+    captures: NDArray[np.int64]
+    """A label is true of its capture: at least one trace of an intrusive capture is intrusive."""
+
+    @property
+    def index(self) -> NgramIndex:
+        return self.sequences.index
+
+    def take(self, chosen: NDArray[np.int64]) -> tuple["Corpus", NDArray[np.int32]]:
+        """A corpus that holds no trace of the rest, and the row in its index of each node of this one."""
+        sequence_ids, originals = _renumber(self.sequence_ids[chosen])
+        sequences, row_of_node = self.sequences.take(originals)
+        groups, captures = (_renumber(values[chosen])[0] for values in (self.groups, self.captures))
+        return Corpus(sequences, sequence_ids, self.labels[chosen], groups, captures), row_of_node
+
+    def copies(self, label: int) -> NDArray[np.int64]:
+        """How many traces with this label each sequence stands for."""
+        return np.bincount(self.sequence_ids[self.labels == label], minlength=len(self.sequences))
+
+    def group_frequencies(self, members: NDArray[np.bool_]) -> NDArray[np.int32]:
+        """In how many groups each n-gram occurs, among these traces."""
+        group_of_sequence = np.full(len(self.sequences), -1)
+        group_of_sequence[self.sequence_ids[members]] = self.groups[members]
+        by_group = np.argsort(group_of_sequence, kind="stable")[np.count_nonzero(group_of_sequence < 0) :]
+        counts = self.sequences.counts
+        columns, starts = counts.indices.astype(np.int32), counts.indptr.astype(np.int64)
+        return ngram_kernels.count_groups(columns, starts, by_group, group_of_sequence, self.index.suffixes)
+
+    @cached_property
+    def suspects(self) -> "Corpus":
+        """Without the innocent processes of intrusive captures, for models that need a label per trace.
+
+        A process stays if it has at least half as many windows unknown to normal traces as the strangest
+        process of its capture.
+        """
+        intrusive = self.labels == 1
+        if len(np.unique(self.captures[intrusive])) == intrusive.sum():
+            return self
+        unknown = self.group_frequencies(~intrusive) == 0
+        strangeness = (self.sequences.counts.sign() @ unknown.astype(np.int32))[self.sequence_ids]
+        strangest = np.zeros(self.captures.max() + 1, strangeness.dtype)
+        np.maximum.at(strangest, self.captures, strangeness)
+        kept = ~intrusive | (2 * strangeness >= strangest[self.captures])
+        return Corpus(
+            self.sequences, self.sequence_ids[kept], self.labels[kept], self.groups[kept], self.captures[kept]
+        )
+
+    def with_enough_normal_groups(self) -> "Corpus":
+        """Makes some normal data available to hold out, even from one recording of one long process.
+
+        With few normal groups, each normal trace is cut into pieces, and each piece is a group. No window
+        is lost at a cut.
+        """
+        normal = self.labels == 0
+        if len(np.unique(self.groups[normal])) >= _FEW_GROUPS:
+            return self
+        offsets = self.sequences.offsets
+        lengths = np.diff(offsets)
+        cuttable = self.copies(1) == 0
+        piece = max(_SHORTEST_PIECE, lengths[cuttable].sum() // _PIECES)
+        pieces = np.where(cuttable, np.maximum(lengths // piece, 1), 1)
+        owner = np.repeat(np.arange(len(lengths)), pieces)
+        starts = offsets[owner] + lengths[owner] * _counting(pieces) // pieces[owner]
+        sequences = Sequences.counted(self.index, self.sequences.nodes(), np.append(starts, offsets[-1]))
+
+        per_trace = pieces[self.sequence_ids]
+        trace = np.repeat(np.arange(len(normal)), per_trace)
+        sequence_ids = offsets_of(pieces)[self.sequence_ids[trace]] + _counting(per_trace)
+        return Corpus(
+            sequences=sequences,
+            sequence_ids=sequence_ids,
+            labels=self.labels[trace],
+            groups=np.where(normal[trace], self.groups.max() + 1 + sequence_ids, self.groups[trace]),
+            captures=self.captures[trace],
+        )
+
+
+def _counting(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+    """`range(length)` for each length, end to end."""
+    return np.arange(lengths.sum()) - np.repeat(offsets_of(lengths)[:-1], lengths)
+
+
+def _renumber(values: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Numbers values in order of first appearance. Also gives the value behind each number."""
+    distinct, first, inverse = np.unique(values, return_index=True, return_inverse=True)
+    order = np.argsort(first)
+    return np.argsort(order)[inverse], distinct[order]
