@@ -1,0 +1,2 @@
+name: nb
+alpha: 1.0  # added to every count

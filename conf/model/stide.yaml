@@ -1,0 +1,2 @@
+name: stide
+frame: 128  # calls in the locality frame

@@ -1,0 +1,165 @@
+"""A trained model with all that scoring needs."""
+
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, TypedDict
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tracecrf.detection import storage
+from tracecrf.detection.objections import objections
+from tracecrf.detection.spans import Span, find_spans
+from tracecrf.errors import TracecrfError
+from tracecrf.models.base import Model, batches
+from tracecrf.models.registry import check_options, find_model
+from tracecrf.ngrams import NgramIndex, Windows, with_error_names
+from tracecrf.traces import Traces
+
+
+class Finding(TypedDict):
+    """One line of `scan --json`."""
+
+    trace: str
+    calls: int
+    score: float
+    verdict: Literal["normal", "intrusion"]
+    spans: list[Span]
+
+
+def finding(trace: str, calls: int, score: float) -> Finding:
+    return Finding(
+        trace=trace, calls=calls, score=score, verdict="intrusion" if score > 0 else "normal", spans=[]
+    )
+
+
+@dataclass(eq=False)
+class Detector:
+    model: Model
+    name: str
+    """The model's entry point."""
+    options: dict[str, Any] = field(default_factory=dict)
+    threshold: float = 0.0
+    alert_margin: float = 0.0
+    """How far above the threshold a running process must get for an alert before it ends."""
+    error_names: bool = False
+    architectures: tuple[str, ...] = ()
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Detector":
+        path = Path(path).expanduser()
+        description, arrays = storage.read(path)
+        try:
+            vocabulary = tuple(str(call) for call in description["vocabulary"])
+            parents, tokens = arrays.pop("index.parents"), arrays.pop("index.tokens")
+            index = NgramIndex(int(description["ngram"]), vocabulary, parents, tokens)
+            index.check()
+            name, options = description["model"], description["options"]
+            check_options(name, options)
+            model = find_model(name)(index, **options)
+            weights = {key.removeprefix("model."): torch.tensor(array) for key, array in arrays.items()}
+            model.load_state_dict(weights)
+            detector = cls(
+                model.eval().requires_grad_(False),
+                name,
+                options,
+                float(description["threshold"]),
+                float(description["alert_margin"]),
+                bool(description["error_names"]),
+                tuple(str(architecture) for architecture in description["architectures"]),
+            )
+            # A NaN score is never above 0, and would pass for an all-clear.
+            trial = detector.score(Traces.from_calls([vocabulary[:8] or ["0"]]), check=False)
+            if math.isnan(trial[0] + detector.alert_margin) or any(w.isnan().any() for w in weights.values()):
+                raise ValueError("it holds a NaN")
+        except (KeyError, ValueError, TypeError, IndexError, RuntimeError, OverflowError) as error:
+            raise storage.DamagedError(path, repr(error)) from error
+        return detector
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        index = self.model.index
+        description = {
+            "model": self.name,
+            "options": self.options,
+            "ngram": index.n,
+            "vocabulary": index.vocabulary,
+            "threshold": self.threshold,
+            "alert_margin": self.alert_margin,
+            "error_names": self.error_names,
+            "architectures": self.architectures,
+        }
+        weights = {
+            f"model.{key}": tensor.contiguous().numpy(force=True)
+            for key, tensor in self.model.state_dict().items()
+        }
+        storage.write(
+            Path(path), description, weights | {"index.parents": index.parents, "index.tokens": index.tokens}
+        )
+
+    def score(self, traces: Traces, *, check: bool = True) -> NDArray[np.float64]:
+        """One margin per trace; above 0 is an intrusion.
+
+        With `check`, input that the detector cannot judge, such as names for a model of numbers, is an error.
+        """
+        if check and (reasons := self.objections(traces)):
+            raise TracecrfError(next(iter(reasons.values())))
+        scores = [self.model.score_whole(windows) for _, windows in self.in_batches(traces)]
+        return np.concatenate([np.zeros(0), *scores]) - self.threshold
+
+    def scan(self, traces: Traces) -> list[Finding]:
+        """A finding per trace, in their order."""
+        scores = self.score(traces)
+        findings = list(map(finding, traces.names, traces.lengths.tolist(), scores.tolist()))
+        flagged = np.flatnonzero((scores > 0) & (traces.lengths > 0))
+        waiting = iter(flagged.tolist())
+        for part, windows in self.in_batches(traces.take(flagged)):
+            tags = self.model.tags(windows, self.threshold)
+            for spans in find_spans(part, self.model.evidence(windows), tags, self.model.index.n):
+                findings[next(waiting)]["spans"] = spans
+        return findings
+
+    def tokenised(self, traces: Traces) -> Traces:
+        return with_error_names(traces) if self.error_names else traces
+
+    def in_batches(self, traces: Traces) -> Iterator[tuple[Traces, Windows]]:
+        for part in batches(traces.offsets):
+            batch = self.tokenised(_part(traces, part))
+            yield batch, self.model.index.windows(batch)
+
+    def objections(self, traces: Traces) -> dict[int, str]:
+        """Why the detector cannot judge a source, by its number."""
+        return objections(traces, self.model.index.vocabulary, self.architectures, self.error_names)
+
+    def telling_ngrams(self, count: int) -> list[tuple[str, float]]:
+        """The known n-grams that speak most for an intrusion."""
+        index = self.model.index
+        nodes = np.arange(index.size, dtype=np.int32)[index.level(index.n)]
+        weights = self.model.evidence(Windows(nodes, np.arange(len(nodes) + 1), index.parents[nodes]))
+        best = np.argsort(-weights, kind="stable")[:count]
+        return [(" ".join(index.calls_of(nodes[at])), float(weights[at])) for at in best if weights[at] > 0]
+
+    def transitions(self) -> NDArray[np.float64] | None:
+        return self.model.transitions()
+
+
+def _part(traces, part):
+    from dataclasses import replace
+
+    offsets = traces.offsets[part.start : part.stop + 1]
+    sl = slice(offsets[0], offsets[-1])
+    f = lambda v: None if v is None else v[sl]
+    return replace(
+        traces,
+        calls=traces.calls[sl],
+        offsets=offsets - offsets[0],
+        source_ids=traces.source_ids[part],
+        processes=traces.processes[part],
+        lines=f(traces.lines),
+        times=f(traces.times),
+        errors=f(traces.errors),
+        labels=None,
+    )

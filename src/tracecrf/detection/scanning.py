@@ -1,0 +1,65 @@
+"""The `scan` command."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from tracecrf.atomic import write_atomically
+from tracecrf.detection.detector import Detector, Finding
+from tracecrf.detection.objections import blind_reason, is_blind, unknown_calls
+from tracecrf.detection.outcome import Outcome
+from tracecrf.detection.wording import describe_span, strongest_span
+from tracecrf.escaping import printable
+from tracecrf.readers.reading import read_traces
+from tracecrf.terminal import write_lines
+
+_NORMAL_ROWS = 10
+
+
+def scan(
+    detector_path: Path, paths: Sequence[str], *, architecture: str | None, as_json: bool, html: Path | None
+) -> int:
+    """Returns the exit status."""
+    detector, outcome = Detector.load(detector_path), Outcome()
+    traces = read_traces(*paths, architecture=architecture, on_error=lambda error: outcome.fail(str(error)))
+    outcome.note_skipped(traces.skipped)
+    if reasons := detector.objections(traces):
+        for reason in reasons.values():
+            outcome.fail(reason)
+        traces = traces.take(~np.isin(traces.source_ids, list(reasons)))
+    findings = detector.scan(traces)
+    scores = np.array([finding["score"] for finding in findings])
+    blind = is_blind(unknown_calls(traces, detector.model.index.vocabulary), traces.lengths, scores)
+    for trace in np.flatnonzero(blind):
+        outcome.fail(blind_reason(findings[trace]["trace"]))
+    outcome.count(scores[~blind])
+    order = [trace for trace in np.argsort(-scores, kind="stable").tolist() if not blind[trace]]
+    findings = [findings[trace] for trace in order]
+
+    if as_json:
+        write_lines(map(json.dumps, findings))
+    elif findings and not html:
+        write_lines(_table(findings, outcome.flagged))
+    if html:
+        from tracecrf.detection.page import render_page
+
+        write_atomically(
+            html, render_page(detector, traces.take(order[: outcome.flagged]), findings, outcome)
+        )
+    return outcome.finish()
+
+
+def _table(findings: list[Finding], flagged: int) -> list[str]:
+    lines = [f"{'VERDICT':<10}{'SCORE':>10}{'CALLS':>12}  TRACE"]
+    for finding in findings[: flagged + _NORMAL_ROWS]:
+        numbers = f"{finding['score']:>10.2f}{finding['calls']:>12,}"
+        lines.append(f"{finding['verdict']:<10}{numbers}  {printable(finding['trace'])}")
+        if finding["spans"]:
+            span, others = strongest_span(finding), len(finding["spans"]) - 1
+            where = describe_span(span) + (f" (and {others} more)" if others else "")
+            lines.append(f"{'':<34}{where}: {printable(span['ngrams'][0]['ngram'])}")
+    if (left_out := len(findings) - flagged - _NORMAL_ROWS) > 0:
+        lines.append(f"... and {left_out:,} more normal traces; --json lists them all.")
+    return lines

@@ -1,0 +1,31 @@
+"""Terminal output that never ends a run: once nobody reads it, the work goes on in silence."""
+
+import os
+import sys
+from collections.abc import Iterable
+from typing import TextIO
+
+from tracecrf.escaping import printable
+
+
+def write_lines(lines: Iterable[str], stream: TextIO | None = None) -> bool:
+    """Writes text as it is, by default to standard output. Returns False if the reader has gone."""
+    stream = stream or sys.stdout
+    encoding = stream.encoding or "utf-8"
+    try:
+        stream.writelines(f"{line}\n".encode(encoding, "backslashreplace").decode(encoding) for line in lines)
+        stream.flush()
+    except BrokenPipeError:
+        silence(stream)
+        return False
+    return True
+
+
+def silence(stream: TextIO) -> None:
+    with open(os.devnull, "w") as nowhere:  # noqa: PTH123
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def tell(message: str) -> None:
+    """Progress, notes and errors, on standard error."""
+    write_lines([printable(message)], sys.stderr)
