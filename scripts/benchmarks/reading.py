@@ -99,9 +99,9 @@ def with_auparse(path: Path) -> Calls:
 
 
 def compare(work: str, path: Path, peer_name: str, peer: Callable[[Path], Calls] | None, unit: str) -> Row:
-    traces = read_traces(path)
-    seconds = best_time(lambda: read_traces(path))
-    with_lines = unit == "lines"
+    with_lines = unit == "lines"  # The parsers of logs give times too; plain Python gives the calls alone.
+    traces = read_traces(path, positions=with_lines)
+    seconds = best_time(lambda: read_traces(path, positions=with_lines))
     count = sum(1 for _ in path.open("rb")) if with_lines else len(traces.calls)
     note = f"{count / seconds / 1e6:.1f}M {unit}/s"
     if peer is None:
@@ -144,8 +144,8 @@ def run(device: str) -> Iterator[Row]:
         small = write(folder / "small.strace", islice(strace_lines(), 200))
         # Commands come first: a child's peak memory is at least what this process holds when it forks.
         read_traces(log, audit, write(folder / "warm.int", ["1 2\n"] * 100_000))
-        seconds, megabytes = time_command(TRACECRF, "inspect", small)
-        yield Row("inspect, 200 lines", seconds, note=f"peak {megabytes:,.0f} MB; with start-up")
+        seconds, _ = time_command(TRACECRF, "inspect", small)
+        yield Row("inspect, 200 lines", seconds, note="with start-up")
 
         tiny = (f"{pid} {pid % 7}\n{pid} {pid % 11}\n{pid} 1\n" for pid in range(1_000_000))
         yield at_scale("A million traces of three calls", write(folder / "tiny.int", tiny), 3_000_000)

@@ -159,6 +159,8 @@ def test_a_stray_quote_damages_one_row(read, spell):
         (b"\x28\xb5\x2f\xfd\0\0", "zstd -d"),
         ("1700000000,12,read\n1700000001,12,open\n", "no header"),
         ("pid,what\n1,read\n", "no call column"),
+        ("event,serial\nSYSCALL,58\nSYSCALL,59\n", "no call column"),
+        pytest.param("\n" * 2000 + "7 1\n7 2\n", "no system calls", id="too far down"),
         ("Please read this file first.\n", "no system calls"),
         ("type=LOGIN msg=audit(1.0:1): pid=1\n", "no system calls"),
         ("pid,call\n", "no system calls"),

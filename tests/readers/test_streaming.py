@@ -39,6 +39,15 @@ def test_flush_releases_what_waits_for_order_or_for_a_format(logs, spell):
     assert spell(pairs.flush().traces) == ["12: 5"]
 
 
+def test_a_process_runs_on_in_a_new_file(spell):
+    reader = StreamReader("live")
+    reader.feed(b"7 getpid() = 7\n7 read(3, ")
+    reader.restart()
+    piece = reader.feed(b"\0\0\0\0\x007 close(3) = 0\n")
+    assert (spell(piece.traces), piece.ids.tolist(), piece.traces.lines.tolist()) == (["7: close"], [0], [1])
+    assert [(skip.reason, skip.lines) for skip in reader.skipped] == [("cut off", (2,))]
+
+
 def test_a_forgotten_process_starts_a_new_trace():
     reader = StreamReader("live", kind="unm")
     assert reader.feed(b"7 1\n8 1\n").ids.tolist() == [0, 1]

@@ -32,7 +32,7 @@ DECOMPRESSORS: dict[bytes, Callable[[], Any]] = {
 }
 COMPRESSED = tuple(DECOMPRESSORS)
 ZIP = (b"PK\x03\x04", b"PK\x05\x06")
-FAULTS: tuple[type[Exception], ...] = (
+FAULTS: tuple[Any, ...] = (
     OSError,
     EOFError,
     ValueError,

@@ -36,14 +36,15 @@ RECORD_LIKE = re.compile(rb"^\d+(\s|$)|[\x00-\x08]|\) += |\w\(\S|\b(pid|syscall|
 class Text:
     """Turns bytes into UTF-8 with plain line ends."""
 
-    def __init__(self) -> None:
+    def __init__(self, padding: bytes = b"") -> None:
+        self._padding = padding
         self._head: bytes | None = b""
         self._decoder: codecs.IncrementalDecoder | None = None
         self._after_return = False
 
     def convert(self, data: bytes, final: bool = False) -> bytes:
         if self._head is not None:
-            data = self._head = self._head + data
+            data = self._head = (self._head + data).lstrip(self._padding)
             if len(data) < MAGIC_SIZE and not final:
                 return b""
             self._head = None
@@ -97,15 +98,29 @@ class CaptureReader:
         if self.assembler is None:
             return
         parser = self.assembler.parser
-        if broken and self._tail:
-            self._skip(CUT_OFF, [int(parser.state[LINES_READ]) + 1])
-        elif final and self._tail:
+        if broken:
+            self._drop_tail(parser)
+        if final and self._tail:
             parser.state[UNTERMINATED] = 1
             yield self._assemble(self.assembler, parser.parse(undecorate(bytes(self._tail)) + b"\n"))
             self._tail.clear()
         events = parser.release(final)
         if len(events) or (final and len(self.assembler.waiting)):
             yield self._assemble(self.assembler, events, final)
+
+    def restart(self) -> Iterator[Batch]:
+        """Goes on in a new file, with the same format and processes."""
+        yield from self.release(final=False)
+        self._text = Text(padding=b"\0")  # A log that was truncated under its writer starts with a hole.
+        self._recogniser = Recogniser(self._recogniser.candidates)
+        if self.assembler:
+            self._drop_tail(self.assembler.parser)
+            self.assembler.parser.state[LINES_READ] = 0
+
+    def _drop_tail(self, parser: Parser) -> None:
+        if self._tail.strip():
+            self._skip(CUT_OFF, [int(parser.state[LINES_READ]) + 1])
+        self._tail.clear()
 
     @property
     def source(self) -> Source:
@@ -126,8 +141,8 @@ class CaptureReader:
     def _begin(self, format_: type[Parser]) -> Iterator[Batch]:
         parser = format_(self._vocabulary)
         self.assembler = Assembler(parser, self._positions, self._first_serial)
-        text, start = self._recogniser.text, self._recogniser.start
-        self._recogniser.text = b""
+        text, start = bytes(self._recogniser.text), self._recogniser.start
+        self._recogniser.text.clear()
         if start:
             preamble = text[: start - 1].split(b"\n")
             parser.state[LINES_READ] = len(preamble)

@@ -22,6 +22,7 @@ from tracecrf.readers.scanning import (
     NEWLINE,
     NO_TIME,
     Scanner,
+    byte_at,
     helper,
     is_blank,
     is_digit,
@@ -74,11 +75,12 @@ def scan_unm(text: bytes, events: Events, state: State, calls: Table) -> int:
         state[LINES_READ] += 1
         # Nearly every line is two plain numbers, the second of which has been seen before.
         process, stop = read_number(text, at)
-        if process >= 0 and is_blank(text[stop]):
+        if process >= 0 and is_blank(byte_at(text, stop)):
             number, stop = read_number(text, stop + 1)
-            stop += is_blank(text[stop])
+            if is_blank(byte_at(text, stop)):
+                stop += 1
             call = small_number_word(calls, number)
-            if call and text[stop] == NEWLINE:
+            if call and byte_at(text, stop) == NEWLINE:
                 count = emit(events, count, CALLED, process, call, 0, state[LINES_READ], NO_TIME)
                 at = stop + 1
                 continue

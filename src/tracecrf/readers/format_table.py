@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -79,6 +79,8 @@ def read_header(line: str) -> tuple[str, Row, dict[str, int]] | None:
             }
             if "call" not in columns or (len(cells) == 1 and re.search(r"[,\t;|]", line)):
                 continue
+            if any(name.isdecimal() for name in names):  # A row of data that happens to say "syscall".
+                return None
             if delimiter != " " or len(columns) == len([name for name in names if name]):
                 return delimiter, cells, columns
     return None
@@ -137,14 +139,18 @@ class Table(Parser):
     def _reader(self, lines: Iterator[str]) -> Iterator[Row]:
         return csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True)
 
-    def _split_rows(self, final: bool) -> tuple[list[Row], list[int]]:
-        """The complete rows, and the index of each one's first line. A stray quote damages one line only."""
+    def _split_rows(self, final: bool) -> tuple[list[Row], Sequence[int], Sequence[int]]:
+        """The rows to convert, and for each complete record its row and the index of its first line.
+
+        Records that repeat share a row. A stray quote damages one line only.
+        """
         lines = self._lines
+        distinct = {line: index for index, line in enumerate(dict.fromkeys(lines))}
         with suppress(csv.Error):
-            rows = list(self._reader(iter([*lines, ""])))
-            if len(rows) == len(lines) + 1:
+            rows = list(self._reader(iter([*distinct, ""])))
+            if len(rows) == len(distinct) + 1:
                 self._lines = []
-                return rows[:-1], list(range(len(lines)))
+                return rows[:-1], list(map(distinct.__getitem__, lines)), range(len(lines))
         rows, starts, at = [], [], 0
         while at < len(lines):
             window = lines[at : at + MAX_ROW_LINES]
@@ -162,7 +168,7 @@ class Table(Parser):
             starts.append(at)
             at += used
         self._lines = lines[at:]
-        return rows, starts
+        return rows, range(len(rows)), starts
 
     def _is_well_quoted(self, lines: list[str]) -> bool:
         with suppress(csv.Error):
@@ -172,10 +178,8 @@ class Table(Parser):
 
     def _events(self, final: bool) -> Events:
         count = len(self._lines)
-        rows, starts = self._split_rows(final)
+        rows, records, starts = self._split_rows(final)
         events = np.zeros((len(rows), COLUMNS), np.int64)
-        events[:, LINE] = np.array(starts, np.int64) + self.state[LINES_READ] + 1
-        self.state[LINES_READ] += count - len(self._lines)
         width = len(self._header)
         fitted = [row if len(row) == width else self._fit(row) for row in rows]
 
@@ -194,6 +198,9 @@ class Table(Parser):
         events[:, PROCESS] = self._processes(fitted)
         for index in np.flatnonzero((events[:, CALL] == NOT_A_CALL) | (events[:, PROCESS] == -1)).tolist():
             events[index, ACTION] = self._reason_to_skip(rows[index])
+        events = events[np.array(records, np.int64)]
+        events[:, LINE] = np.array(starts, np.int64) + self.state[LINES_READ] + 1
+        self.state[LINES_READ] += count - len(self._lines)
         calls = events[:, ACTION] == CALLED
         events = follow(events, calls & (events[:, EXTRA] == ODD), ODD_LABEL)
         if "pid" in self._columns:

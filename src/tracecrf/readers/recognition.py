@@ -67,22 +67,24 @@ class Recogniser:
     """Lines vote for the first format that recognises them, until one format has the votes it needs."""
 
     def __init__(self, candidates: list[type[Parser]]) -> None:
-        self.text = b""
+        self.text = bytearray()
         self.start = 0
         """Where the first recognised line begins."""
-        self._candidates = candidates
+        self.candidates = candidates
         self._votes: dict[type[Parser], int] = {}
         self._ballots: list[bytes] = []
         self._next_line = 0
+        self._lines = 0
         self._strangers = 0
         self._doubts = 0
         self._advice: Unrecognised | None = None
 
     def feed(self, text: bytes) -> type[Parser] | None:
+        searched = len(self.text)
         self.text += text
         while self._next_line < len(self.text):
             start = self._next_line
-            stop = self.text.find(b"\n", start)
+            stop = self.text.find(b"\n", max(start, searched))
             if stop < 0 and len(self.text) - start <= SAMPLE_SIZE:
                 break
             parser, votes = self._vote(start, stop if stop >= 0 else len(self.text))
@@ -99,7 +101,7 @@ class Recogniser:
         """The likeliest format, as no more lines are coming for now."""
         if final and not self.text.endswith(b"\n"):
             parser = self.feed(b"\n")
-            self.text = self.text[:-1]
+            self.text.pop()
             if parser:
                 return parser
         best = max(self._votes, key=self._votes.__getitem__, default=None)
@@ -115,9 +117,9 @@ class Recogniser:
         return None
 
     def _vote(self, start: int, stop: int) -> tuple[type[Parser] | None, int]:
-        line = undecorate(self.text[start : min(stop, start + SAMPLE_SIZE)]).strip()
+        line = undecorate(bytes(self.text[start : min(stop, start + SAMPLE_SIZE)])).strip()
         try:
-            for parser in self._candidates:
+            for parser in self.candidates:
                 if parser.recognises(line):
                     if not self._votes or parser.votes_needed == 1:
                         self.start = start
@@ -129,16 +131,17 @@ class Recogniser:
 
     def _count(self, parser: type[Parser] | None, start: int, stop: int) -> None:
         self._next_line = stop + 1
-        line = self.text[start:stop]
+        self._lines += 1
+        line = bytes(self.text[start:stop])
         if parser:
             self._votes[parser] = self._votes.get(parser, 0) + 1
             self._ballots.append(line)
         elif line.strip(b" \t,;") and not line.startswith(b"#"):
             self._strangers += 1
             self._doubts += bool(self._votes)
-        if self._strangers + len(self._ballots) > MAX_PREAMBLE_LINES or self._next_line > 1 << 24:
+        if self._lines > MAX_PREAMBLE_LINES or self._next_line > 1 << 24:
             raise self._refusal()
 
     def _refusal(self) -> Unrecognised:
-        kinds = ", ".join(sorted({parser.kind for parser in self._candidates}))
+        kinds = ", ".join(sorted({parser.kind for parser in self.candidates}))
         return self._advice or Unrecognised(f"no system calls in a format that we read ({kinds})")

@@ -15,6 +15,7 @@ SECOND = 10**9
 HOUR = 3600 * SECOND
 DAY = 24 * HOUR
 NO_TIME = -1
+NON_NEGATIVE = 2**63 - 1
 
 _helpers: list[Callable[..., Any]] = []
 
@@ -62,6 +63,12 @@ class Scanner:
 
 
 @helper
+def byte_at(text: bytes, at: int) -> int:
+    """The mask tells the compiler that the index does not count from the end, and saves it a check."""
+    return text[at & NON_NEGATIVE]
+
+
+@helper
 def is_digit(byte: int) -> bool:
     return 48 <= byte <= 57
 
@@ -83,7 +90,7 @@ def is_blank(byte: int) -> bool:
 
 @helper
 def line_end(text: bytes, at: int) -> int:
-    while text[at] != NEWLINE:
+    while byte_at(text, at) != NEWLINE:
         at += 1
     return at
 
@@ -112,7 +119,7 @@ def word_end(text: bytes, at: int) -> int:
 
 @helper
 def field_end(text: bytes, at: int) -> int:
-    while text[at] > SPACE:
+    while byte_at(text, at) > SPACE:
         at += 1
     return at
 
@@ -121,7 +128,7 @@ def field_end(text: bytes, at: int) -> int:
 def starts(text: bytes, at: int, literal: bytes) -> bool:
     """Whether a lower-case literal stands here, in any case."""
     matched = 0
-    while matched < len(literal) and lower(text[at + matched]) == literal[matched]:
+    while matched < len(literal) and lower(byte_at(text, at + matched)) == literal[matched]:
         matched += 1
     return matched == len(literal)
 
@@ -145,13 +152,11 @@ def find(text: bytes, at: int, stop: int, literal: bytes) -> int:
 def read_number(text: bytes, at: int) -> tuple[int, int]:
     """The value and where it ends. The value is -1 if there is none, or if it overflows."""
     start, value = at, 0
-    while is_digit(text[at]):
-        if at - start < 18 or (at - start == 18 and value < 9 * 10**17):
-            value = value * 10 + (text[at] - ZERO)
-        else:
-            value = -1
+    while is_digit(byte_at(text, at)):
+        value = value * 10 + (byte_at(text, at) - ZERO)
         at += 1
-    return (value if at > start else -1), at
+    fits = 0 < at - start < 19 or (at - start == 19 and text[start] < ord("9"))
+    return (value if fits else -1), at
 
 
 @helper

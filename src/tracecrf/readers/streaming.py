@@ -38,9 +38,14 @@ class StreamReader:
     def flush(self) -> Piece:
         """Stops waiting for records that are out of order, and for more lines to tell the format by.
 
-        A call that has not returned stays held, since its error is part of it.
+        Audit records are otherwise held until hundreds more have come, so call this whenever no input is
+        waiting. A call that has not returned stays held, since its error is part of it.
         """
         return self._piece(self._reader.release(final=False))
+
+    def restart(self) -> Piece:
+        """The log was rotated or truncated: processes run on, and lines are numbered from 1 again."""
+        return self._piece(self._reader.restart())
 
     def close(self) -> Piece:
         """Releases everything, and ends every process."""
