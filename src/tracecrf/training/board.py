@@ -125,7 +125,7 @@ def _settings(run: Run) -> dict[str, str | float]:
     return {
         **{key: run.metrics[key] for key in _MAIN_SETTINGS},
         "error_names": options["error_names"],
-        "alarm_budget": json.dumps(options["alarm_budget"]),
+        "alarm_budget": json.dumps(run.metrics["alarm_budget"]),
         "model_options": " ".join(f"{key}={value}" for key, value in model_options.items()) or "none",
     }
 

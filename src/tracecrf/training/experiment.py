@@ -46,6 +46,7 @@ def run_experiment(
         seed=options["seed"] % 2**32,
         device=device,
     )
+    display.introduce(data, in_sweep=job_number is not None)
     board = Board(folder, run)
     held_out = np.flatnonzero(split.fold_of_trace != NEVER_HELD_OUT)
     refit = len(held_out) == len(data.labels)
@@ -53,7 +54,7 @@ def run_experiment(
         scores, detector = _fit_folds(fitter, data, split, refit, board, update)
 
     predictions = Predictions(data.labels[held_out], scores[held_out])
-    metrics, curve = _measure(run, data, held_out, predictions)
+    metrics, curve = _measure(run, data, held_out, predictions, fitter.alarm_budget)
     run = replace(
         run,
         device=f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "cpu",
@@ -95,7 +96,8 @@ def _fit_folds(
                 log.scalars({"loss": loss}, step)
                 update(fold, name, f"step {step}, loss {loss:.4g}")
 
-            detector = fitter.fit(np.flatnonzero(split.fold_of_trace != fold), on_step)
+            train = np.flatnonzero(split.fold_of_trace != fold)
+            detector = fitter.fit(train, on_step)
             if len(test := np.flatnonzero(split.fold_of_trace == fold)):
                 scores[test] = detector.score(data.traces.take(test))
                 if np.isnan(scores[test]).any():
@@ -104,11 +106,16 @@ def _fit_folds(
                 log.scalars(
                     {f"fold/{key}": rates[key] for key in ("false_positives", "false_negatives")}, fold
                 )
+    fitter.prepare_to_watch(detector, train)
     return scores, detector
 
 
 def _measure(
-    run: Run, data: LabelledTraces, held_out: NDArray[np.int64], predictions: Predictions
+    run: Run,
+    data: LabelledTraces,
+    held_out: NDArray[np.int64],
+    predictions: Predictions,
+    budget: float | None,
 ) -> tuple[dict[str, Any], dict[str, list[int]] | None]:
     def measured(units: Predictions) -> dict[str, Any]:
         return units.rates() | units.ranking()[0]
@@ -124,7 +131,7 @@ def _measure(
         "seed": options["seed"],
         **predictions.rates(),
         **ranking,
-        "alarm_budget": options["alarm_budget"],
+        "alarm_budget": budget,
         "per_distinct_sequence": measured(predictions.per_sequence(data.traces.sequence_ids[held_out])),
         "per_capture": measured(predictions.per_capture(data.captures[held_out])) if has_captures else None,
     }

@@ -62,8 +62,6 @@ class Job:
                 if earlier:
                     outdated = {run.name: "its data or code has changed, and it was stopped while redone"}
                     write_atomically(self.folder / FAILURE_FILE, to_json(outdated))
-                display.introduce(data, in_sweep=self.number is not None)
-
                 from tracecrf.training.experiment import run_experiment
 
                 run, reused = (
