@@ -13,6 +13,7 @@ from tracecrf.errors import TracecrfError
 from tracecrf.evaluation import results
 from tracecrf.evaluation.metrics import Predictions
 from tracecrf.evaluation.report import report
+from tracecrf.evaluation.tables import Table
 
 
 @pytest.fixture
@@ -69,6 +70,12 @@ def test_every_format_has_the_rates_intervals_and_baseline(add_run, written):
         assert "paper" not in texts[name].split("base64")[0]
     run, baseline = csv.DictReader(texts["csv"].splitlines())
     assert (float(run["detection_rate"]), float(baseline["accuracy"])) == (0.9, 100 / 110)
+
+
+def test_a_narrow_terminal_loses_only_the_intervals():
+    table = Table("", ["model", "rate"], [["a [b]", "97.27 [92.24, 99.43]"]])
+    assert table.narrowed_to(80) == table
+    assert table.narrowed_to(20).rows == [["a [b]", "97.27"]]
 
 
 def test_the_page_holds_its_three_plots(add_run, written):

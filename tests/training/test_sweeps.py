@@ -3,6 +3,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from tracecrf.evaluation.report import report
 from tracecrf.evaluation.results import Sweep
@@ -68,9 +69,12 @@ def test_results_are_reused_only_if_whole_and_of_the_same_config_and_data(train,
 
 def test_a_killed_sweep_shows_what_is_missing_and_resumes(train, sweep, start_training, capsys):
     process = start_training(*sweep, "ngram=range(1,9)")
-    assert any("nb_n1_" in line for line in process.stderr)
-    process.kill()
-    assert process.wait() != 0
+    assert any("Sweep of 8" in line for line in process.stderr)
+    last = Path("sweep", Sweep.load(Path("sweep")).missing[-1].name)
+    with FileLock(last / ".lock"):  # So that the sweep cannot end before the kill.
+        assert any("nb_n1_" in line for line in process.stderr)
+        process.kill()
+        assert process.wait() != 0
     report(Path("sweep"))
     finished = list(statuses().values()).count("finished")
     assert (statuses()["nb 1"], statuses()["nb 8"]) == ("finished", "missing")

@@ -40,10 +40,16 @@ _LATEX_ESCAPES = str.maketrans(
 
 def for_terminal(table: Table) -> rich.table.Table:
     shown = rich.table.Table(
-        title=Text(printable(table.title)), title_justify="left", box=box.SIMPLE_HEAD, collapse_padding=True
+        title=Text(printable(table.title)),
+        title_justify="left",
+        box=box.SIMPLE_HEAD,
+        padding=(0, 0, 0, 1),
+        pad_edge=False,
+        show_edge=False,
     )
     for column, title in enumerate(table.header):
-        shown.add_column(title, justify="right" if column else "left", overflow="fold")
+        figures = max(len(row[column]) for row in table.rows) if column else None  # Never folded.
+        shown.add_column(title, justify="right" if column else "left", overflow="fold", min_width=figures)
     for row in table.rows:
         shown.add_row(*(Text(printable(cell)) for cell in row))
     return shown

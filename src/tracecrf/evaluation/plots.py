@@ -84,7 +84,9 @@ def _curves(
     colours = dict(
         zip(ngrams, matplotlib.colormaps["viridis"](np.linspace(0, 0.9, len(ngrams))), strict=True)
     )
-    figure, panels = _panels(len(models), _PANELS_PER_ROW, legend_lines=math.ceil(len(ngrams) / 10))
+    figure, panels = _panels(
+        len(models), min(len(models), _PANELS_PER_ROW), legend_lines=math.ceil(len(ngrams) / 10)
+    )
     for axes, (title, members) in zip(panels, models.items(), strict=True):
         for row in members:
             assert row.run.curve

@@ -15,7 +15,7 @@ from tracecrf.evaluation.plots import plots_of
 from tracecrf.evaluation.results import Sweep
 from tracecrf.evaluation.sections import Section, sections_of
 from tracecrf.evaluation.tables import LEGEND, MISSING, Table, tables_of
-from tracecrf.evaluation.terminal import show
+from tracecrf.evaluation.terminal import Terminal, show
 
 _Parts = Sequence[tuple[Section, list[Table]]]
 
@@ -38,7 +38,8 @@ def write_report(sweep: Sweep, folder: Path) -> None:
         show(section.title)
         show()
         for table in tables:
-            show(for_terminal(table))
+            show(for_terminal(table.narrowed_to(Terminal().width)))
+            show()
     show(LEGEND)
     for name, reason in sweep.reasons.items():
         show(f"Missing: {name}: {reason}")

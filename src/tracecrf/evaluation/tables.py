@@ -1,7 +1,8 @@
 """The tables of a report, as plain text cells."""
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from scipy.special import betaincinv
@@ -18,6 +19,7 @@ UNITS = {"per_distinct_sequence": "Per distinct sequence", "per_capture": "Per c
 """The counts that metrics hold besides those per trace."""
 RATE_HEADER = [*(f"{title} %" for title in RATES.values()), "false alarms", "misses"]
 LEGEND = "Rates are over the pooled held-out predictions, with exact 95% confidence intervals in brackets."
+_LEAST_COLUMN = len("positives")
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,18 @@ class Table:
     title: str
     header: list[str]
     rows: list[list[str]]
+
+    def narrowed_to(self, width: int) -> "Table":
+        """Without its confidence intervals, totals and spaces, if the rows are wider than that."""
+        needed = sum(max(*map(len, cells), _LEAST_COLUMN) + 2 for cells in zip(*self.rows, strict=True))
+        if needed <= width:
+            return self
+        return replace(
+            self,
+            rows=[
+                [name, *(re.sub(r" \[.*|/\d+$| ", "", cell) for cell in rest)] for name, *rest in self.rows
+            ],
+        )
 
 
 def fractions(counts: Mapping[str, Any]) -> dict[str, tuple[int, int]]:

@@ -26,7 +26,7 @@ class Terminal(Console):
             encodable = printable(content).encode(self.encoding, "backslashreplace").decode(self.encoding)
             self.print(encodable, soft_wrap=True)
         else:
-            self.print(content)
+            self.print(content, crop=False)
 
 
 def show(content: RenderableType = "") -> None:

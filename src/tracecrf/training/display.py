@@ -65,6 +65,7 @@ def show_results(run: Run, folder: Path) -> None:
         tell(f"Note: {note}")
     show()
     show(for_terminal(summary(run)))
+    show()
     if (budget := run.metrics["alarm_budget"]) is not None:
         reached = run.metrics["false_positive_rate"]
         outcome = "no normal traces were held out" if reached is None else f"{reached:.2%} on held-out traces"

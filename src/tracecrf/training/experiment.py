@@ -104,7 +104,7 @@ def _fit_folds(
                     raise TracecrfError(f"the model scored some traces of {name} as NaN")
                 rates = Predictions(data.labels[test], scores[test]).rates()
                 log.scalars(
-                    {f"fold/{key}": rates[key] for key in ("false_positives", "false_negatives")}, fold
+                    {f"per_fold/{key}": rates[key] for key in ("false_positives", "false_negatives")}, fold
                 )
     fitter.prepare_to_watch(detector, train)
     return scores, detector
