@@ -11,6 +11,7 @@ from tracecrf.jit import kernel
 
 GAP_TOKEN = -1
 _LOW = 0xFFFFFFFF
+"""Masking with it also widens a 32-bit value, as shifts need."""
 _PARENT, _TOKEN, _SUFFIX, _ORDER = range(4)
 
 
@@ -98,7 +99,7 @@ def _grow(
 def _add(table: NDArray, trie: NDArray, size: int, context: int, token: int, n: int) -> int:
     """Adds `context + token`, and then its suffixes, until one is there already."""
     while True:
-        shorter = np.int64(trie[_SUFFIX, context])
+        shorter = trie[_SUFFIX, context] & _LOW
         known = table[_slot(table, shorter << 32 | token), 1] & _LOW if context else 0
         last = known != 0 or context == 0
         suffix = known if last else size + 1
@@ -126,10 +127,10 @@ def locate(
 ) -> None:
     size = len(suffixes)
     for trace in range(len(offsets) - 1):
-        row, reach = np.int64(cursors[trace].row), np.int64(cursors[trace].reach)
+        row, reach = cursors[trace].row & _LOW, cursors[trace].reach & _LOW
         node = row % size
-        order = np.int64(orders[node])
-        context = np.int64(suffixes[node]) if order == n else node
+        order = orders[node] & _LOW
+        context = suffixes[node] & _LOW if order == n else node
         for position in range(np.uint64(offsets[trace]), np.uint64(offsets[trace + 1])):
             token = token_of_call[calls[position]]
             if token == GAP_TOKEN:

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterable
-from typing import TextIO
+from typing import IO, TextIO
 
 from tracecrf.escaping import printable
 
@@ -21,7 +21,7 @@ def write_lines(lines: Iterable[str], stream: TextIO | None = None) -> bool:
     return True
 
 
-def silence(stream: TextIO) -> None:
+def silence(stream: IO[str]) -> None:
     with open(os.devnull, "w") as nowhere:  # noqa: PTH123
         os.dup2(nowhere.fileno(), stream.fileno())
 

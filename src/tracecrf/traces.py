@@ -1,6 +1,6 @@
 """System-call traces, stored flat."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -20,7 +20,7 @@ class Source:
 
     path: str
     kind: str
-    """The format: unm, sequence, strace, audit, sysdig or table."""
+    """The format: memory, unm, sequence, strace, audit, sysdig or table."""
     capture: str | None = None
     """The recording, for formats whose label is true of a recording and not of each process in it."""
     architectures: tuple[str, ...] = ()
@@ -70,7 +70,7 @@ class Traces:
             calls=np.array(calls, np.uint16),
             offsets=offsets_of([len(sequence) for sequence in sequences]),
             vocabulary=tuple(ids),
-            sources=(Source("<memory>", "sequence"),),
+            sources=(Source("<memory>", "memory"),),
             source_ids=np.zeros(len(sequences), np.int32),
             processes=[str(number) for number in range(len(sequences))],
         )
@@ -102,19 +102,40 @@ class Traces:
 
     def take(self, indices: ArrayLike) -> "Traces":
         chosen = np.arange(len(self))[np.asarray(indices) if np.size(indices) else slice(0)]
+        return self._select(
+            chosen,
+            offsets_of(self.lengths[chosen]),
+            [self.processes[trace] for trace in chosen.tolist()],
+            lambda values: take_sequences(values, self.offsets, chosen),
+        )
 
-        def per_call(values: NDArray | None) -> NDArray | None:
-            return None if values is None else take_sequences(values, self.offsets, chosen)
+    def part(self, traces: slice) -> "Traces":
+        """A run of traces, sharing this one's memory."""
+        offsets = self.offsets[traces.start : traces.stop + 1]
+        calls = slice(offsets[0], offsets[-1])
+        return self._select(
+            traces, offsets - offsets[0], self.processes[traces], lambda values: values[calls]
+        )
 
+    def _select(
+        self,
+        chosen: NDArray[np.int64] | slice,
+        offsets: NDArray[np.int64],
+        processes: Sequence[str],
+        per_call: Callable[[NDArray], NDArray],
+    ) -> "Traces":
+        lines, times, errors = (
+            None if values is None else per_call(values) for values in (self.lines, self.times, self.errors)
+        )
         return replace(
             self,
-            calls=take_sequences(self.calls, self.offsets, chosen),
-            offsets=offsets_of(self.lengths[chosen]),
+            calls=per_call(self.calls),
+            offsets=offsets,
             source_ids=self.source_ids[chosen],
-            processes=[self.processes[trace] for trace in chosen.tolist()],
-            lines=per_call(self.lines),
-            times=per_call(self.times),
-            errors=per_call(self.errors),
+            processes=processes,
+            lines=lines,
+            times=times,
+            errors=errors,
             labels=None if self.labels is None else self.labels[chosen],
         )
 

@@ -127,7 +127,7 @@ class Detector:
 
     def in_batches(self, traces: Traces) -> Iterator[tuple[Traces, Windows]]:
         for part in batches(traces.offsets):
-            batch = self.tokenised(_part(traces, part))
+            batch = self.tokenised(traces.part(part))
             yield batch, self.model.index.windows(batch)
 
     def objections(self, traces: Traces) -> dict[int, str]:
@@ -144,22 +144,3 @@ class Detector:
 
     def transitions(self) -> NDArray[np.float64] | None:
         return self.model.transitions()
-
-
-def _part(traces, part):
-    from dataclasses import replace
-
-    offsets = traces.offsets[part.start : part.stop + 1]
-    sl = slice(offsets[0], offsets[-1])
-    f = lambda v: None if v is None else v[sl]
-    return replace(
-        traces,
-        calls=traces.calls[sl],
-        offsets=offsets - offsets[0],
-        source_ids=traces.source_ids[part],
-        processes=traces.processes[part],
-        lines=f(traces.lines),
-        times=f(traces.times),
-        errors=f(traces.errors),
-        labels=None,
-    )

@@ -22,7 +22,7 @@ IDLE, NEW_FILE = object(), object()
 
 Chunks = Generator[object, None, None]
 
-_CHUNK = 1 << 20
+CHUNK = 1 << 20
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 2.0
 _REMEMBERED = 256
@@ -58,12 +58,12 @@ def _drain(descriptor: int, should_stop: Callable[[], bool]) -> Chunks:
     chunk = bytearray()
     while not should_stop():
         if select.select([descriptor], [], [], 0.001 if chunk else _POLL_SECONDS)[0]:
-            if not (data := os.read(descriptor, _CHUNK)):
+            if not (data := os.read(descriptor, CHUNK)):
                 break
             if not chunk:
                 deadline = time.monotonic() + _POLL_SECONDS
             chunk += data
-            if len(chunk) < _CHUNK and time.monotonic() < deadline:
+            if len(chunk) < CHUNK and time.monotonic() < deadline:
                 continue
         yield bytes(chunk) or IDLE
         chunk.clear()
@@ -71,7 +71,7 @@ def _drain(descriptor: int, should_stop: Callable[[], bool]) -> Chunks:
 
 
 def _read_pipe(path: Path, stop: Event) -> Chunks:
-    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:
+    with os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:
         yield from _drain(pipe.fileno(), stop.is_set)
 
 
@@ -82,7 +82,7 @@ def _follow(path: Path, stop: Event) -> Chunks:
             # A log that is cut and refilled between two looks may be no shorter, but its bytes differ.
             while os.pread(log.fileno(), len(last), position - len(last)) == last:
                 leaving, size = stop.is_set() or _replaced(path, log.fileno()), os.fstat(log.fileno()).st_size
-                while data := log.read(_CHUNK if not leaving else min(_CHUNK, max(size - position, 0))):
+                while data := log.read(CHUNK if not leaving else min(CHUNK, max(size - position, 0))):
                     position, last = position + len(data), (last + data)[-_REMEMBERED:]
                     yield data
                     if not leaving:
@@ -110,8 +110,8 @@ def _trace(command: list[str], stop: Event) -> Chunks:
         os.mkfifo(fifo)
         descriptor = os.open(fifo, os.O_RDONLY | os.O_NONBLOCK)
         cleanup.callback(os.close, descriptor)
-        # With -o, strace ignores SIGTERM unless -I 1 says otherwise. -s 0 keeps strings out of the pipe.
-        tracer = subprocess.Popen(["strace", "-f", "-ttt", "-s", "0", "-I", "1", "-o", fifo, "--", *command])
+        # With -o, strace ignores SIGTERM unless -I 2 says otherwise. -s 0 keeps strings out of the pipe.
+        tracer = subprocess.Popen(["strace", "-f", "-ttt", "-s", "0", "-I", "2", "-o", fifo, "--", *command])
         cleanup.callback(_end, tracer)
         give_up, traced = None, False
 

@@ -10,6 +10,7 @@ from tracecrf.traces import GAP, Traces
 
 _ARCHITECTURES = ("x86_64", "i386", "arm64", "arm", "riscv64", "powerpc64", "s390x", "loongarch64")
 _STRAY_SHARE = 0.1
+_WITHOUT_ERRORS = ("unm", "sequence")
 
 
 def objections(
@@ -25,7 +26,7 @@ def objections(
         if architectures and source.architectures and not set(architectures) & set(source.architectures):
             theirs, ours = ", ".join(source.architectures), ", ".join(architectures)
             reasons[number] = f"its architecture is {theirs}, and the detector was trained on {ours}"
-        elif error_names and (traces.errors is None or source.kind in ("unm", "sequence")):
+        elif error_names and (traces.errors is None or source.kind in _WITHOUT_ERRORS):
             reasons[number] = "it has no error names, and the detector was trained with them"
     return {number: f"cannot judge {traces.sources[number].path}: {why}" for number, why in reasons.items()}
 

@@ -3,6 +3,7 @@
 import json
 import signal
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
@@ -13,17 +14,19 @@ from typing import TextIO
 import numpy as np
 
 from tracecrf.detection.alerts import alert_json, alert_line, trace_name
-from tracecrf.detection.detector import Detector, _part, finding
-from tracecrf.detection.feeds import IDLE, Feed
+from tracecrf.detection.detector import Detector, finding
+from tracecrf.detection.feeds import CHUNK, NEW_FILE, Feed
 from tracecrf.detection.monitor import Alert, Monitor
 from tracecrf.detection.objections import blind_reason, is_blind
 from tracecrf.detection.outcome import Outcome
 from tracecrf.errors import TracecrfError
 from tracecrf.models.base import batches
+from tracecrf.readers.scanning import Scanner
 from tracecrf.readers.streaming import Piece, StreamReader
 from tracecrf.terminal import tell, write_lines
 
-_REHEARSAL = b"1 1.0 read(0) = 0\n" * 3
+_REHEARSAL = b"1 1.0 read(0) = 0\n" * (Scanner.patience // 10)
+_HOLD_SECONDS = 0.25
 _ENDED_AT_ONCE = 2048
 
 
@@ -42,7 +45,8 @@ def watch(
         detector = Detector.load(detector_path)
         _rehearse(detector)
         alerts_file, verdicts_file = (
-            path and cleanup.enter_context(path.open("a", encoding="utf-8")) for path in (output, verdicts)
+            cleanup.enter_context(path.open("a", encoding="utf-8")) if path else None
+            for path in (output, verdicts)
         )
         reader = StreamReader(feed.name, architecture=architecture, kind=feed.kind)
         watcher = Watcher(
@@ -56,11 +60,16 @@ def watch(
             verdicts_file,
         )
         try:
+            flush_at = time.monotonic() + _HOLD_SECONDS
             for chunk in cleanup.enter_context(closing(feed.open(stop))):
-                if isinstance(chunk, bytes):
+                if chunk is NEW_FILE:
+                    watcher.take(reader.restart())
+                elif isinstance(chunk, bytes):
                     watcher.take(reader.feed(chunk))
-                else:
-                    watcher.take(reader.flush() if chunk is IDLE else reader.restart())
+                # Audit records are held to put them in order; only a backlog is worth holding them for.
+                if time.monotonic() > flush_at and not (isinstance(chunk, bytes) and len(chunk) >= CHUNK):
+                    watcher.take(reader.flush())
+                    flush_at = time.monotonic() + _HOLD_SECONDS
             skipped = reader.skipped
             watcher.take(reader.close())
             # Stopping in the middle of a line is the user's doing, not damage.
@@ -90,7 +99,7 @@ class Watcher:
             self._check_suited(piece)
         ended = set(piece.ended.tolist())
         for part in batches(piece.traces.offsets):
-            self._raise(self.monitor.advance(_part(piece.traces, part), piece.ids[part]))
+            self._raise(self.monitor.advance(piece.traces.part(part), piece.ids[part]))
             self.end([serial for serial in piece.ids[part].tolist() if serial in ended])
         self.end(piece.ended.tolist())
         if (excess := len(self.monitor) - self.max_processes) > 0:

@@ -50,7 +50,9 @@ class Predictions:
     def rates(self) -> dict[str, Any]:
         """The counts, and the rates that follow from them; None where undefined."""
         verdicts, labels = torch.from_numpy(self.verdicts).long(), torch.tensor(self.labels).long()
-        counts = classification.binary_stat_scores(verdicts, labels, validate_args=False).tolist()
+        counts = [0] * 5
+        if len(labels):
+            counts = classification.binary_stat_scores(verdicts, labels, validate_args=False).tolist()
         hits, false_alarms, passes, misses, intrusions = counts
         normals, alarms, traces = false_alarms + passes, hits + false_alarms, len(labels)
         return {

@@ -1,10 +1,9 @@
-"""Terminal output that never ends a run: once nobody reads it, the work goes on in silence."""
-
-import os
+"""Tables and progress bars on the terminal."""
 
 from rich.console import Console, RenderableType
 
 from tracecrf.escaping import printable
+from tracecrf.terminal import silence, write_lines
 
 _UNLIMITED_WIDTH = 1000
 
@@ -18,22 +17,12 @@ class Terminal(Console):
             self.width = _UNLIMITED_WIDTH
 
     def on_broken_pipe(self) -> None:
-        with open(os.devnull, "w") as nowhere:  # noqa: PTH123
-            os.dup2(nowhere.fileno(), self.file.fileno())
-
-    def say(self, content: RenderableType) -> None:
-        if isinstance(content, str):
-            encodable = printable(content).encode(self.encoding, "backslashreplace").decode(self.encoding)
-            self.print(encodable, soft_wrap=True)
-        else:
-            self.print(content, crop=False)
+        silence(self.file)
 
 
 def show(content: RenderableType = "") -> None:
     """Results, on standard output."""
-    Terminal().say(content)
-
-
-def tell(message: str) -> None:
-    """Progress, notes and errors, on standard error."""
-    Terminal(stderr=True).say(message)
+    if isinstance(content, str):
+        write_lines([printable(content)])
+    else:
+        Terminal().print(content)

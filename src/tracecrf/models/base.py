@@ -23,8 +23,10 @@ class Solver(Protocol):
     @property
     def device(self) -> torch.device: ...
 
-    def minimize(self, parameters: Sequence[Tensor], loss: Callable[[], Tensor]) -> None:
-        """Runs L-BFGS until the loss stops falling."""
+    def minimize(
+        self, parameters: Sequence[Tensor], loss: Callable[[], Tensor], iterations: int = 200
+    ) -> None:
+        """Runs L-BFGS until the loss stops falling, or for about this many iterations."""
 
     def report(self, loss: float) -> None:
         """Records a step of a model's own optimiser."""
@@ -41,6 +43,9 @@ class Model(nn.Module, ABC):
 
     supervised: ClassVar[bool] = True
     """If not, `fit` sees normal traces only, and the alarm budget sets the threshold."""
+
+    iterative: ClassVar[bool] = False
+    """Whether fitting passes over the data many times, and so can repay starting a GPU."""
 
     monotone: ClassVar[bool] = False
     """Whether a process's score is never below a level that it reached earlier."""
@@ -76,9 +81,13 @@ class Model(nn.Module, ABC):
     def transitions(self) -> NDArray[np.float64] | None:
         return None
 
-    def lowest_threshold(self) -> float:
-        """An alarm budget never sets the threshold below this."""
-        return -np.inf
+    def with_headroom(self, threshold: float) -> float:
+        """A threshold clear of the scores near this one, for when the user names no alarm budget."""
+        return threshold
+
+    def cautious_threshold(self) -> float:
+        """The lowest threshold to use when there are too few normal traces for the alarm budget."""
+        return 0.0
 
     def score_whole(self, windows: Windows) -> NDArray[np.float64]:
         scores = np.empty(len(windows))

@@ -35,12 +35,14 @@ class Prior:
     """On top of that, for a call that no normal trace makes."""
     window: float = 3.0
     """The spread of a window's own weights, summed over its suffixes."""
-    contrast: tuple[float, float] = (3.0, 10.0)
+    contrast: tuple[float, float] = (6.0, 10.0)
     """Shared by all n-grams, in proportion to how common they are in intrusions and how rare otherwise.
     Without it the chain learns one telling spot per attack, and ignores the rest."""
 
 
 PRIOR = Prior()
+_ITERATIONS = 60
+"""Enough where the chain can tell the classes apart. Where it cannot, more only memorise the training set."""
 _LOSS_KNEE = 10.0
 """Past this, a bag's loss grows only as a logarithm: a mislabelled one must not decide the fit."""
 
@@ -97,7 +99,7 @@ class ChainFitter:
             losses = _LOSS_KNEE * torch.log1p(softplus(signs * log_odds) / _LOSS_KNEE)
             return weights @ losses + deviations @ deviations / 2
 
-        self.solver.minimize([deviations], loss)
+        self.solver.minimize([deviations], loss, _ITERATIONS)
         values = current().detach().cpu()
         chain = Chain(index)
         chain.embedding.weight[np.append(weighted, np.ones(index.n, bool)), 0] = values[:-2]

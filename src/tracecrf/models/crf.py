@@ -27,6 +27,7 @@ class ChainModel(Model):
     Both are maxima, so length alone neither raises an alarm nor hides a late attack.
     """
 
+    iterative = True
     monotone = True
 
     def __init__(self, index: NgramIndex) -> None:
@@ -52,7 +53,7 @@ class ChainModel(Model):
         threshold = held_out.threshold(by_chain)
         intrusions = bags.weights[bags.intrusive].sum()
         # Pieces of traces would teach the profile that normal frames are short.
-        if corpus is uncut and held_out.errors(by_chain - threshold) > 1 + _TOLERATED_ERRORS * intrusions:
+        if corpus is uncut and held_out.errors(by_chain > threshold) > 1 + _TOLERATED_ERRORS * intrusions:
             profiles = ProfileFitter(corpus, bags, self.chain)
             by_profile = _cross_validate(profiles, folds)
             scored = ~np.isnan(by_profile)
@@ -60,8 +61,8 @@ class ChainModel(Model):
             held_out = HeldOut(bags.intrusive[scored], bags.weights[scored])
             profile_threshold = held_out.threshold(by_profile)
             raised = held_out.threshold(by_chain, by_profile - profile_threshold)
-            errors = held_out.errors(np.maximum(by_chain - raised, by_profile - profile_threshold))
-            if 1 + errors < (1 - _REQUIRED_GAIN) * held_out.errors(by_chain - threshold):
+            errors = held_out.errors((by_chain > raised) | (by_profile > profile_threshold))
+            if 1 + errors < (1 - _REQUIRED_GAIN) * held_out.errors(by_chain > threshold):
                 self.profile, threshold = profiles.fit(everything), raised
                 self.profile.bias -= profile_threshold
         self.chain.set_transitions(self.chain.enter - threshold, self.chain.stay)

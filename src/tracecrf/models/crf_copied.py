@@ -15,8 +15,9 @@ from tracecrf.ngrams import NgramIndex
 
 
 class CopiedLabels(AdditiveModel):
-    """Training shows the chain two taggings only, all normal and all intrusive. The score is their log-odds."""
+    """The chain is shown two taggings only, all normal and all intrusive. The score is their log-odds."""
 
+    iterative = True
     switches: Tensor
 
     def __init__(self, index: NgramIndex) -> None:

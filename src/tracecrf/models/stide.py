@@ -1,5 +1,7 @@
 """Forrest's stide: a database of normal windows, and a count of recent mismatches."""
 
+from functools import cached_property
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -10,10 +12,17 @@ from tracecrf.models.corpus import Corpus
 from tracecrf.ngrams import NgramIndex, Windows
 
 _MAX_FRAME = 4096
+_UNIT = 255
+"""Mismatches are counted in whole 255ths, so that a running count never drifts."""
+_SPREAD_FRAMES = 4
 
 
 class Stide(Model):
-    """The score is the most mismatches in any locality frame. The index itself is the database."""
+    """The index is the database. A mismatch counts sqrt(k / n), if k of its n suffixes are unknown.
+
+    The score is the highest count in any locality frame. Mismatches spread thinly through a process never
+    fill a frame, so the score is at least what four frames would hold at the process's overall rate.
+    """
 
     supervised = False
     monotone = True
@@ -26,54 +35,60 @@ class Stide(Model):
 
     @property
     def state_type(self) -> np.dtype:
-        return np.dtype(
-            [
-                ("recent", np.uint8, (self.frame,)),
-                ("place", np.int32),
-                ("count", np.int32),
-                ("peak", np.int32),
-            ]
-        )
+        counters = [(name, np.int64) for name in ("calls", "count", "peak", "total")]
+        return np.dtype([*counters, ("recent", np.uint8, (self.frame,))])
+
+    @cached_property
+    def _mismatch_of_row(self) -> NDArray[np.uint8]:
+        unknown = np.rint(_UNIT * np.sqrt(1 - self.index.orders / self.index.n)).astype(np.uint8)
+        return np.concatenate([np.zeros_like(unknown), unknown])
 
     def fit(self, corpus: Corpus, solver: Solver) -> None:
         solver.report(0.0)
 
     def advance(self, states: NDArray, windows: Windows) -> NDArray[np.float64]:
-        return _count_mismatches(states, windows.rows, windows.offsets, self.index.size)
+        return _count_mismatches(states, windows.rows, windows.offsets, self._mismatch_of_row)
 
     def score(self, states: NDArray) -> NDArray[np.float64]:
-        return states["peak"].astype(np.float64)
+        rates = states["total"] / np.maximum(states["calls"], self.frame)
+        return np.maximum(states["peak"], _SPREAD_FRAMES * self.frame * rates) / _UNIT
 
     def evidence(self, windows: Windows) -> NDArray[np.float64]:
-        return np.where(windows.rows >= self.index.size, 1.0, -1 / self.index.n)
+        mismatches = self._mismatch_of_row[windows.rows]
+        return np.where(mismatches, mismatches / _UNIT, -0.5 / self.index.n)
 
     def tags(self, windows: Windows, threshold: float) -> NDArray[np.bool_]:
         """The mismatches of every frame that has too many."""
         alarms = np.flatnonzero(self.advance(np.zeros(len(windows), self.state_type), windows) > threshold)
-        mismatches = windows.rows >= self.index.size
-        positions = np.flatnonzero(mismatches)
-        next_alarm = np.append(alarms, len(mismatches))[np.searchsorted(alarms, positions)]
+        tags = windows.rows >= self.index.size
+        positions = np.flatnonzero(tags)
+        next_alarm = np.append(alarms, len(tags))[np.searchsorted(alarms, positions)]
         trace_end = windows.offsets[np.searchsorted(windows.offsets, positions, side="right")]
-        mismatches[positions] = next_alarm < np.minimum(positions + self.frame, trace_end)
-        return mismatches
+        tags[positions] = next_alarm < np.minimum(positions + self.frame, trace_end)
+        return tags
 
-    def lowest_threshold(self) -> float:
+    def with_headroom(self, threshold: float) -> float:
+        return threshold + min(threshold, self.frame / 4)
+
+    def cautious_threshold(self) -> float:
         # One stray call spoils n windows.
-        return float(min(self.index.n, self.frame - 1))
+        return float(min(self.index.n, self.frame / 2))
 
 
 @kernel
-def _count_mismatches(states: NDArray, rows: NDArray, offsets: NDArray, known_rows: int) -> NDArray:
+def _count_mismatches(states: NDArray, rows: NDArray, offsets: NDArray, mismatch_of_row: NDArray) -> NDArray:
     levels = np.empty(len(rows))
     for trace in range(len(states)):
         state = states[trace]
-        recent, place, count, peak = state.recent, state.place, state.count, state.peak
-        for position in range(offsets[trace], offsets[trace + 1]):
-            mismatch = np.int32(rows[position] >= known_rows)
-            count += mismatch - np.int32(recent[place])
+        recent, count, peak, total = state.recent, state.count, state.peak, state.total
+        place = state.calls % len(recent)
+        for position in range(np.uint64(offsets[trace]), np.uint64(offsets[trace + 1])):
+            mismatch = np.int64(mismatch_of_row[np.uint32(rows[position])])
+            count += mismatch - np.int64(recent[place])
             recent[place] = mismatch
             place = place + 1 if place + 1 < len(recent) else 0
-            levels[position] = count
-            peak = max(peak, count)
-        state.place, state.count, state.peak = place, count, peak
+            levels[position] = count / _UNIT
+            peak, total = max(peak, count), total + mismatch
+        state.count, state.peak, state.total = count, peak, total
+        state.calls += offsets[trace + 1] - offsets[trace]
     return levels

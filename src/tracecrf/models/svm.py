@@ -23,6 +23,8 @@ class LinearSVM(AdditiveModel):
     which makes |gradient|^2 / 2 a bound on the distance to its minimum.
     """
 
+    iterative = True
+
     def __init__(self, index: NgramIndex, C: float = 1.0) -> None:
         super().__init__(index)
         self.C = require_positive("C", C)

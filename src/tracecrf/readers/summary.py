@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tracecrf.escaping import printable
+from tracecrf.terminal import write_lines
 from tracecrf.traces import Skipped, Traces
 
 COMMONEST = 10
@@ -21,7 +22,7 @@ def inspect(paths: list[str], *, architecture: str | None, as_json: bool) -> Non
 
     traces = read_traces(*paths, architecture=architecture, positions=False)
     facts = summarise(traces)
-    print(json.dumps(facts) if as_json else "\n".join(_lines(facts, traces.skipped)))
+    write_lines([json.dumps(facts)] if as_json else _lines(facts, traces.skipped))
 
 
 def summarise(traces: Traces) -> dict[str, Any]:

@@ -7,8 +7,9 @@ from pathlib import Path
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from tracecrf.evaluation.results import DETECTOR_FILE, METRICS_FILE, PREDICTIONS_FILE, Run
-from tracecrf.evaluation.terminal import Terminal, show, tell
+from tracecrf.evaluation.terminal import Terminal, show
 from tracecrf.readers.summary import describe_skipped
+from tracecrf.terminal import tell
 from tracecrf.training.labelled import LabelledTraces
 
 _told_in_sweep: set[str] = set()

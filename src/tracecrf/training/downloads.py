@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tracecrf.errors import TracecrfError
-from tracecrf.evaluation.terminal import tell
+from tracecrf.terminal import tell
 from tracecrf.training.folders import cache_folder, own_data_folder
 from tracecrf.training.hashing import hash_file
 

@@ -36,7 +36,6 @@ def run_experiment(
     """Returns `run` with its results, once they are all in `folder`."""
     started = time.perf_counter()
     options = run.config
-    device = choose_device(options["trainer"]["accelerator"], job_number or 0)
     fitter = Fitter(
         data,
         model=options["model"],
@@ -44,12 +43,15 @@ def run_experiment(
         error_names=options["error_names"],
         alarm_budget=options["alarm_budget"],
         seed=options["seed"] % 2**32,
-        device=device,
     )
+    accelerator = options["trainer"]["accelerator"]
+    if accelerator != "auto" or fitter.is_heavy:
+        fitter.device = choose_device(accelerator, job_number or 0)
+    device = fitter.device
     display.introduce(data, in_sweep=job_number is not None)
     board = Board(folder, run)
     held_out = np.flatnonzero(split.fold_of_trace != NEVER_HELD_OUT)
-    refit = len(held_out) == len(data.labels)
+    refit = split.refit or len(held_out) == len(data.labels)
     with display.progress(run, split.fold_count + refit, job_number is None, owns_terminal) as update:
         scores, detector = _fit_folds(fitter, data, split, refit, board, update)
 
@@ -99,7 +101,7 @@ def _fit_folds(
             train = np.flatnonzero(split.fold_of_trace != fold)
             detector = fitter.fit(train, on_step)
             if len(test := np.flatnonzero(split.fold_of_trace == fold)):
-                scores[test] = detector.score(data.traces.take(test))
+                scores[test] = detector.score(data.traces.take(test), check=split.is_given)
                 if np.isnan(scores[test]).any():
                     raise TracecrfError(f"the model scored some traces of {name} as NaN")
                 rates = Predictions(data.labels[test], scores[test]).rates()

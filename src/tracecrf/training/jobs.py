@@ -13,7 +13,7 @@ from filelock import FileLock
 from tracecrf.atomic import write_atomically
 from tracecrf.errors import TracecrfError
 from tracecrf.evaluation.results import FAILURE_FILE, Run, load_finished, to_json
-from tracecrf.evaluation.terminal import tell
+from tracecrf.terminal import tell
 from tracecrf.training import display
 from tracecrf.training.datasets import load_data
 from tracecrf.training.failures import carried_past_hydra, describe_error

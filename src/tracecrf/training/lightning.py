@@ -16,7 +16,6 @@ from tracecrf.models.corpus import Corpus
 from tracecrf.training.splits import grouped_folds
 
 _ITERATIONS_PER_CHECK = 10
-_MAX_CHECKS = 20
 _LEAST_PROGRESS = 0.01
 
 
@@ -37,7 +36,9 @@ class DetectorModule(LightningModule):
     def training_step(self, *_: object) -> None:
         self.model.fit(self.corpus, self)
 
-    def minimize(self, parameters: Sequence[Tensor], loss: Callable[[], Tensor]) -> None:
+    def minimize(
+        self, parameters: Sequence[Tensor], loss: Callable[[], Tensor], iterations: int = 200
+    ) -> None:
         optimizer = torch.optim.LBFGS(
             parameters,
             max_iter=_ITERATIONS_PER_CHECK,
@@ -57,7 +58,7 @@ class DetectorModule(LightningModule):
                 self.report(reached)
             return value.detach()
 
-        for _ in range(_MAX_CHECKS):
+        for _ in range(0, iterations, _ITERATIONS_PER_CHECK):
             before = float(optimizer.step(closure))
             if before - lowest < _LEAST_PROGRESS * max(before, 1):
                 break

@@ -17,8 +17,8 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from tracecrf.errors import TracecrfError
-from tracecrf.evaluation.terminal import tell
+from tracecrf.errors import FAILED, TracecrfError
+from tracecrf.terminal import tell
 from tracecrf.training import sweeps
 from tracecrf.training.failures import CarriedError, describe_error
 from tracecrf.training.jobs import Job
@@ -26,7 +26,6 @@ from tracecrf.training.options import plan_run
 from tracecrf.training.overrides import quote_paths
 
 _USERS_FAULTS = (TracecrfError, OmegaConfBaseException, YAMLError, OSError, MemoryError)
-_FAILED = 2
 _INTERRUPTED = 130
 
 
@@ -38,7 +37,7 @@ def main(arguments: list[str]) -> None:
         if not isinstance(error, _USERS_FAULTS) and not _raised_by_hydra(error):
             raise
         tell(f"error: {describe_error(error)}")
-        sys.exit(_FAILED)
+        sys.exit(FAILED)
     except KeyboardInterrupt:
         tell("Interrupted.")
         sys.exit(_INTERRUPTED)

@@ -5,10 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tracecrf.errors import TracecrfError
 from tracecrf.training.labelled import LabelledTraces
-from tracecrf.training.splits import NEVER_HELD_OUT, Split, make_split
+from tracecrf.training.splits import NEVER_HELD_OUT, Split, grouped_holdout, make_split
+
+_FEW_RECORDINGS = 5
 
 
 def split_data(data: LabelledTraces, options: Mapping[str, Any]) -> tuple[LabelledTraces, Split]:
@@ -26,8 +29,18 @@ def split_data(data: LabelledTraces, options: Mapping[str, Any]) -> tuple[Labell
 
     grouped = data.with_enough_groups(folds if name == "cv" else 2)
     if name == "given":
-        split = Split(np.where(data.given_test, 0, NEVER_HELD_OUT))
+        split = Split(np.where(data.given_test, 0, NEVER_HELD_OUT), is_given=True)
+    elif name == "holdout" and not data.labels.any() and len(np.unique(data.groups)) < _FEW_RECORDINGS:
+        split = _few_recordings(data.labels, grouped.groups, options["seed"])
     else:
         split = make_split(name, data.labels, grouped.groups, folds, options["seed"])
     notes = grouped.notes if name in ("holdout", "cv") else data.notes
     return replace(grouped, notes=(*notes, *split.notes)), split
+
+
+def _few_recordings(labels: NDArray[np.int8], groups: NDArray[np.int64], seed: int) -> Split:
+    """The held-out part may be the server itself, and a detector without it would raise endless alerts."""
+    held_out = grouped_holdout(labels, groups, seed)
+    note = "With so few recordings, the saved detector is fitted on all of them"
+    note += ", unlike the one tested here." if held_out.any() else ", and nothing is left to test it on."
+    return Split(np.where(held_out, 0, NEVER_HELD_OUT), (note,), refit=True)

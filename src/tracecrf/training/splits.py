@@ -16,6 +16,9 @@ _HOLDOUT_PARTS = 5
 class Split:
     fold_of_trace: NDArray[np.int64]
     notes: tuple[str, ...] = ()
+    is_given: bool = False
+    refit: bool = False
+    """Whether the detector to keep is fitted on all the data, even though not all of it is held out."""
 
     @property
     def fold_count(self) -> int:

@@ -18,7 +18,7 @@ from omegaconf import DictConfig
 from tracecrf.atomic import write_atomically
 from tracecrf.errors import TracecrfError
 from tracecrf.evaluation.results import PLAN_FILE, Run, Sweep, to_json
-from tracecrf.evaluation.terminal import tell
+from tracecrf.terminal import tell
 from tracecrf.training.failures import carried_past_hydra, describe_error
 from tracecrf.training.options import plan_run
 

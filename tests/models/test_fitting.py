@@ -1,0 +1,115 @@
+"""What holds for every model."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from examples import ATTACK, MODELS, fit, fitted, labelled, normal_calls, shifted_mix, synthetic
+
+from tracecrf import Detector, TracecrfError, Traces
+from tracecrf.training.fitting import Fitter
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_life_cycle(model, tmp_path):
+    test = synthetic(seed=1)
+    scores = fitted(model).score(test.traces)
+    assert scores.dtype == np.float64
+    assert (scores > 0).tolist() == (test.labels == 1).tolist()
+    fitted(model).save(tmp_path / "detector.safetensors")
+    assert Detector.load(tmp_path / "detector.safetensors").scan(test.traces) == fitted(model).scan(
+        test.traces
+    )
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("n", [1, 8, 20])
+def test_short_traces_and_unknown_calls_get_a_score(model, n):
+    data = labelled([["read"], ["read", "close"], ["poll"] * 9], [["execve"], ["execve", "dup2"]])
+    odd = Traces.from_calls([["read"], ["ptrace"], ["read", "-1", "ptrace"] * 9, []])
+    assert np.isfinite(fit(data, model, n).score(odd)).all()
+
+
+@pytest.mark.parametrize("model", [*MODELS, "profile"])
+def test_held_out_traces_and_labels_change_nothing(model):
+    data, name = (shifted_mix(), "crf") if model == "profile" else (synthetic(), model)
+    count = len(data.labels)
+    train = np.flatnonzero(np.arange(count) % 5 != 0)
+    sequences = list(data.traces)
+    for trace in range(0, count, 5):
+        sequences[trace] = (
+            sequences[trace + 1] if trace % 2 else ["accept", *reversed(sequences[trace]), *ATTACK]
+        )
+    flipped = np.where(np.arange(count) % 5, data.labels, 1 - data.labels)
+    changed = type(data).from_labels(Traces.from_calls(sequences), flipped)
+    first, second = (
+        fit(version, name, 1 if model == "profile" else 3, train, alarm_budget=0.05)
+        for version in (data, changed)
+    )
+    assert first.model.index.vocabulary == second.model.index.vocabulary
+    assert (first.threshold, first.alert_margin) == (second.threshold, second.alert_margin)
+    torch.testing.assert_close(first.model.state_dict(), second.model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("model", ["nb", "markov", "stide", "crf"])
+def test_an_alarm_budget_is_met_on_new_normal_traces(model):
+    generator = np.random.default_rng(0)
+
+    def traces(count, calls):
+        shares = 0.7 ** np.arange(calls)
+        return generator.choice(calls, (count, 150), p=shares / shares.sum()).tolist()
+
+    detector = fit(labelled(traces(600, 12), traces(30, 20)), model, 3, alarm_budget=0.1)
+    assert 0.04 < (detector.score(Traces.from_calls(traces(2000, 12))) > 0).mean() < 0.15
+
+
+def test_a_budget_that_the_data_cannot_support_is_noted():
+    fitter = Fitter(synthetic(attacks=1), model={"name": "svm"}, ngram=3, alarm_budget=0.001)
+    fitter.fit(np.arange(121))
+    assert "too few normal traces to support an alarm budget of 0.001, which takes 999" in fitter.notes[0]
+
+
+def test_a_supervised_model_without_intrusions_names_stide():
+    with pytest.raises(TracecrfError, match="model=stide"):
+        fit(synthetic(attacks=0), "crf")
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "message"),
+    [
+        ("nb", {"alpha": 0}, "above 0"),
+        ("stide", {"frame": 1.5}, "whole number"),
+        ("crf", {"x": 1}, "'x'"),
+        ("os.system", {}, "no installed"),
+    ],
+)
+def test_wrong_options_are_explained(model, options, message):
+    with pytest.raises(TracecrfError, match=message):
+        fit(synthetic(), model, options=options)
+
+
+def test_error_names_tell_apart_what_bare_calls_cannot(tmp_path):
+    generator = np.random.default_rng(0)
+    runs = [normal_calls(generator) for _ in range(30)]
+    data = labelled(runs, runs[:10])
+    failing = np.repeat(data.labels, data.traces.lengths) * (
+        data.traces.calls == data.traces.vocabulary.index("openat")
+    )
+    data = replace(
+        data, traces=replace(data.traces, errors=failing.astype(np.uint16), error_names=("", "EACCES"))
+    )
+    fit(data, error_names=True).save(tmp_path / "detector.safetensors")
+    detector = Detector.load(tmp_path / "detector.safetensors")
+    assert (detector.score(data.traces) > 0).tolist() == (data.labels == 1).tolist()
+    with pytest.raises(TracecrfError, match="no error names"):
+        detector.score(Traces.from_calls(runs))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("model", [*MODELS, "profile"])
+def test_cuda_gives_the_verdicts_of_the_cpu(model):
+    make, name, n = (shifted_mix, "crf", 1) if model == "profile" else (synthetic, model, 4)
+    test = make(seed=1).traces
+    verdicts = fit(make(), name, n, device="cuda").score(test) > 0
+    assert verdicts.tolist() == (fitted(model).score(test) > 0).tolist()

@@ -1,0 +1,55 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tracecrf
+
+PACKAGE = Path(tracecrf.__file__).parent
+PLUMBING = {"errors", "escaping", "terminal", "atomic", "jit"}
+MAY_IMPORT = {
+    **dict.fromkeys(PLUMBING, frozenset()),
+    "traces": set(),
+    "crf": set(),
+    "ngram_kernels": set(),
+    "readers": {"traces"},
+    "ngrams": {"traces", "ngram_kernels"},
+    "models": {"traces", "ngrams", "ngram_kernels", "crf"},
+    "detection": {"traces", "readers", "ngrams", "models"},
+    "evaluation": set(),
+    "training": {"traces", "readers", "ngrams", "models", "detection", "evaluation"},
+    "cli": {"readers", "detection", "evaluation", "training"},
+}
+
+
+def test_imports_run_one_way():
+    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
+        layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                for alias in node.names:
+                    top, *below = f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split(".")
+                    if top == "tracecrf" and below:
+                        assert below[0] in {layer, *PLUMBING, *MAY_IMPORT[layer]}, f"{path}:{node.lineno}"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "unwanted"),
+    [
+        (["--help"], "torch"),
+        (["train", "--help"], "torch"),
+        (["inspect", "{log}"], "torch"),
+        (
+            ["scan", str(Path(__file__).parent / "detection/saved/crf-1.safetensors"), "{log}"],
+            "pytorch_lightning",
+        ),
+    ],
+)
+def test_commands_load_only_what_they_need(arguments, unwanted, tmp_path):
+    (tmp_path / "log").write_text("7 read(3) = 0\n7 close(3) = 0\n")
+    program = f"import sys; sys.modules[{unwanted!r}] = None; from tracecrf.cli import main; main()"
+    filled = [argument.format(log=tmp_path / "log") for argument in arguments]
+    result = subprocess.run([sys.executable, "-c", program, *filled], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
