@@ -2,7 +2,7 @@
 
 import sys
 
-from tracecrf.training.main import main
+from tracecrf.cli import main
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main(["train", *sys.argv[1:]])

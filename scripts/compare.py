@@ -68,7 +68,7 @@ def ngram_counts(name: str) -> csr_matrix:
 
 
 def peer(*candidates: object) -> Method:
-    """tf-idf of 1- to 3-grams. Inner grouped folds choose the candidate and the threshold with the best F1."""
+    """tf-idf of 1- to 3-grams. Inner grouped folds choose the candidate and threshold with the best F1."""
 
     def method(name: str, train: Indices, test: Indices, seed: int) -> NDArray[np.float64]:
         data = load(name)

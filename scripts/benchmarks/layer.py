@@ -1,10 +1,8 @@
 """The CRF layer beside pytorch-crf and torch-struct: likelihood with its gradients, and Viterbi."""
 
 import copy
-import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -13,7 +11,7 @@ import torchcrf
 from torch import Tensor
 
 import tracecrf
-from benchmarks.harness import Row, best_time, require
+from benchmarks.harness import Row, best_time, data_folder, require
 from tracecrf.crf import lookup
 from tracecrf.traces import offsets_of
 
@@ -161,8 +159,7 @@ def whole_data_set(name: str, traces: tracecrf.Traces, device: str) -> Iterator[
 
 
 def run(device: str) -> Iterator[Row]:
-    require("TRACECRF_DATA" in os.environ, "set TRACECRF_DATA to the folder that holds adfa_ld and unm_stide")
-    data = Path(os.environ["TRACECRF_DATA"])
+    data = data_folder()
     torch.manual_seed(0)
     adfa = np.random.default_rng(0).choice(tracecrf.read_traces(data / "adfa_ld").lengths, 64, replace=False)
     yield from compare("64 ADFA-LD traces", adfa.tolist(), 2, device)

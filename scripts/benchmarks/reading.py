@@ -5,23 +5,24 @@ python3-audit). A peer that is not installed is left out. `unm_stide` needs TRAC
 """
 
 import gzip
-import os
 import sys
 import tarfile
 import tempfile
-import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.harness import TRACECRF, Row, best_time, require, time_command
+from benchmarks.harness import TRACECRF, Row, best_time, data_folder, require, time_command, time_once
 from tracecrf.readers.calls import TABLES
 from tracecrf.readers.reading import read_traces
 from tracecrf.readers.streaming import StreamReader
+from tracecrf.training import cache
+from tracecrf.training.datasets import load_dataset
 
 Calls = list[list[str]]
 LINES = 1_000_000
@@ -106,9 +107,7 @@ def compare(work: str, path: Path, peer_name: str, peer: Callable[[Path], Calls]
     note = f"{count / seconds / 1e6:.1f}M {unit}/s"
     if peer is None:
         return Row(work, seconds, note=f"{note}; {peer_name} is not installed")
-    start = time.perf_counter()
-    expected = peer(path)
-    peer_seconds = time.perf_counter() - start
+    peer_seconds, expected = time_once(lambda: peer(path))
     ours = Counter(tuple(traces[trace]) for trace in range(len(traces)))
     require(ours == Counter(map(tuple, expected)), f"{work}: {peer_name} read other traces")
     return Row(work, seconds, peer_name, peer_seconds, note)
@@ -142,7 +141,6 @@ def run(device: str) -> Iterator[Row]:
         folder = Path(name)
         log, audit = write(folder / "a.strace", strace_lines()), write(folder / "audit.log", audit_lines())
         small = write(folder / "small.strace", islice(strace_lines(), 200))
-        # Commands come first: a child's peak memory is at least what this process holds when it forks.
         read_traces(log, audit, write(folder / "warm.int", ["1 2\n"] * 100_000))
         seconds, _ = time_command(TRACECRF, "inspect", small)
         yield Row("inspect, 200 lines", seconds, note="with start-up")
@@ -166,5 +164,8 @@ def run(device: str) -> Iterator[Row]:
         ]:
             yield compare(work, path, peer_name, peer if find_spec(peer_name) else None, "lines")
         yield stream(log)
-    if data := os.environ.get("TRACECRF_DATA"):
-        yield compare("unm_stide, uncached", Path(data) / "unm_stide", "plain Python", plain_python, "calls")
+    cold = compare("unm_stide, uncached", data_folder() / "unm_stide", "plain Python", plain_python, "calls")
+    yield cold
+    load_dataset("unm_stide")
+    from_disk = best_time(lambda: (cache._latest.clear(), load_dataset("unm_stide")))
+    yield replace(cold, work="unm_stide, cached", seconds=from_disk, note="")

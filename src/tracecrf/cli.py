@@ -1,5 +1,7 @@
 """The `tracecrf` command. Each subcommand imports what it needs only when it runs."""
 
+import atexit
+import gc
 import sys
 import traceback
 from pathlib import Path
@@ -90,10 +92,13 @@ def report(sweep_dir: Path) -> None:
     report(sweep_dir)
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     """Status 1 means an intrusion, so no failure may end with it, a crash included."""
+    # Importing torch makes a million objects, and the collector would walk them again and again.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     try:
-        app()
+        app(arguments)
     except TracecrfError as error:
         tell(f"error: {error}")
     except OSError as error:

@@ -1,13 +1,14 @@
 import json
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
 from examples import MODELS, fitted, synthetic
+from fuzz_detector import run_case
 
 from tracecrf import Detector, TracecrfError
-from tracecrf.detection import storage
 from tracecrf.training.datasets import load_dataset
 
 SAVED = Path(__file__).with_name("saved")
@@ -43,32 +44,6 @@ def test_damage_is_refused_or_changes_nothing(detector, tmp_path):
     assert refused > 290
 
 
-@pytest.mark.parametrize("model", ["crf", "profile", "markov", "stide"])
-def test_nonsense_with_a_right_checksum_is_refused_or_scores(model, tmp_path):
-    path, generator, traces = tmp_path / "detector", np.random.default_rng(0), synthetic(1, 2, 2).traces
-    fitted(model).save(path)
-    description, arrays = storage.read(path)
-    oddities = [None, -1, 0, 10**30, 1e400, "os.system", [], [1], {}, {"frame": 10**9}]
-    variants = [(description | {key: odd}, arrays) for key in description for odd in oddities]
-    for key, array in arrays.items():
-        scrambled = generator.integers(-5, 2**31, array.shape).astype(array.dtype)
-        one_off = np.where(np.arange(array.size).reshape(array.shape) == array.size // 2, scrambled, array)
-        changes = [
-            scrambled,
-            one_off,
-            array.reshape(-1)[1:],
-            array[None],
-            array.astype(np.float16),
-            array * np.nan,
-        ]
-        variants += [(description, arrays | {key: np.asarray(changed)}) for changed in changes]
-    refused = 0
-    for variant in variants:
-        storage.write(path, *variant)
-        try:
-            loaded = Detector.load(path)
-        except TracecrfError:
-            refused += 1
-        else:
-            assert not np.isnan(loaded.score(traces, check=False)).any()
-    assert refused > len(variants) / 3
+def test_nonsense_with_a_right_checksum_is_refused_or_scans(tmp_path):
+    outcomes = Counter(run_case(seed, tmp_path / "detector") for seed in range(300))
+    assert outcomes["refused"] > outcomes["scanned"] > 0

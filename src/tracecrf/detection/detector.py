@@ -1,6 +1,5 @@
 """A trained model with all that scoring needs."""
 
-import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -72,10 +71,13 @@ class Detector:
                 bool(description["error_names"]),
                 tuple(str(architecture) for architecture in description["architectures"]),
             )
-            # A NaN score is never above 0, and would pass for an all-clear.
-            trial = detector.score(Traces.from_calls([vocabulary[:8] or ["0"]]), check=False)
-            if math.isnan(trial[0] + detector.alert_margin) or any(w.isnan().any() for w in weights.values()):
-                raise ValueError("it holds a NaN")
+            numbers = [detector.threshold, detector.alert_margin]
+            if not (
+                np.isfinite(numbers).all() and all(np.isfinite(array).all() for array in arrays.values())
+            ):
+                raise ValueError("it holds a number that is not finite")
+            # Models prepare their tables on first use, and that is when a wrong shape shows.
+            detector.score(Traces.from_calls([vocabulary[:8]]), check=False)
         except (KeyError, ValueError, TypeError, IndexError, RuntimeError, OverflowError) as error:
             raise storage.DamagedError(path, repr(error)) from error
         return detector
@@ -107,8 +109,12 @@ class Detector:
         """
         if check and (reasons := self.objections(traces)):
             raise TracecrfError(next(iter(reasons.values())))
-        scores = [self.model.score_whole(windows) for _, windows in self.in_batches(traces)]
-        return np.concatenate([np.zeros(0), *scores]) - self.threshold
+        scores = np.concatenate(
+            [[], *(self.model.score_whole(windows) for _, windows in self.in_batches(traces))]
+        )
+        if np.isnan(scores).any():  # Never above 0, so it would pass for normal.
+            raise TracecrfError("the model scored some traces as NaN")
+        return scores - self.threshold
 
     def scan(self, traces: Traces) -> list[Finding]:
         """A finding per trace, in their order."""

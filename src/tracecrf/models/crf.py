@@ -62,7 +62,7 @@ class ChainModel(Model):
             profile_threshold = held_out.threshold(by_profile)
             raised = held_out.threshold(by_chain, by_profile - profile_threshold)
             errors = held_out.errors((by_chain > raised) | (by_profile > profile_threshold))
-            if 1 + errors < (1 - _REQUIRED_GAIN) * held_out.errors(by_chain > threshold):
+            if _worth_keeping(errors, held_out.errors(by_chain > threshold)):
                 self.profile, threshold = profiles.fit(everything), raised
                 self.profile.bias -= profile_threshold
         self.chain.set_transitions(self.chain.enter - threshold, self.chain.stay)
@@ -85,6 +85,10 @@ class ChainModel(Model):
 
     def transitions(self) -> NDArray[np.float64]:
         return self.chain.crf.transitions.numpy(force=True)
+
+
+def _worth_keeping(errors_with_profile: float, errors_without: float) -> bool:
+    return 1 + errors_with_profile < (1 - _REQUIRED_GAIN) * errors_without
 
 
 def _cross_validate(fitter: ChainFitter | ProfileFitter, folds: NDArray[np.int64]) -> NDArray[np.float64]:

@@ -102,8 +102,6 @@ def _fit_folds(
             detector = fitter.fit(train, on_step)
             if len(test := np.flatnonzero(split.fold_of_trace == fold)):
                 scores[test] = detector.score(data.traces.take(test), check=split.is_given)
-                if np.isnan(scores[test]).any():
-                    raise TracecrfError(f"the model scored some traces of {name} as NaN")
                 rates = Predictions(data.labels[test], scores[test]).rates()
                 log.scalars(
                     {f"per_fold/{key}": rates[key] for key in ("false_positives", "false_negatives")}, fold

@@ -1,0 +1,41 @@
+"""Saves a small detector of each model, and its scores, for later releases to be tested against.
+
+Run it when the format version rises. The fixtures of a released version are never rewritten.
+"""
+
+import json
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+
+from tracecrf.detection.storage import FORMAT_VERSION
+from tracecrf.models import crf
+from tracecrf.training.datasets import load_dataset
+from tracecrf.training.fitting import Fitter
+
+FOLDER = Path(__file__).parents[1] / "tests/detection/saved"
+
+
+def main() -> None:
+    data = load_dataset("sample")
+    train, test = np.arange(0, len(data.labels), 4), np.arange(1, len(data.labels), 15)
+    scores = {"traces": test.tolist()}
+
+    def save(label: str, model: str, ngram: int) -> None:
+        fitter = Fitter(data, model={"name": model}, ngram=ngram, error_names=model == "markov")
+        detector = fitter.fit(train)
+        fitter.prepare_to_watch(detector, train)
+        detector.save(FOLDER / f"{label}-{FORMAT_VERSION}.safetensors")
+        scores[label] = detector.score(data.traces.take(test)).tolist()
+
+    for model in ("crf", "crf_copied", "nb", "svm", "markov", "stide"):
+        save(model, model, 3)
+    # The chain is enough for the sample, so a profile has to be forced.
+    with patch.multiple(crf, _TOLERATED_ERRORS=-np.inf, _worth_keeping=lambda *_: True):
+        save("profile", "crf", 2)
+    (FOLDER / f"scores-{FORMAT_VERSION}.json").write_text(json.dumps(scores) + "\n")
+
+
+if __name__ == "__main__":
+    main()
