@@ -74,6 +74,25 @@ def test_taking_traces_equals_building_from_them_alone(kept, others, n):
     assert everything.windows(np.arange(len(others)), row_of_node).rows.tolist() == looked_up.tolist()
 
 
+@quick
+@given(
+    st.lists(st.sampled_from(["a", "b", "brk", "brk", "brk", "brk", "brk"]), max_size=80),
+    orders,
+    st.integers(0, 80),
+)
+def test_windows_pass_over_incidental_calls_but_not_a_long_run_of_them(calls, n, cut):
+    kept = np.array(
+        [call != "brk" or (at >= 8 and {*calls[at - 8 : at]} == {"brk"}) for at, call in enumerate(calls)],
+        bool,
+    )
+    index, nodes = NgramIndex.build(Traces.from_calls([calls]), n, ("brk",))
+    _, expected = NgramIndex.build(Traces.from_calls([np.array(calls)[kept]]), n)
+    assert (nodes[kept].tolist(), nodes[~kept].any()) == (expected.tolist(), False)
+    cursors = np.zeros(1, CURSOR)
+    parts = [index.windows(Traces.from_calls([part]), cursors).rows for part in (calls[:cut], calls[cut:])]
+    assert np.concatenate(parts).tolist() == nodes.tolist()
+
+
 def test_the_index_grows_in_the_middle_of_a_trace():
     calls = np.random.default_rng(0).integers(30, size=20_000).astype(str).tolist()
     traces = Traces.from_calls([calls[:7], calls[7:]])

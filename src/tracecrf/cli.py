@@ -92,11 +92,17 @@ def report(sweep_dir: Path) -> None:
     report(sweep_dir)
 
 
+def _skip_last_collection() -> None:
+    """It takes half a second. Triton, though, reports whatever is not collected as a leak."""
+    if "triton" not in sys.modules:
+        gc.freeze()
+
+
 def main(arguments: list[str] | None = None) -> None:
     """Status 1 means an intrusion, so no failure may end with it, a crash included."""
     # Importing torch makes a million objects, and the collector would walk them again and again.
     gc.set_threshold(200_000)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
     try:
         app(arguments)
     except TracecrfError as error:

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from tracecrf.jit import kernel
 
 GAP_TOKEN = -1
+"""A token below it is that of an incidental call, `t`, written as `GAP_TOKEN - 1 - t`."""
+LONGEST_ASIDE = 8
 _LOW = 0xFFFFFFFF
 """Masking with it also widens a 32-bit value, as shifts need."""
 _PARENT, _TOKEN, _SUFFIX, _ORDER = range(4)
@@ -22,6 +24,14 @@ def _slot(table: NDArray, key: int) -> np.uint64:
     while table[slot, 0] != key and table[slot, 1]:
         slot = (slot + np.uint64(1)) & mask
     return slot
+
+
+@kernel(inline="always")
+def _token_at(token: int, aside: int) -> tuple[int, int]:
+    """Counts the incidental calls in a row. Past `LONGEST_ASIDE`, they get their tokens like any other."""
+    if token >= GAP_TOKEN:
+        return token, 0
+    return (token, aside + 1) if aside < LONGEST_ASIDE else (GAP_TOKEN - 1 - token, aside)
 
 
 @kernel
@@ -51,13 +61,15 @@ def collect(calls: NDArray, offsets: NDArray, token_of_call: NDArray, n: int) ->
     """The node at each call, and each node's parent, token and order. Nodes are numbered as they are met."""
     nodes = np.empty(len(calls), np.int32)
     trie = np.zeros((4, 1), np.int32)
-    position, size = 0, 1
+    position, size, context, aside = 0, 1, 0, 0
     while position < len(calls):
         room = max(4 * trie.shape[1], 1 << 12)
         table = hash_table(*trie[:, :size], n, room=room)  # type: ignore[call-arg, misc]
         trie = np.pad(trie, ((0, 0), (0, room - trie.shape[1])))
         first = int(np.searchsorted(offsets, position, side="right")) - 1
-        position, size = _grow(calls, offsets[first:], token_of_call, n, table, trie, size, position, nodes)
+        position, size, context, aside = _grow(
+            calls, offsets[first:], token_of_call, n, table, trie, nodes, position, size, context, aside
+        )
     return nodes, trie[_PARENT, :size], trie[_TOKEN, :size], trie[_ORDER, :size]
 
 
@@ -69,30 +81,30 @@ def _grow(
     n: int,
     table: NDArray,
     trie: NDArray,
-    size: int,
-    start: int,
     nodes: NDArray,
-) -> tuple[int, int]:
+    start: int,
+    size: int,
+    context: int,
+    aside: int,
+) -> tuple[int, int, int, int]:
     """Goes on from `start` until the calls or the trie's room run out."""
     for trace in range(len(offsets) - 1):
-        context = 0
-        if start > offsets[trace]:
-            context = nodes[start - 1]
-            if trie[_ORDER, context] == n:
-                context = trie[_SUFFIX, context]
+        if start <= offsets[trace]:
+            context = aside = 0
         for position in range(max(start, offsets[trace]), offsets[trace + 1]):
-            token = token_of_call[calls[np.uint64(position)]]
+            token, run = _token_at(token_of_call[calls[np.uint64(position)]], aside)
             value = 0
-            if token != GAP_TOKEN:
+            if token >= 0:
                 value = table[_slot(table, context << 32 | token), 1]
                 if not value:
                     if size + n > trie.shape[1]:
-                        return position, size
-                    size = _add(table, trie, size, context, np.int64(token), n)
+                        return position, size, context, aside
+                    size = _add(table, trie, size, context, token, n)
                     value = table[_slot(table, context << 32 | token), 1]
-            nodes[np.uint64(position)] = value & _LOW
-            context = value >> 32
-    return len(calls), size
+            nodes[np.uint64(position)], aside = value & _LOW, run
+            if token >= GAP_TOKEN:
+                context = value >> 32
+    return len(calls), size, context, aside
 
 
 @kernel
@@ -128,11 +140,14 @@ def locate(
     size = len(suffixes)
     for trace in range(len(offsets) - 1):
         row, reach = cursors[trace].row & _LOW, cursors[trace].reach & _LOW
-        node = row % size
+        node, aside = row % size, cursors[trace].aside & _LOW
         order = orders[node] & _LOW
         context = suffixes[node] & _LOW if order == n else node
         for position in range(np.uint64(offsets[trace]), np.uint64(offsets[trace + 1])):
-            token = token_of_call[calls[position]]
+            token, aside = _token_at(token_of_call[calls[position]], aside)
+            if token < GAP_TOKEN:
+                rows[position] = 0
+                continue
             if token == GAP_TOKEN:
                 row = context = order = reach = 0
             else:
@@ -148,7 +163,7 @@ def locate(
                 context = value >> 32
                 row = (value & _LOW) + (size if order < reach else 0)
             rows[position] = row
-        cursors[trace].row, cursors[trace].reach = row, reach
+        cursors[trace].row, cursors[trace].reach, cursors[trace].aside = row, reach, aside
 
 
 @kernel

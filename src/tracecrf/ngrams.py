@@ -13,8 +13,8 @@ from tracecrf.traces import GAP, Traces
 
 MAX_NGRAM = 64
 
-CURSOR = np.dtype([("row", np.int32), ("reach", np.int32)])
-"""Where a process stands: its last row, and how many calls its last window held. Zeros are a fresh start."""
+CURSOR = np.dtype([("row", np.int32), ("reach", np.int32), ("aside", np.int32)])
+"""A process's last window, its length, and the incidental calls since. Zeros are a fresh start."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Windows:
 
     A window that the index knows has its node as its row. Any other has `index.size` plus the node of its
     longest known suffix. Near the start of a trace, or after a gap, windows are shorter than n.
+    A gap, and an incidental call that windows pass over, have row 0.
     """
 
     rows: NDArray[np.int32]
@@ -49,14 +50,18 @@ class NgramIndex:
     vocabulary: tuple[str, ...]
     parents: NDArray[np.int32]
     tokens: NDArray[np.int32]
+    incidental: tuple[str, ...] = ()
+    """Calls that windows pass over, except for the rest of a long run of them."""
 
     @classmethod
-    def build(cls, traces: Traces, n: int) -> tuple["NgramIndex", NDArray[np.int32]]:
+    def build(
+        cls, traces: Traces, n: int, incidental: tuple[str, ...] = ()
+    ) -> tuple["NgramIndex", NDArray[np.int32]]:
         """The index of these traces, and the node of the window at each of their calls."""
         if not 1 <= n <= MAX_NGRAM:
             raise TracecrfError(f"ngram must be from 1 to {MAX_NGRAM}, not {n}")
         vocabulary = tuple(sorted(set(traces.vocabulary) - {GAP}))
-        token_of_call = _tokens_of(traces.vocabulary, vocabulary)
+        token_of_call = _tokens_of(traces.vocabulary, vocabulary, incidental)
         nodes, parents, tokens, orders = kernels.collect(traces.calls, traces.offsets, token_of_call, n)
         rank = np.zeros(len(parents), np.int32)
         ranked = 1
@@ -68,7 +73,12 @@ class NgramIndex:
         by_rank = np.empty_like(rank)
         by_rank[rank] = np.arange(len(rank))
         kernels.translate(nodes, rank)
-        return cls(n, vocabulary, rank[parents[by_rank]], tokens[by_rank]), nodes
+        return cls(n, vocabulary, rank[parents[by_rank]], tokens[by_rank], incidental), nodes
+
+    @cached_property
+    def calls(self) -> frozenset[str]:
+        """The vocabulary, without error names."""
+        return frozenset(map(without_error_name, self.vocabulary))
 
     @property
     def size(self) -> int:
@@ -158,6 +168,7 @@ class NgramIndex:
             tuple(self.vocabulary[token] for token in known),
             renumbered[self.parents[kept]],
             np.searchsorted(known, self.tokens[kept]).astype(np.int32),
+            self.incidental,
         )
         return index, renumbered[self.longest_suffix(kept)] + np.int32(index.size) * ~kept
 
@@ -169,16 +180,24 @@ class NgramIndex:
         """Looks up every window. With `cursors`, one per trace, it goes on from them and moves them."""
         cursors = np.zeros(len(traces), CURSOR) if cursors is None else cursors
         rows_before = cursors["row"].copy()
-        token_of_call = _tokens_of(traces.vocabulary, self.vocabulary)
+        token_of_call = _tokens_of(traces.vocabulary, self.vocabulary, self.incidental)
         rows = np.empty(len(traces.calls), np.int32)
         automaton = (self._table, self.suffixes, self.orders, self.n)
         kernels.locate(traces.calls, traces.offsets, token_of_call, *automaton, cursors, rows)
         return Windows(rows, traces.offsets, rows_before)
 
 
-def _tokens_of(calls: Sequence[str], vocabulary: Sequence[str]) -> NDArray[np.int32]:
-    tokens = {name: token for token, name in enumerate(vocabulary)} | {GAP: kernels.GAP_TOKEN}
-    return np.array([tokens.get(call, len(vocabulary)) for call in calls], np.int32)
+def _tokens_of(
+    calls: Sequence[str], vocabulary: Sequence[str], incidental: Sequence[str]
+) -> NDArray[np.int64]:
+    known = {name: token for token, name in enumerate(vocabulary)} | {GAP: kernels.GAP_TOKEN}
+    tokens = np.array([known.get(call, len(vocabulary)) for call in calls], np.int64)
+    passed_over = np.array([without_error_name(call) in incidental for call in calls], bool)
+    return np.where(passed_over, kernels.GAP_TOKEN - 1 - tokens, tokens)
+
+
+def without_error_name(call: str) -> str:
+    return call.partition(":")[0]
 
 
 def with_error_names(traces: Traces) -> Traces:

@@ -46,6 +46,18 @@ def test_calls_that_training_never_saw_count_as_evidence():
     assert fitted("crf").score(Traces.from_calls([["ptrace"] * 30])) > 0
 
 
+def test_a_heap_layout_that_only_the_attacks_had_is_no_evidence():
+    generator = np.random.default_rng(0)
+    usual, shifted = (
+        ["mmap", "brk", "lseek", "ioctl", "mmap"],
+        ["mmap", "lseek", "brk", "ioctl", "brk", "mmap"],
+    )
+    normal = [usual + normal_calls(generator) for _ in range(30)]
+    detector = fit(labelled(normal, [shifted + attacked_calls(generator) for _ in range(30)]))
+    calls = shifted + normal_calls(generator)
+    assert (detector.score(Traces.from_calls([calls, calls + ["brk"] * 60])) > 0).tolist() == [False, True]
+
+
 def test_one_stray_call_is_no_intrusion():
     calls = normal_calls(np.random.default_rng(3))
     assert fitted("crf").score(Traces.from_calls([[*calls, "ptrace", *calls]])) < 0

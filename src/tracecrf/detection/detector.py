@@ -54,8 +54,9 @@ class Detector:
         description, arrays = storage.read(path)
         try:
             vocabulary = tuple(str(call) for call in description["vocabulary"])
+            incidental = tuple(str(call) for call in description["incidental"])
             parents, tokens = arrays.pop("index.parents"), arrays.pop("index.tokens")
-            index = NgramIndex(int(description["ngram"]), vocabulary, parents, tokens)
+            index = NgramIndex(int(description["ngram"]), vocabulary, parents, tokens, incidental)
             index.check()
             name, options = description["model"], description["options"]
             check_options(name, options)
@@ -89,6 +90,7 @@ class Detector:
             "options": self.options,
             "ngram": index.n,
             "vocabulary": index.vocabulary,
+            "incidental": index.incidental,
             "threshold": self.threshold,
             "alert_margin": self.alert_margin,
             "error_names": self.error_names,
@@ -138,7 +140,7 @@ class Detector:
 
     def objections(self, traces: Traces) -> dict[int, str]:
         """Why the detector cannot judge a source, by its number."""
-        return objections(traces, self.model.index.vocabulary, self.architectures, self.error_names)
+        return objections(traces, self.model.index, self.architectures, self.error_names)
 
     def telling_ngrams(self, count: int) -> list[tuple[str, float]]:
         """The known n-grams that speak most for an intrusion."""

@@ -90,7 +90,7 @@ class Monitor:
         _record(ledger, traces.calls, errors, traces.offsets)
         self._clock += 1
         ledger["active_at"] = self._clock
-        ledger["unknown"] += unknown_calls(traces, detector.model.index.vocabulary)
+        ledger["unknown"] += unknown_calls(traces, detector.model.index)
         ledger["line"] = 0 if traces.lines is None else traces.lines[traces.offsets[1:] - 1]
         ledger["time"] = np.nan if traces.times is None else traces.times[traces.offsets[1:] - 1]
         self._ledger[slots] = ledger

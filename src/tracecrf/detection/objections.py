@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
+from tracecrf.ngrams import NgramIndex
 from tracecrf.traces import GAP, Traces
 
 _ARCHITECTURES = ("x86_64", "i386", "arm64", "arm", "riscv64", "powerpc64", "s390x", "loongarch64")
@@ -14,10 +15,10 @@ _WITHOUT_ERRORS = ("unm", "sequence")
 
 
 def objections(
-    traces: Traces, vocabulary: Sequence[str], architectures: Sequence[str], error_names: bool
+    traces: Traces, index: NgramIndex, architectures: Sequence[str], error_names: bool
 ) -> dict[int, str]:
     """The reason for each source that does not suit a detector, by the source's number."""
-    known = plain_calls(vocabulary)
+    known = set(index.calls)
     reasons: dict[int, str] = {}
     if strangers := set(traces.vocabulary) - known - {GAP}:
         reasons |= _other_spelling(traces, known, strangers) | _other_architecture(traces, known, strangers)
@@ -31,14 +32,9 @@ def objections(
     return {number: f"cannot judge {traces.sources[number].path}: {why}" for number, why in reasons.items()}
 
 
-def plain_calls(vocabulary: Sequence[str]) -> set[str]:
-    """Without their error names."""
-    return {call.partition(":")[0] for call in vocabulary}
-
-
-def unknown_calls(traces: Traces, vocabulary: Sequence[str]) -> NDArray[np.int64]:
+def unknown_calls(traces: Traces, index: NgramIndex) -> NDArray[np.int64]:
     """How many calls of each trace the detector has never seen."""
-    return _occurrences(traces, set(traces.vocabulary) - plain_calls(vocabulary) - {GAP})
+    return _occurrences(traces, set(traces.vocabulary) - index.calls - {GAP, *index.incidental})
 
 
 def is_blind(unknown: NDArray, calls: NDArray, scores: NDArray) -> NDArray[np.bool_]:

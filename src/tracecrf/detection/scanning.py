@@ -31,7 +31,7 @@ def scan(
         traces = traces.take(~np.isin(traces.source_ids, list(reasons)))
     findings = detector.scan(traces)
     scores = np.array([finding["score"] for finding in findings])
-    blind = is_blind(unknown_calls(traces, detector.model.index.vocabulary), traces.lengths, scores)
+    blind = is_blind(unknown_calls(traces, detector.model.index), traces.lengths, scores)
     for trace in np.flatnonzero(blind):
         outcome.fail(blind_reason(findings[trace]["trace"]))
     outcome.count(scores[~blind])

@@ -13,6 +13,9 @@ from tracecrf.errors import TracecrfError
 from tracecrf.models.corpus import Corpus
 from tracecrf.ngrams import NgramIndex, Windows
 
+INCIDENTAL_CALLS = ("brk", "futex", "sched_yield")
+"""Where these fall depends on the heap's layout and on the scheduler, not on what a program is doing."""
+
 _TRACES_AT_ONCE = 2048
 _CALLS_AT_ONCE = 1 << 20
 
@@ -43,6 +46,9 @@ class Model(nn.Module, ABC):
 
     supervised: ClassVar[bool] = True
     """If not, `fit` sees normal traces only, and the alarm budget sets the threshold."""
+
+    incidental: ClassVar[tuple[str, ...]] = ()
+    """Calls that the model's windows pass over."""
 
     iterative: ClassVar[bool] = False
     """Whether fitting passes over the data many times, and so can repay starting a GPU."""

@@ -35,7 +35,7 @@ class Prior:
     """On top of that, for a call that no normal trace makes."""
     window: float = 3.0
     """The spread of a window's own weights, summed over its suffixes."""
-    contrast: tuple[float, float] = (6.0, 10.0)
+    contrast: tuple[float, float] = (5.0, 10.0)
     """Shared by all n-grams, in proportion to how common they are in intrusions and how rare otherwise.
     Without it the chain learns one telling spot per attack, and ignores the rest."""
 

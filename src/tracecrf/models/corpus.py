@@ -29,8 +29,8 @@ class Sequences:
     """The node at each call. Only made when asked for, since count models never need it."""
 
     @classmethod
-    def of(cls, traces: Traces, n: int) -> "Sequences":
-        index, nodes = NgramIndex.build(traces, n)
+    def of(cls, traces: Traces, n: int, incidental: tuple[str, ...] = ()) -> "Sequences":
+        index, nodes = NgramIndex.build(traces, n, incidental)
         return cls.counted(index, nodes, traces.offsets)
 
     @classmethod

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from tracecrf.models import chain, profile
 from tracecrf.models.bags import Bags
-from tracecrf.models.base import Model, Solver
+from tracecrf.models.base import INCIDENTAL_CALLS, Model, Solver
 from tracecrf.models.calibration import HeldOut
 from tracecrf.models.chain import Chain
 from tracecrf.models.chain_fitting import ChainFitter
@@ -27,6 +27,7 @@ class ChainModel(Model):
     Both are maxima, so length alone neither raises an alarm nor hides a late attack.
     """
 
+    incidental = INCIDENTAL_CALLS
     iterative = True
     monotone = True
 

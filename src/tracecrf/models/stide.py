@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from tracecrf.errors import TracecrfError
 from tracecrf.jit import kernel
-from tracecrf.models.base import Model, Solver
+from tracecrf.models.base import INCIDENTAL_CALLS, Model, Solver
 from tracecrf.models.corpus import Corpus
 from tracecrf.ngrams import NgramIndex, Windows
 
@@ -25,6 +25,7 @@ class Stide(Model):
     """
 
     supervised = False
+    incidental = INCIDENTAL_CALLS
     monotone = True
 
     def __init__(self, index: NgramIndex, frame: int = 128) -> None:

@@ -50,7 +50,7 @@ class Fitter:
         self.error_names = error_names and data.traces.errors is not None
         traces = with_error_names(data.traces) if self.error_names else data.traces
         _, distinct = np.unique(traces.sequence_ids, return_index=True)
-        sequences = Sequences.of(traces.take(distinct), ngram)
+        sequences = Sequences.of(traces.take(distinct), ngram, self.model_class.incidental)
         self.corpus = Corpus(sequences, traces.sequence_ids, data.labels, data.groups, data.captures)
 
     @property
