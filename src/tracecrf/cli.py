@@ -2,8 +2,10 @@
 
 import atexit
 import gc
+import os
 import sys
 import traceback
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -92,23 +94,31 @@ def report(sweep_dir: Path) -> None:
     report(sweep_dir)
 
 
-def _skip_last_collection() -> None:
-    """It takes half a second. Triton, though, reports whatever is not collected as a leak."""
-    if "triton" not in sys.modules:
-        gc.freeze()
-
-
-def main(arguments: list[str] | None = None) -> None:
+def run(arguments: list[str] | None = None) -> int:
     """Status 1 means an intrusion, so no failure may end with it, a crash included."""
-    # Importing torch makes a million objects, and the collector would walk them again and again.
-    gc.set_threshold(200_000)
-    atexit.register(_skip_last_collection)
     try:
         app(arguments)
+    except SystemExit as stop:
+        return stop.code if isinstance(stop.code, int) else FAILED
     except TracecrfError as error:
         tell(f"error: {error}")
     except OSError as error:
         tell(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
     except Exception:
         traceback.print_exc()
-    sys.exit(FAILED)
+    return FAILED
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """torch brings a million objects. Walking them, and freeing them at exit, takes over a second."""
+    gc.set_threshold(200_000)
+    status = FAILED
+
+    @atexit.register  # The first to be registered, so the last to run.
+    def leave() -> None:
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError):
+                stream.flush()
+        os._exit(status)
+
+    status = run(arguments)

@@ -2,6 +2,7 @@
 
 The trie's edges live in an open-addressing hash table. An entry holds the key `context << 32 | token` and
 the value `next context << 32 | node`, where a context is a node shorter than n. A value of 0 is a free slot.
+A run of one call asks for the same key again and again, so the loops remember the last.
 """
 
 import numpy as np
@@ -88,19 +89,22 @@ def _grow(
     aside: int,
 ) -> tuple[int, int, int, int]:
     """Goes on from `start` until the calls or the trie's room run out."""
+    key, value = -1, 0
     for trace in range(len(offsets) - 1):
         if start <= offsets[trace]:
             context = aside = 0
         for position in range(max(start, offsets[trace]), offsets[trace + 1]):
             token, run = _token_at(token_of_call[calls[np.uint64(position)]], aside)
-            value = 0
-            if token >= 0:
-                value = table[_slot(table, context << 32 | token), 1]
+            if token < 0:
+                key, value = -1, 0
+            elif key != context << 32 | token:
+                key = context << 32 | token
+                value = table[_slot(table, key), 1]
                 if not value:
                     if size + n > trie.shape[1]:
                         return position, size, context, aside
                     size = _add(table, trie, size, context, token, n)
-                    value = table[_slot(table, context << 32 | token), 1]
+                    value = table[_slot(table, key), 1]
             nodes[np.uint64(position)], aside = value & _LOW, run
             if token >= GAP_TOKEN:
                 context = value >> 32
@@ -137,7 +141,7 @@ def locate(
     cursors: NDArray,
     rows: NDArray,
 ) -> None:
-    size = len(suffixes)
+    size, key, found = len(suffixes), -1, 0
     for trace in range(len(offsets) - 1):
         row, reach = cursors[trace].row & _LOW, cursors[trace].reach & _LOW
         node, aside = row % size, cursors[trace].aside & _LOW
@@ -153,7 +157,10 @@ def locate(
             else:
                 order = min(order + 1, n)
                 reach = min(reach + 1, n)
-                value = table[_slot(table, context << 32 | token), 1]
+                if key != context << 32 | token:
+                    key = context << 32 | token
+                    found = table[_slot(table, key), 1]
+                value = found
                 while not value:
                     order -= 1
                     if not context:

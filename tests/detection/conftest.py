@@ -34,8 +34,6 @@ def command(capfd, monkeypatch):
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["tracecrf", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code, *capfd.readouterr()
+        return cli.run(), *capfd.readouterr()
 
     return run

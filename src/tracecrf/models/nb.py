@@ -6,7 +6,7 @@ import torch
 from tracecrf.models.additive import AdditiveModel
 from tracecrf.models.base import Solver, require_positive
 from tracecrf.models.corpus import Corpus
-from tracecrf.models.sparse import sparse_tensor
+from tracecrf.models.sparse import SparseMatrix
 from tracecrf.ngrams import NgramIndex
 
 
@@ -18,7 +18,8 @@ class NaiveBayes(AdditiveModel):
     def fit(self, corpus: Corpus, solver: Solver) -> None:
         corpus = corpus.suspects
         copies = torch.from_numpy(np.stack([corpus.copies(0), corpus.copies(1)])).to(self.weights)
-        counts = copies @ sparse_tensor(self.ngram_counts(corpus), solver.device)
+        matrix = SparseMatrix(self.ngram_counts(corpus), solver.device)
+        counts = torch.stack([matrix.transposed_times(members) for members in copies])
         smoothed = counts + self.alpha
         log_probabilities = smoothed.log() - smoothed.sum(dim=1, keepdim=True).log()
         self.ngram_weights.copy_(log_probabilities[1] - log_probabilities[0])

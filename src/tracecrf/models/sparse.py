@@ -9,7 +9,7 @@ from scipy.sparse import csr_array
 from torch import Tensor
 
 
-def sparse_tensor(matrix: csr_array, device: torch.device) -> Tensor:
+def _sparse_tensor(matrix: csr_array, device: torch.device) -> Tensor:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
         return torch.sparse_csr_tensor(
@@ -29,11 +29,11 @@ class SparseMatrix:
 
     @cached_property
     def _plain(self) -> Tensor:
-        return sparse_tensor(self._matrix, self._device)
+        return _sparse_tensor(self._matrix, self._device)
 
     @cached_property
     def _transposed(self) -> Tensor:
-        return sparse_tensor(self._matrix.T.tocsr(), self._device)
+        return _sparse_tensor(self._matrix.T.tocsr(), self._device)
 
     def times(self, vector: Tensor) -> Tensor:
         return _Product.apply(vector, self) if vector.requires_grad else self._plain @ vector

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from scipy.sparse import csr_array, hstack
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from tracecrf.models.sparse import SparseMatrix
 from tracecrf.ngrams import NgramIndex
 
 _RELATIVE_GAP = 1e-3
+_MAX_ROUNDS, _FEWEST_ADDED, _MOST_SUPPORT = 40, 32, 2000
 _MAX_NEWTON_STEPS = 500
 _MAX_CONJUGATE_STEPS = 250
 
@@ -43,10 +45,47 @@ class LinearSVM(AdditiveModel):
         self.bias.copy_(weights[-1])
 
 
+def _warm_start(examples: csr_array, costs: NDArray[np.float64], solver: Solver) -> NDArray[np.float64]:
+    """Solves the dual exactly on a guess at the support vectors, and swaps the idle for the worst violators.
+
+    Unless there are very many, this ends at the optimum, which Newton's method nears one example at a time.
+    """
+    best, lowest = np.zeros(examples.shape[1]), costs.sum() / 2
+    support, slack = np.zeros(0, np.int64), np.ones(len(costs))
+    for _ in range(_MAX_ROUNDS):
+        slack[support] = 0
+        count = min(max(_FEWEST_ADDED, len(support) // 2), len(slack))
+        worst = np.argpartition(-slack, count - 1)[:count]
+        added = worst[slack[worst] > 1e-6]
+        if not len(added) or len(support) > _MOST_SUPPORT:
+            break
+        working = np.concatenate([support, added])
+        rows = examples[working]
+        amounts = _dual_amounts(torch.from_numpy((rows @ rows.T).toarray()), torch.from_numpy(costs[working]))
+        support, weights = working[amounts > 0], amounts @ rows
+        slack = 1 - examples @ weights
+        if (objective := float(np.square(weights).sum() + costs @ slack.clip(min=0) ** 2) / 2) < lowest:
+            best, lowest = weights, objective
+            solver.report(objective)
+    return best
+
+
+def _dual_amounts(gram: Tensor, costs: Tensor) -> NDArray[np.float64]:
+    """Solves (X X' + 1 / costs) a = 1, leaving out the examples whose amount comes out negative."""
+    gram.diagonal().mul_(1 + 1e-13).add_(1 / costs)
+    kept, amounts = torch.arange(len(costs)), torch.zeros_like(costs)
+    while True:
+        factor, _ = torch.linalg.cholesky_ex(gram[kept][:, kept])
+        solved = torch.cholesky_solve(costs.new_ones(len(kept), 1), factor)[:, 0]
+        if (solved > 0).all():
+            return amounts.index_put((kept,), solved).numpy()
+        kept = kept[solved > 0]
+
+
 def _newton(examples: csr_array, costs: Tensor, solver: Solver) -> Tensor:
     everything = SparseMatrix(examples, solver.device)
-    weights = costs.new_zeros(examples.shape[1])
-    slack = torch.ones_like(costs)
+    weights = torch.from_numpy(_warm_start(examples, costs.numpy(force=True), solver)).to(costs)
+    slack = 1 - everything.times(weights)
     for _ in range(_MAX_NEWTON_STEPS):
         violated = slack > 0
         rows = examples[violated.cpu().numpy()]

@@ -86,5 +86,8 @@ def train(
             max_epochs=1,
             barebones=True,
         )
-        trainer.fit(DetectorModule(model, corpus, seed, on_step))
+        module = DetectorModule(model, corpus, seed, on_step)
+        trainer.fit(module)
+    # The trainer and the module refer to each other, and would hold all this until the next collection.
+    del module.model, module.corpus, module.on_step
     model.cpu().eval().requires_grad_(False)

@@ -12,6 +12,7 @@ from unittest.mock import patch
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
+from hydra.plugins.sweeper import Sweeper
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -58,6 +59,8 @@ def _run_hydra(arguments: list[str]) -> None:
     with (
         patch.object(sys, "argv", ["tracecrf train", *quote_paths(arguments)]),
         patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
+        # PlanSweep has composed the jobs already, and composing is most of a short job's overhead.
+        patch.object(Sweeper, "validate_batch_is_legal", lambda *_: None),
         sweeps.reported_at_end(),
     ):
         try:
