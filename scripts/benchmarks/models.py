@@ -1,9 +1,12 @@
 """Counting, training and scoring on the paper's data, beside scikit-learn and CRFsuite."""
 
 import json
+import multiprocessing
+import os
 import tempfile
 import warnings
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -65,24 +68,30 @@ def sweep_with_sklearn(model: object) -> list[int]:
     return errors
 
 
-def against_crfsuite(folder: Path, device: str) -> Iterator[Row]:
-    """CRFsuite fits labels copied to every position. One of its folds is timed, and counted ten times."""
-    data = load_dataset("unm_stide")
-    held_out = stratified_folds(data.labels, FOLDS, 0) == 0
+def items(calls: list[str]) -> pycrfsuite.ItemSequence:
+    return pycrfsuite.ItemSequence([[window] for window in ngrams(["^"] * 5 + calls, 6)])
 
-    def items(calls: list[str]) -> pycrfsuite.ItemSequence:
-        return pycrfsuite.ItemSequence([[window] for window in ngrams(["^"] * 5 + calls, 6)])
 
-    trainer = pycrfsuite.Trainer(verbose=False)
-    for calls, label in zip(data.traces.take(~held_out), data.labels[~held_out], strict=True):
+def fit_crfsuite(folder: Path, fold: int) -> float:
+    """Seconds of fitting alone, with its defaults, on labels copied to every position."""
+    data, trainer = load_dataset("unm_stide"), pycrfsuite.Trainer(verbose=False)
+    training = stratified_folds(data.labels, FOLDS, 0) != fold
+    for calls, label in zip(data.traces.take(training), data.labels[training], strict=True):
         trainer.append(items(calls), [str(label)] * len(calls))
-    one_fold, _ = time_once(lambda: trainer.train(str(folder / "crfsuite")))
+    return time_once(lambda: trainer.train(str(folder / f"crfsuite-{fold}")))[0]
+
+
+def against_crfsuite(folder: Path, device: str) -> Iterator[Row]:
+    data, workers = load_dataset("unm_stide"), min(os.cpu_count() or 1, 2)
+    held_out = stratified_folds(data.labels, FOLDS, 0) == 0
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        fitting = list(pool.map(fit_crfsuite, [folder] * FOLDS, range(FOLDS)))
     seconds, megabytes, [errors] = train(folder / "crf", device, "model=crf", "ngram=6")
-    note = f"peak {megabytes:,.0f} MB; errors: {errors}; the peer's time is its fitting alone"
-    yield Row("10-fold crf on unm_stide, n=6, whole command", seconds, "CRFsuite", FOLDS * one_fold, note)
+    note = f"peak {megabytes:,.0f} MB; errors: {errors}; the peer's folds: {np.round(fitting).tolist()} s"
+    yield Row("10-fold crf on unm_stide, n=6, whole command", seconds, "CRFsuite", sum(fitting), note)
 
     test, tagger = data.traces.take(held_out), pycrfsuite.Tagger()
-    tagger.open(str(folder / "crfsuite"))
+    tagger.open(str(folder / "crfsuite-0"))
     prepared = [items(calls) for calls in test]
     peer_seconds, tags = time_once(lambda: [tagger.tag(sequence) for sequence in prepared])
     detector = Detector.load(next(folder.glob("crf/*/detector.safetensors")))

@@ -29,6 +29,10 @@ Architecture = Annotated[str | None, typer.Option(help="Names bare call numbers:
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
+class Finished(Exception):
+    """Carries a status past Typer, which itself exits with 1 on a closed pipe."""
+
+
 @app.command(add_help_option=False, context_settings={"ignore_unknown_options": True})
 def train(arguments: Annotated[list[str] | None, typer.Argument()] = None) -> None:
     """Train, test and save a detector, or sweep several."""
@@ -59,7 +63,7 @@ def scan(
     """
     from tracecrf.detection.scanning import scan
 
-    raise typer.Exit(scan(detector, paths, architecture=architecture, as_json=as_json, html=html))
+    raise Finished(scan(detector, paths, architecture=architecture, as_json=as_json, html=html))
 
 
 @app.command()
@@ -83,7 +87,7 @@ def watch(
 
     is_command = sys.argv[-len(target) - 1] == "--"
     feed = choose_feed(target, is_command)
-    raise typer.Exit(watch(detector, feed, output, as_json, verdicts, max_processes, architecture))
+    raise Finished(watch(detector, feed, output, as_json, verdicts, max_processes, architecture))
 
 
 @app.command()
@@ -98,8 +102,10 @@ def run(arguments: list[str] | None = None) -> int:
     """Status 1 means an intrusion, so no failure may end with it, a crash included."""
     try:
         app(arguments)
+    except Finished as finished:
+        return finished.args[0]
     except SystemExit as stop:
-        return stop.code if isinstance(stop.code, int) else FAILED
+        return stop.code if isinstance(stop.code, int) and stop.code != 1 else FAILED
     except TracecrfError as error:
         tell(f"error: {error}")
     except OSError as error:
