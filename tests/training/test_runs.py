@@ -9,10 +9,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from examples import attacked_calls, normal_calls, strace_log
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tracecrf import Detector, read_traces
+from tracecrf import Detector, Traces, read_traces
 from tracecrf.evaluation.results import load_finished
 from tracecrf.training.experiment import choose_device
 from tracecrf.training.fitting import Fitter
@@ -204,3 +205,16 @@ def test_help_lists_the_choices_and_loads_no_torch():
     )
     text = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert all(word in text for word in ("unm_stide", "markov", "alarm_budget", "data.normal=PATH"))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_process_that_every_capture_has_is_trained_on_as_normal(train, seed):
+    generator, helper = np.random.default_rng(seed), ["execve", "statx", "getdents64", "ioctl"] * 20
+    for folder, make in [("normal", normal_calls), ("attack", attacked_calls)]:
+        Path(folder).mkdir()
+        for run in range(10):
+            Path(folder, f"{run}.log").write_text(strace_log([helper, make(generator)]))
+    options = ["data=files", "data.normal=normal", "data.intrusion=attack", f"seed={seed}"]
+    assert "only identical traces are grouped" in train(*options, "hydra.run.dir=run").err
+    assert (metrics()["per_capture"]["traces"], metrics()["accuracy"]) == (4, 1.0)
+    assert Detector.load("run/detector.safetensors").score(Traces.from_calls([helper])) < 0

@@ -46,6 +46,7 @@ class Fitter:
             self.alarm_budget = DEFAULT_BUDGET
         self.data, self.seed, self.device = data, seed, torch.device(device)
         self.notes: list[str] = []
+        self._is_recording = np.array([source.capture is not None for source in data.traces.sources])
 
         self.error_names = error_names and data.traces.errors is not None
         traces = with_error_names(data.traces) if self.error_names else data.traces
@@ -109,8 +110,14 @@ class Fitter:
             )
 
     def _training_corpus(self, chosen: NDArray[np.int64]) -> Corpus:
-        usable = chosen if self.model_class.supervised else chosen[self.data.labels[chosen] == 0]
-        return self.corpus.take(usable)[0]
+        normal = self.data.labels[chosen] == 0
+        if not self.model_class.supervised:
+            return self.corpus.take(chosen[normal])[0]
+        # A process of an intrusive capture is innocent if a normal capture has the very same.
+        sequences, sources = self.corpus.sequence_ids[chosen], self.data.traces.source_ids[chosen]
+        innocent = self._is_recording[sources] & np.isin(sequences, sequences[normal])
+        kept = normal | ~innocent
+        return self.corpus.take(chosen[kept] if (kept > normal).any() else chosen)[0]
 
     def _train(self, corpus: Corpus, report: Callable[[float], None]) -> Model:
         torch.manual_seed(self.seed)

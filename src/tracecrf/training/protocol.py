@@ -34,8 +34,23 @@ def split_data(data: LabelledTraces, options: Mapping[str, Any]) -> tuple[Labell
         split = _few_recordings(data.labels, grouped.groups, options["seed"])
     else:
         split = make_split(name, data.labels, grouped.groups, folds, options["seed"])
+        if name == "holdout" and grouped is not data:
+            split = _by_capture(data, options["seed"]) or split
     notes = grouped.notes if name in ("holdout", "cv") else data.notes
     return replace(grouped, notes=(*notes, *split.notes)), split
+
+
+def _by_capture(data: LabelledTraces, seed: int) -> Split | None:
+    """Holds out captures, less the traces that have copies in the others.
+
+    Holding out a process that every capture has would leave the detector to flag it in every new one.
+    """
+    sequences = data.traces.sequence_ids
+    held_out = grouped_holdout(data.labels, data.captures, seed)
+    held_out &= ~np.isin(sequences, sequences[~held_out])
+    if set(data.labels[held_out]) != set(data.labels):
+        return None
+    return Split(np.where(held_out, 0, NEVER_HELD_OUT))
 
 
 def _few_recordings(labels: NDArray[np.int8], groups: NDArray[np.int64], seed: int) -> Split:
