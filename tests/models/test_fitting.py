@@ -1,5 +1,6 @@
 """What holds for every model."""
 
+import gc
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from examples import ATTACK, MODELS, fit, fitted, labelled, normal_calls, shifted_mix, synthetic
 
 from tracecrf import Detector, TracecrfError, Traces
+from tracecrf.models.corpus import Sequences
 from tracecrf.training.fitting import Fitter
 
 
@@ -29,6 +31,22 @@ def test_short_traces_and_unknown_calls_get_a_score(model, n):
     data = labelled([["read"], ["read", "close"], ["poll"] * 9], [["execve"], ["execve", "dup2"]])
     odd = Traces.from_calls([["read"], ["ptrace"], ["read", "-1", "ptrace"] * 9, []])
     assert np.isfinite(fit(data, model, n).score(odd)).all()
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_fit_frees_its_training_data_at_once(model):
+    def alive():
+        return sum(type(thing) is Sequences for thing in gc.get_objects())
+
+    fitted(model)  # Compiling a kernel leaves frames behind.
+    gc.collect()
+    gc.disable()
+    try:
+        before = alive()
+        fit(synthetic(), model)
+        assert alive() == before
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("model", [*MODELS, "profile"])

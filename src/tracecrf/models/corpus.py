@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -99,7 +99,7 @@ class Corpus:
         columns, starts = counts.indices.astype(np.int32), counts.indptr.astype(np.int64)
         return ngram_kernels.count_groups(columns, starts, by_group, group_of_sequence, self.index.suffixes)
 
-    @cached_property
+    @property
     def suspects(self) -> "Corpus":
         """Without the innocent processes of intrusive captures, for models that need a label per trace.
 
