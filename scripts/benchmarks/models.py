@@ -68,6 +68,19 @@ def sweep_with_sklearn(model: object) -> list[int]:
     return errors
 
 
+def against_sklearn(model: str, peer: object, folder: Path, device: str) -> Row:
+    rounds = []
+    for _ in range(3):  # In turns, so that a busy spell on the machine hits both alike.
+        fresh = Path(tempfile.mkdtemp(dir=folder))
+        seconds, _, errors = train(fresh, device, f"model={model}", "ngram=range(1,9)")
+        peer_seconds, expected = time_once(lambda: sweep_with_sklearn(peer))
+        require(np.abs(np.subtract(errors, expected)).max() <= 3, f"{model}: {errors} against {expected}")
+        rounds.append((seconds, peer_seconds))
+    seconds, peer_seconds = np.min(rounds, axis=0).tolist()
+    note = f"errors {errors} against {expected}"
+    return Row(f"The {model} sweep, n = 1 to 8", seconds, "scikit-learn", peer_seconds, note)
+
+
 def items(calls: list[str]) -> pycrfsuite.ItemSequence:
     return pycrfsuite.ItemSequence([[window] for window in ngrams(["^"] * 5 + calls, 6)])
 
@@ -107,12 +120,8 @@ def run(device: str) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         time_command(TRACECRF, "train", "-m", "model=crf,nb,svm", f"hydra.sweep.dir={folder}/warm")
-        for model, peer in [("nb", MultinomialNB()), ("svm", LinearSVC())]:
-            seconds, _, errors = train(folder / model, device, f"model={model}", "ngram=range(1,9)")
-            peer_seconds, expected = time_once(lambda peer=peer: sweep_with_sklearn(peer))
-            require(np.abs(np.subtract(errors, expected)).max() <= 3, f"{model}: {errors} against {expected}")
-            note = f"errors {errors} against {expected}"
-            yield Row(f"The {model} sweep, n = 1 to 8", seconds, "scikit-learn", peer_seconds, note)
+        yield against_sklearn("nb", MultinomialNB(), folder, device)
+        yield against_sklearn("svm", LinearSVC(), folder, device)
         seconds, megabytes, _ = train(folder / "all", device, "model=crf,nb,svm", "ngram=range(1,9)")
         yield Row("The paper's whole sweep", seconds, note=f"peak {megabytes:,.0f} MB")
         yield from against_crfsuite(folder, device)
