@@ -25,7 +25,7 @@ from tracecrf.training.outputs import predictions_csv, save_outputs
 from tracecrf.training.splits import NEVER_HELD_OUT, Split
 
 _LIBRARIES = (
-    *("tracecrf", "torch", "pytorch-crf", "pytorch-lightning", "torchmetrics"),
+    *("tracecrf", "pytorch-crf", "pytorch-lightning", "torchmetrics"),
     *("hydra-core", "numba", "numpy", "scipy", "system-calls"),
 )
 
@@ -140,4 +140,6 @@ def _measure(
 
 @cache
 def _versions() -> dict[str, str]:
-    return {"python": platform.python_version()} | {library: version(library) for library in _LIBRARIES}
+    # torch's metadata may leave out its build, such as +cu128.
+    running = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    return running | {library: version(library) for library in _LIBRARIES}
