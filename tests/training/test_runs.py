@@ -107,9 +107,8 @@ def test_a_users_own_data_set_and_model_config(train, small):
         Path("mine", group).mkdir(parents=True)
     Path("mine/data/lab.yaml").write_text("normal: normal.int\nintrusion: [attack.int]\n")
     Path("mine/model/chains.yaml").write_text("defaults:\n  - markov\n")
-    assert (
-        train("--config-dir", "mine", "-m", "data=lab", "model=chains,nb", "hydra.sweep.dir=sweep").code == 0
-    )
+    flags_anywhere = ["data=lab", "--config-dir", "mine", "model=chains,nb", "-m", "hydra.sweep.dir=sweep"]
+    assert train(*flags_anywhere).code == 0
     found = {(run["model"], run["data"]) for run in map(metrics, Path("sweep").glob("*_lab_*"))}
     assert found == {("markov", "lab"), ("nb", "lab")}
 

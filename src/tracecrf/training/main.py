@@ -4,6 +4,7 @@ import os
 import secrets
 import sys
 import traceback
+from argparse import ArgumentParser
 from contextlib import chdir
 from datetime import datetime
 from pathlib import Path
@@ -58,6 +59,8 @@ def _run_hydra(arguments: list[str]) -> None:
     # Hydra reads its arguments from sys.argv, and prints errors itself unless told to raise them.
     with (
         patch.object(sys, "argv", ["tracecrf train", *quote_paths(arguments)]),
+        # Otherwise it refuses options on both sides of a flag, as in `model=nb -m ngram=1,2`.
+        patch.object(ArgumentParser, "parse_args", ArgumentParser.parse_intermixed_args),
         patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
         # PlanSweep has composed the jobs already, and composing is most of a short job's overhead.
         patch.object(Sweeper, "validate_batch_is_legal", lambda *_: None),
