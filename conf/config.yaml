@@ -47,7 +47,7 @@ hydra:
     subdir: ${run_name:}
   callbacks:
     plan:
-      _target_: tracecrf.training.sweeps.PlanSweep
+      _target_: tracecrf.runs.sweeps.PlanSweep
   help:
     app_name: tracecrf train
     header: "Trains a detector, tests it on held-out traces and saves it.\n"

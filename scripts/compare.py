@@ -23,13 +23,13 @@ from sklearn.model_selection import PredefinedSplit, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.svm import SVC, LinearSVC
 
+from tracecrf.datasets.loading import load_dataset
+from tracecrf.datasets.splits import grouped_folds
 from tracecrf.evaluation.metrics import Predictions
 from tracecrf.models import chain_fitting, crf, profile
 from tracecrf.models.calibration import HeldOut
 from tracecrf.models.chain import Chain
-from tracecrf.training.datasets import load_dataset
 from tracecrf.training.fitting import Fitter
-from tracecrf.training.splits import grouped_folds
 
 Indices = NDArray[np.int64]
 Method = Callable[[str, Indices, Indices, int], NDArray[np.float64]]

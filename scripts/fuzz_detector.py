@@ -48,7 +48,7 @@ def run_case(seed: int, path: Path) -> str:
             write_nonsense(source, path, chance)
     try:
         detector = Detector.load(path)
-        calls = [*detector.model.index.vocabulary, "unknown"]
+        calls = [*detector.model.vocabulary.names, "unknown"]
         findings = detector.scan(Traces.from_calls([chance.choices(calls, k=k) for k in (1, 50, 5000)]))
     except TracecrfError:
         return "refused"

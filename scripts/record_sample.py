@@ -17,7 +17,7 @@ from tracecrf import read_traces
 from tracecrf.atomic import write_atomically
 
 SCRIPTS = Path(__file__).resolve().parent
-SAMPLE = SCRIPTS.parent / "src/tracecrf/training/sample/sample.csv.gz"
+SAMPLE = SCRIPTS.parent / "src/tracecrf/datasets/sample/sample.csv.gz"
 RUNS = {"normal": 200, "starved": 30, "survey": 15, "beacon": 15, "scramble": 15, "plant": 15}
 MARKER = "getpgrp"
 

@@ -9,9 +9,9 @@ from unittest.mock import patch
 
 import numpy as np
 
+from tracecrf.datasets.loading import load_dataset
 from tracecrf.detection.storage import FORMAT_VERSION
 from tracecrf.models import crf
-from tracecrf.training.datasets import load_dataset
 from tracecrf.training.fitting import Fitter
 
 FOLDER = Path(__file__).parents[1] / "tests/detection/saved"

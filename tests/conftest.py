@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+pytest_plugins = ["detection_fixtures", "training_fixtures"]
+
 
 @pytest.fixture(scope="session", autouse=True)
 def temporary_cache(tmp_path_factory):

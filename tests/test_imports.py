@@ -8,19 +8,21 @@ import pytest
 import tracecrf
 
 PACKAGE = Path(tracecrf.__file__).parent
-PLUMBING = {"errors", "escaping", "terminal", "atomic", "jit"}
+PLUMBING = {"errors", "escaping", "terminal", "atomic", "jit", "hashing"}
 MAY_IMPORT = {
     **dict.fromkeys(PLUMBING, frozenset()),
     "traces": set(),
     "crf": set(),
-    "ngram_kernels": set(),
     "readers": {"traces"},
-    "ngrams": {"traces", "ngram_kernels"},
-    "models": {"traces", "ngrams", "ngram_kernels", "crf"},
-    "detection": {"traces", "readers", "ngrams", "models"},
+    "datasets": {"traces", "readers"},
+    "features": {"traces"},
+    "models": {"traces", "features", "crf"},
+    "detection": {"traces", "readers", "features", "models"},
+    "live": {"traces", "readers", "models", "detection"},
     "evaluation": set(),
-    "training": {"traces", "readers", "ngrams", "models", "detection", "evaluation"},
-    "cli": {"readers", "detection", "evaluation", "training"},
+    "training": {"traces", "datasets", "features", "models", "detection"},
+    "runs": {"traces", "readers", "datasets", "detection", "training", "evaluation"},
+    "cli": {"readers", "detection", "live", "evaluation", "runs"},
 }
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from benchmarks.harness import TRACECRF, Row, require, time_command
 from tracecrf import Detector
-from tracecrf.training.datasets import load_dataset
+from tracecrf.datasets.loading import load_dataset
 
 MODELS = ("crf", "nb", "svm", "markov", "stide")
 

@@ -18,9 +18,9 @@ from sklearn.svm import LinearSVC
 from benchmarks.harness import TRACECRF, Row, best_time, data_folder, require, time_command, time_once
 from benchmarks.reading import plain_python
 from tracecrf import Detector
+from tracecrf.datasets.loading import load_dataset
+from tracecrf.datasets.splits import stratified_folds
 from tracecrf.models.corpus import Sequences
-from tracecrf.training.datasets import load_dataset
-from tracecrf.training.splits import stratified_folds
 
 FOLDS = 10
 

@@ -18,11 +18,11 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.harness import TRACECRF, Row, best_time, data_folder, require, time_command, time_once
+from tracecrf.datasets import cache
+from tracecrf.datasets.loading import load_dataset
 from tracecrf.readers.calls import TABLES
 from tracecrf.readers.reading import read_traces
 from tracecrf.readers.streaming import StreamReader
-from tracecrf.training import cache
-from tracecrf.training.datasets import load_dataset
 
 Calls = list[list[str]]
 LINES = 1_000_000

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from benchmarks.harness import Row, require, time_once
 from tracecrf import Traces
+from tracecrf.datasets.labelled import LabelledTraces
+from tracecrf.datasets.loading import load_dataset
 from tracecrf.traces import offsets_of
-from tracecrf.training.datasets import load_dataset
 from tracecrf.training.fitting import Fitter
-from tracecrf.training.labelled import LabelledTraces
 
 
 def labelled(calls: NDArray, lengths: NDArray, labels: NDArray) -> LabelledTraces:

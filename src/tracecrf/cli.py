@@ -36,7 +36,7 @@ class Finished(Exception):
 @app.command(add_help_option=False, context_settings={"ignore_unknown_options": True})
 def train(arguments: Annotated[list[str] | None, typer.Argument()] = None) -> None:
     """Train, test and save a detector, or sweep several."""
-    from tracecrf.training.main import main
+    from tracecrf.runs.main import main
 
     main(arguments or [])
 
@@ -82,8 +82,8 @@ def watch(
 
     Exits with 0 if all processes were normal, 1 if there was an intrusion, and 2 on any error.
     """
-    from tracecrf.detection.feeds import choose_feed
-    from tracecrf.detection.watching import watch
+    from tracecrf.live.feeds import choose_feed
+    from tracecrf.live.watching import watch
 
     is_command = sys.argv[-len(target) - 1] == "--"
     feed = choose_feed(target, is_command)

@@ -22,12 +22,12 @@ def device(request, monkeypatch):
             monkeypatch.setattr(f"tracecrf.crf.{module}.on_triton", lambda tensor: True)
         # Tiny blocks, so that a short input crosses every kind of boundary.
         for name, value in {"LANES": 4, "STEPS": 3, "FAN_IN": 3}.items():
-            monkeypatch.setattr(f"tracecrf.crf.cuda.{name}", value)
+            monkeypatch.setattr(f"tracecrf.crf.triton.passes.{name}", value)
         return "cpu"
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     if request.param == "cuda-without-triton":
-        monkeypatch.setattr("tracecrf.crf.sweep._triton_is_usable", lambda device: False)
+        monkeypatch.setattr("tracecrf.crf.autograd._triton_is_usable", lambda device: False)
     return "cuda"
 
 

@@ -9,9 +9,9 @@ import torch
 import torchcrf
 from torch.testing import assert_close
 
-from tracecrf.crf import cpu
+from tracecrf.crf.cpu import passes as cpu
+from tracecrf.crf.cpu.weights import SPAN, exponentiate
 from tracecrf.crf.layer import CRF
-from tracecrf.crf.weights import SPAN, exponentiate
 from tracecrf.traces import offsets_of
 
 INF = math.inf

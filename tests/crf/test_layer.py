@@ -12,7 +12,7 @@ import torchcrf
 from torch.testing import assert_close
 
 from tracecrf import CRF
-from tracecrf.crf import cpu
+from tracecrf.crf.cpu import passes as cpu
 
 pytestmark = pytest.mark.filterwarnings("ignore:where received a uint8 condition")
 any_tags = pytest.mark.parametrize("num_tags", [2, 9])

@@ -10,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from tracecrf.crf import any_tags, grammar
+from tracecrf.crf import reference
 from tracecrf.crf.batch import Packed
+from tracecrf.crf.cpu import grammar
 from tracecrf.crf.lookup import Chains, log_partition
 from tracecrf.traces import offsets_of
 
@@ -34,7 +35,7 @@ def draw(device="cpu", spread=1.0, dtype=torch.float64):
 def assert_agrees_with_plain_torch(chains, scores, **tolerances):
     table, *parameters = (score.double() for score in scores)
     batch = Packed(torch.from_numpy(chains.offsets), len(chains.rows))
-    plain = any_tags.totals(batch, None, table[torch.from_numpy(chains.rows)], *parameters)
+    plain = reference.totals(batch, None, table[torch.from_numpy(chains.rows)], *parameters)
     upstream = (torch.arange(len(chains)) % 3 - 1.0).to(scores[0]) * 1.7
     ours, expected = (
         [values, *torch.autograd.grad(values, scores, upstream, materialize_grads=True)]

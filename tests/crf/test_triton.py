@@ -56,21 +56,20 @@ class Compiler:
 
 @pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")
 def test_every_launch_compiles_for_sm_90(monkeypatch, tmp_path):
-    from tracecrf.crf import cuda, triton_kernels
+    from tracecrf.crf.triton import kernels
+    from tracecrf.crf.triton import passes as cuda
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     compiled = []
-    for module, name in [(triton_kernels, name) for name in ("summarise", "forward", "backward")] + [
+    for module, name in [(kernels, name) for name in ("summarise", "forward", "backward")] + [
         (cuda, "scan_blocks")
     ]:
         monkeypatch.setattr(module, name, Compiler(getattr(module, name), compiled))
     length = 3 * cuda.LANES * cuda.STEPS
     offsets, parameters = torch.tensor([0, length]), [torch.zeros(2), torch.zeros(2, 2), torch.zeros(2)]
-    packed = cuda.PackedSweep(offsets, torch.zeros(length, dtype=torch.long))
+    packed = cuda.PackedPass(offsets, torch.zeros(length, dtype=torch.long))
     packed.backward(packed.forward(torch.zeros(length, 2), parameters).float())
-    looked_up = cuda.LookupSweep(
-        cuda.Lookup(np.zeros(length, np.int32), offsets.numpy(), torch.device("cpu"))
-    )
+    looked_up = cuda.LookupPass(cuda.Lookup(np.zeros(length, np.int32), offsets.numpy(), torch.device("cpu")))
     looked_up.backward(looked_up.forward(torch.zeros(1, 2).double(), [part.double() for part in parameters]))
     cuda.decode(torch.zeros(length, 2), offsets, parameters)
 

@@ -9,7 +9,7 @@ from examples import MODELS, fitted, synthetic
 from fuzz_detector import run_case
 
 from tracecrf import Detector, TracecrfError
-from tracecrf.training.datasets import load_dataset
+from tracecrf.datasets.loading import load_dataset
 
 SAVED = Path(__file__).with_name("saved")
 
@@ -23,7 +23,7 @@ def test_detectors_of_format_1_score_as_they_did(name):
 
 
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):
-    safetensors.numpy.save_file({}, tmp_path / "detector", {"format_version": "2"})
+    safetensors.numpy.save_file({}, tmp_path / "detector", {"format_version": "3"})
     with pytest.raises(TracecrfError, match="upgrade tracecrf"):
         Detector.load(tmp_path / "detector")
 

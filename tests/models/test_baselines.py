@@ -96,7 +96,7 @@ def test_stide_counts_the_mismatches_in_its_frame():
 
 def test_stide_ignores_the_intrusions_that_it_is_given():
     data = synthetic()
-    assert "execve" not in fit(data, "stide").model.index.vocabulary
+    assert "execve" not in fit(data, "stide").model.vocabulary.names
 
 
 def test_stide_learns_from_one_long_process_with_a_start_that_never_recurs():

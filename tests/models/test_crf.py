@@ -29,7 +29,7 @@ def test_the_score_is_above_zero_just_where_viterbi_tags_an_intrusion():
     flagged = np.add.reduceat(tags, traces.offsets[:-1]) > 0
     assert 0 < flagged.sum() < len(traces)
     assert flagged.tolist() == (detector.score(traces) > 0).tolist()
-    assert detector.model.tags(windows, 0.0).tolist() == tags.astype(bool).tolist()
+    assert detector.model.tags(traces, 0.0).tolist() == tags.astype(bool).tolist()
 
 
 @pytest.mark.parametrize("model", ["crf", "stide"])
@@ -92,7 +92,7 @@ def test_the_profile_judges_every_frame_of_a_long_trace():
 
 def states_after(detector, traces):
     states = np.zeros(len(traces), detector.model.state_type)
-    detector.model.advance(states, detector.model.index.windows(traces))
+    detector.model.advance(states, traces)
     return states
 
 

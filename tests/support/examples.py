@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from tracecrf import Traces
-from tracecrf.training.datasets import load_dataset
+from tracecrf.datasets.labelled import LabelledTraces
+from tracecrf.datasets.loading import load_dataset
+from tracecrf.datasets.splits import grouped_holdout
 from tracecrf.training.fitting import Fitter
-from tracecrf.training.labelled import LabelledTraces
-from tracecrf.training.splits import grouped_holdout
 
 MODELS = ["crf", "crf_copied", "nb", "svm", "markov", "stide"]
 TRACECRF = str(Path(sys.executable).with_name("tracecrf"))
@@ -82,7 +82,7 @@ def sample_holdout(seed):
 def foreign_marks():
     """By process name, whether each call of the sample is foreign."""
     marks = {}
-    with gzip.open(files("tracecrf.training") / "sample" / "sample.csv.gz", "rt") as table:
+    with gzip.open(files("tracecrf.datasets") / "sample" / "sample.csv.gz", "rt") as table:
         for row in csv.DictReader(table):
             marks.setdefault(row["process"], []).append(row["foreign"] == "1")
     return marks

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tracecrf.crf.cpu import as_array
+from tracecrf.crf.cpu.passes import as_array
 from tracecrf.jit import kernel
 
 # Device offsets that were found sound, by id, with their version and total: a check waits for the device.

@@ -9,9 +9,11 @@ import torch
 import torchcrf
 from torch import Tensor
 
-from tracecrf.crf import any_tags, cpu, viterbi
+from tracecrf.crf import reference
+from tracecrf.crf.autograd import ForwardBackward, Totals, on_triton, result_type, uncompiled
 from tracecrf.crf.batch import Batch, Packed, Padded
-from tracecrf.crf.sweep import Sweep, Totals, on_triton, result_type, uncompiled
+from tracecrf.crf.cpu import passes as cpu
+from tracecrf.crf.cpu import viterbi
 
 
 class CRF(torchcrf.CRF):
@@ -58,15 +60,15 @@ class CRF(torchcrf.CRF):
         """
         parameters = self._scores()
         if self.num_tags == 2:
-            sweep = _BatchSweep(self._batch(emissions, None, mask, offsets), emissions, None)
+            passes = _BatchPass(self._batch(emissions, None, mask, offsets), emissions, None)
             with torch.no_grad():
-                marginals, _ = sweep.backward(torch.ones_like(sweep.forward(emissions, parameters)))
+                marginals, _ = passes.backward(torch.ones_like(passes.forward(emissions, parameters)))
         else:
             # Autograd cannot use tensors made in inference mode, hence the copies.
             with torch.inference_mode(False), torch.enable_grad():
                 batch = self._batch(emissions, None, None if mask is None else mask.clone(), offsets)
                 scores = [score.detach().to(torch.float64, copy=True) for score in (emissions, *parameters)]
-                log_z = any_tags.totals(batch, None, scores[0].requires_grad_(), *scores[1:])
+                log_z = reference.totals(batch, None, scores[0].requires_grad_(), *scores[1:])
                 (marginals,) = torch.autograd.grad(log_z.sum(), scores[0])
         return marginals.to(emissions.device, result_type(emissions, *parameters))
 
@@ -83,7 +85,7 @@ class CRF(torchcrf.CRF):
         """The most likely tags: a list per sequence, or one flat tensor for packed input."""
         batch = self._batch(emissions, None, mask, offsets)
         if self.num_tags == 2 and on_triton(emissions):
-            from tracecrf.crf.cuda import decode
+            from tracecrf.crf.triton.passes import decode
         else:
             decode = viterbi.decode
         tags = decode(batch.pack(emissions.detach()), batch.offsets, self._scores())
@@ -97,10 +99,10 @@ class CRF(torchcrf.CRF):
 
     def _totals(self, batch: Batch, emissions: Tensor, tags: Tensor | None) -> Tensor:
         """Log Z of each sequence, less the score of `tags` if there are any."""
-        plain = partial(any_tags.totals, batch, tags)
+        plain = partial(reference.totals, batch, tags)
         if self.num_tags != 2:
             return plain(emissions, *self._scores())
-        return Totals.apply(_BatchSweep(batch, emissions, tags), plain, emissions, *self._scores())
+        return Totals.apply(_BatchPass(batch, emissions, tags), plain, emissions, *self._scores())
 
     def _batch(
         self, emissions: Tensor, tags: Tensor | None, mask: Tensor | None, offsets: Tensor | None
@@ -126,17 +128,17 @@ class CRF(torchcrf.CRF):
         return Packed(torch.as_tensor(offsets), shape[0])
 
 
-class _BatchSweep:
-    """The packed sweep that suits the device, on input in the batch's own layout."""
+class _BatchPass:
+    """The packed pass that suits the device, on input in the batch's own layout."""
 
     def __init__(self, batch: Batch, emissions: Tensor, tags: Tensor | None) -> None:
         self.batch, packed_tags = batch, None if tags is None else batch.pack(tags)
         if on_triton(emissions):
-            from tracecrf.crf import cuda
+            from tracecrf.crf.triton import passes as cuda
 
-            self.packed: Sweep = cuda.PackedSweep(batch.offsets, packed_tags)
+            self.packed: ForwardBackward = cuda.PackedPass(batch.offsets, packed_tags)
         else:
-            self.packed = cpu.PackedSweep(batch.offsets, packed_tags)
+            self.packed = cpu.PackedPass(batch.offsets, packed_tags)
 
     def forward(self, emissions: Tensor, parameters: Sequence[Tensor]) -> Tensor:
         return self.packed.forward(self.batch.pack(emissions), parameters)

@@ -8,13 +8,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tracecrf.crf import any_tags, cpu
+from tracecrf.crf import reference
+from tracecrf.crf.autograd import ForwardBackward, Totals, on_triton, uncompiled
 from tracecrf.crf.batch import Packed, check_offsets
-from tracecrf.crf.grammar import Grammar, compress
-from tracecrf.crf.sweep import Sweep, Totals, on_triton, uncompiled
+from tracecrf.crf.cpu import passes as cpu
+from tracecrf.crf.cpu.grammar import Grammar, compress
 
 if TYPE_CHECKING:
-    from tracecrf.crf.cuda import Lookup
+    from tracecrf.crf.triton.passes import Lookup
 
 
 class Chains:
@@ -44,18 +45,18 @@ class Chains:
     def grammar(self) -> Grammar:
         return compress(self.rows, self.offsets)
 
-    def _sweep(self, table: Tensor) -> Sweep:
+    def _pass(self, table: Tensor) -> ForwardBackward:
         if not on_triton(table):
-            return cpu.GrammarSweep(self.grammar)
-        from tracecrf.crf import cuda
+            return cpu.GrammarPass(self.grammar)
+        from tracecrf.crf.triton import passes as cuda
 
         if table.device not in self._lookups:
             self._lookups[table.device] = cuda.Lookup(self.rows, self.offsets, table.device)
-        return cuda.LookupSweep(self._lookups[table.device])
+        return cuda.LookupPass(self._lookups[table.device])
 
     def _plain_log_partition(self, table: Tensor, *parameters: Tensor) -> Tensor:
         emissions = table[torch.from_numpy(self.rows).to(table.device)]
-        return any_tags.totals(
+        return reference.totals(
             Packed(torch.from_numpy(self.offsets), len(self.rows)), None, emissions, *parameters
         )
 
@@ -70,4 +71,4 @@ def log_partition(table: Tensor, chains: Chains, start: Tensor, transitions: Ten
     shapes = [tuple(parameter.shape) for parameter in (start, transitions, end)]
     if shapes != [(2,), (2, 2), (2,)]:
         raise ValueError(f"expected start, transitions and end of shapes (2,), (2, 2) and (2,), got {shapes}")
-    return Totals.apply(chains._sweep(table), chains._plain_log_partition, table, start, transitions, end)
+    return Totals.apply(chains._pass(table), chains._plain_log_partition, table, start, transitions, end)

@@ -1,1 +1,1 @@
-"""The saved detector, and scanning and watching with it."""
+"""The saved detector, its spans, and per-process state."""

@@ -11,12 +11,12 @@ import torch
 from numpy.typing import NDArray
 
 from tracecrf.detection import storage
-from tracecrf.detection.objections import objections
+from tracecrf.detection.compatibility import incompatibilities
 from tracecrf.detection.spans import Span, find_spans
 from tracecrf.errors import TracecrfError
+from tracecrf.features.vocabulary import Vocabulary, with_error_names
 from tracecrf.models.base import Model, batches
 from tracecrf.models.registry import check_options, find_model
-from tracecrf.ngrams import NgramIndex, Windows, with_error_names
 from tracecrf.traces import Traces
 
 
@@ -53,15 +53,19 @@ class Detector:
         path = Path(path).expanduser()
         description, arrays = storage.read(path)
         try:
-            vocabulary = tuple(str(call) for call in description["vocabulary"])
-            incidental = tuple(str(call) for call in description["incidental"])
-            parents, tokens = arrays.pop("index.parents"), arrays.pop("index.tokens")
-            index = NgramIndex(int(description["ngram"]), vocabulary, parents, tokens, incidental)
-            index.check()
+            vocabulary = Vocabulary(
+                tuple(map(str, description["vocabulary"])),
+                int(description["ngram"]),
+                tuple(map(str, description["incidental"])),
+                int(description["longest_skip"]),
+            )
             name, options = description["model"], description["options"]
             check_options(name, options)
-            model = find_model(name)(index, **options)
-            weights = {key.removeprefix("model."): torch.tensor(array) for key, array in arrays.items()}
+            features = {key: array for key, array in arrays.items() if not key.startswith("model.")}
+            model = find_model(name).for_saved(vocabulary, features, **options)
+            weights = {
+                key.removeprefix("model."): torch.tensor(arrays[key]) for key in arrays.keys() - features
+            }
             model.load_state_dict(weights)
             detector = cls(
                 model.eval().requires_grad_(False),
@@ -78,19 +82,20 @@ class Detector:
             ):
                 raise ValueError("it holds a number that is not finite")
             # Models prepare their tables on first use, and that is when a wrong shape shows.
-            detector.score(Traces.from_calls([vocabulary[:8]]), check=False)
+            detector.score(Traces.from_calls([vocabulary.names[:8]]), check=False)
         except (KeyError, ValueError, TypeError, IndexError, RuntimeError, OverflowError) as error:
             raise storage.DamagedError(path, repr(error)) from error
         return detector
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        index = self.model.index
+        vocabulary = self.model.vocabulary
         description = {
             "model": self.name,
             "options": self.options,
-            "ngram": index.n,
-            "vocabulary": index.vocabulary,
-            "incidental": index.incidental,
+            "ngram": vocabulary.ngram,
+            "vocabulary": vocabulary.names,
+            "incidental": vocabulary.incidental,
+            "longest_skip": vocabulary.longest_skip,
             "threshold": self.threshold,
             "alert_margin": self.alert_margin,
             "error_names": self.error_names,
@@ -100,20 +105,16 @@ class Detector:
             f"model.{key}": tensor.contiguous().numpy(force=True)
             for key, tensor in self.model.state_dict().items()
         }
-        storage.write(
-            Path(path), description, weights | {"index.parents": index.parents, "index.tokens": index.tokens}
-        )
+        storage.write(Path(path), description, weights | self.model.saved_features())
 
     def score(self, traces: Traces, *, check: bool = True) -> NDArray[np.float64]:
         """One margin per trace; above 0 is an intrusion.
 
         With `check`, input that the detector cannot judge, such as names for a model of numbers, is an error.
         """
-        if check and (reasons := self.objections(traces)):
+        if check and (reasons := self.incompatibilities(traces)):
             raise TracecrfError(next(iter(reasons.values())))
-        scores = np.concatenate(
-            [[], *(self.model.score_whole(windows) for _, windows in self.in_batches(traces))]
-        )
+        scores = np.concatenate([[], *(self.model.score_whole(batch) for batch in self.in_batches(traces))])
         if np.isnan(scores).any():  # Never above 0, so it would pass for normal.
             raise TracecrfError("the model scored some traces as NaN")
         return scores - self.threshold
@@ -124,31 +125,19 @@ class Detector:
         findings = list(map(finding, traces.names, traces.lengths.tolist(), scores.tolist()))
         flagged = np.flatnonzero((scores > 0) & (traces.lengths > 0))
         waiting = iter(flagged.tolist())
-        for part, windows in self.in_batches(traces.take(flagged)):
-            tags = self.model.tags(windows, self.threshold)
-            for spans in find_spans(part, self.model.evidence(windows), tags, self.model.index.n):
+        for batch in self.in_batches(traces.take(flagged)):
+            tags = self.model.tags(batch, self.threshold)
+            for spans in find_spans(batch, self.model.evidence(batch), tags, self.model.vocabulary.ngram):
                 findings[next(waiting)]["spans"] = spans
         return findings
 
     def tokenised(self, traces: Traces) -> Traces:
         return with_error_names(traces) if self.error_names else traces
 
-    def in_batches(self, traces: Traces) -> Iterator[tuple[Traces, Windows]]:
+    def in_batches(self, traces: Traces) -> Iterator[Traces]:
         for part in batches(traces.offsets):
-            batch = self.tokenised(traces.part(part))
-            yield batch, self.model.index.windows(batch)
+            yield self.tokenised(traces.part(part))
 
-    def objections(self, traces: Traces) -> dict[int, str]:
+    def incompatibilities(self, traces: Traces) -> dict[int, str]:
         """Why the detector cannot judge a source, by its number."""
-        return objections(traces, self.model.index, self.architectures, self.error_names)
-
-    def telling_ngrams(self, count: int) -> list[tuple[str, float]]:
-        """The known n-grams that speak most for an intrusion."""
-        index = self.model.index
-        nodes = np.arange(index.size, dtype=np.int32)[index.level(index.n)]
-        weights = self.model.evidence(Windows(nodes, np.arange(len(nodes) + 1), index.parents[nodes]))
-        best = np.argsort(-weights, kind="stable")[:count]
-        return [(" ".join(index.calls_of(nodes[at])), float(weights[at])) for at in best if weights[at] > 0]
-
-    def transitions(self) -> NDArray[np.float64] | None:
-        return self.model.transitions()
+        return incompatibilities(traces, self.model.vocabulary, self.architectures, self.error_names)

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from tracecrf.detection.compatibility import unknown_calls
 from tracecrf.detection.detector import Detector
-from tracecrf.detection.objections import unknown_calls
 from tracecrf.detection.spans import WeightedNgram, heaviest_ngrams, place
 from tracecrf.jit import kernel
-from tracecrf.ngrams import CURSOR
 from tracecrf.traces import Traces
 
 QUIET_CALLS = 256
@@ -60,7 +59,6 @@ class Monitor:
         self._free: list[int] = []
         self._processes: list[str] = []
         self._states = np.zeros(0, detector.model.state_type)
-        self._cursors = np.zeros(0, CURSOR)
         self._ledger = np.zeros(0, _LEDGER)
         self._clock = 0
         self._names = Traces.from_calls([])
@@ -71,10 +69,9 @@ class Monitor:
     def advance(self, traces: Traces, serials: NDArray[np.int64]) -> list[Alert]:
         """Takes the new calls of each process, and gives an alert for each episode that starts in them."""
         detector, slots = self.detector, self._slots_of(serials.tolist(), traces)
-        states, cursors, ledger = self._states[slots], self._cursors[slots], self._ledger[slots]
-        windows = detector.model.index.windows(detector.tokenised(traces), cursors)
-        levels = detector.model.advance(states, windows)
-        self._states[slots], self._cursors[slots], self._names = states, cursors, traces
+        states, ledger = self._states[slots], self._ledger[slots]
+        levels = detector.model.advance(states, detector.tokenised(traces))
+        self._states[slots], self._names = states, traces
 
         errors = np.zeros_like(traces.calls) if traces.errors is None else traces.errors
         starts = _episode_starts(ledger, levels, traces.offsets, detector.threshold + detector.alert_margin)
@@ -90,7 +87,7 @@ class Monitor:
         _record(ledger, traces.calls, errors, traces.offsets)
         self._clock += 1
         ledger["active_at"] = self._clock
-        ledger["unknown"] += unknown_calls(traces, detector.model.index)
+        ledger["unknown"] += unknown_calls(traces, detector.model.vocabulary)
         ledger["line"] = 0 if traces.lines is None else traces.lines[traces.offsets[1:] - 1]
         ledger["time"] = np.nan if traces.times is None else traces.times[traces.offsets[1:] - 1]
         self._ledger[slots] = ledger
@@ -107,6 +104,8 @@ class Monitor:
             alerts.append(
                 self._alert(slots[at], ledger[at], scores[at], line or None, None if np.isnan(time) else time)
             )
+        for table in (self._states, self._ledger):
+            table[slots] = np.zeros((), table.dtype)
         return Ended(
             [self._processes[slot] for slot in slots], ledger["calls"], ledger["unknown"], scores, alerts
         )
@@ -120,21 +119,17 @@ class Monitor:
         newcomers = [at for at, serial in enumerate(serials) if serial not in self._slots]
         if (lacking := len(newcomers) - len(self._free)) > 0:
             size, added = len(self._states), max(lacking, len(self._states) // 2)
-            tables = (self._states, self._cursors, self._ledger)
-            self._states, self._cursors, self._ledger = (
-                np.append(t, np.zeros(added, t.dtype)) for t in tables
-            )
+            tables = (self._states, self._ledger)
+            self._states, self._ledger = (np.append(t, np.zeros(added, t.dtype)) for t in tables)
             self._processes += [""] * added
             self._free += range(size, size + added)
         fresh = [self._free.pop() for _ in newcomers]
         for at, slot in zip(newcomers, fresh, strict=True):
             self._slots[serials[at]], self._processes[slot] = slot, traces.processes[at]
-        for table in (self._states, self._cursors, self._ledger):
-            table[fresh] = np.zeros((), table.dtype)
         return [self._slots[serial] for serial in serials]
 
     def _alert(self, slot: int, entry: np.void, score: float, line: int | None, time: float | None) -> Alert:
-        count, index, names = int(entry["calls"]), self.detector.model.index, self._names
+        count, n, names = int(entry["calls"]), self.detector.model.vocabulary.ngram, self._names
         order = np.arange(max(count - _RECALLED, 0), count) % _RECALLED
         recalled = Traces(
             entry["last_calls"][order],
@@ -147,9 +142,9 @@ class Monitor:
             error_names=names.error_names,
         )
         tokens = self.detector.tokenised(recalled)
-        weights = self.detector.model.evidence(index.windows(tokens))
-        first = min(index.n, len(order)) - 1
-        ngrams = heaviest_ngrams(tokens.calls, weights, first, len(order) - 1, index.n, tokens.vocabulary)
+        weights = self.detector.model.evidence(tokens)
+        first = min(n, len(order)) - 1
+        ngrams = heaviest_ngrams(tokens.calls, weights, first, len(order) - 1, n, tokens.vocabulary)
         return Alert(self._processes[slot], float(score), count - 1, line, time, recalled[0][-1], ngrams)
 
 

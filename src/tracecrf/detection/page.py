@@ -40,9 +40,9 @@ def render_page(detector: Detector, flagged: Traces, findings: list[Finding], ou
 
 def _timelines(detector: Detector, traces: Traces) -> Iterator[str]:
     """Per trace, an SVG path of the strongest evidence in each stretch of calls."""
-    for _, windows in detector.in_batches(traces):
-        evidence = detector.model.evidence(windows).clip(min=0)
-        for start, stop in pairwise(windows.offsets.tolist()):
+    for batch in detector.in_batches(traces):
+        evidence = detector.model.evidence(batch).clip(min=0)
+        for start, stop in pairwise(batch.offsets.tolist()):
             bars = np.maximum.reduceat(evidence[start:stop], np.arange(_BARS) * (stop - start) // _BARS)
             tops = np.rint((_HEIGHT - 1) - (_HEIGHT - 4) * bars / (bars.max() or 1)).astype(int)
             ends = np.append(np.flatnonzero(np.diff(tops)), _BARS - 1)

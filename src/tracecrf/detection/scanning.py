@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from tracecrf.atomic import write_atomically
+from tracecrf.detection.compatibility import blind_reason, is_blind, unknown_calls
 from tracecrf.detection.detector import Detector, Finding
-from tracecrf.detection.objections import blind_reason, is_blind, unknown_calls
 from tracecrf.detection.outcome import Outcome
 from tracecrf.detection.wording import describe_span, strongest_span
 from tracecrf.escaping import printable
@@ -25,13 +25,13 @@ def scan(
     detector, outcome = Detector.load(detector_path), Outcome()
     traces = read_traces(*paths, architecture=architecture, on_error=lambda error: outcome.fail(str(error)))
     outcome.note_skipped(traces.skipped)
-    if reasons := detector.objections(traces):
+    if reasons := detector.incompatibilities(traces):
         for reason in reasons.values():
             outcome.fail(reason)
         traces = traces.take(~np.isin(traces.source_ids, list(reasons)))
     findings = detector.scan(traces)
     scores = np.array([finding["score"] for finding in findings])
-    blind = is_blind(unknown_calls(traces, detector.model.index), traces.lengths, scores)
+    blind = is_blind(unknown_calls(traces, detector.model.vocabulary), traces.lengths, scores)
     for trace in np.flatnonzero(blind):
         outcome.fail(blind_reason(findings[trace]["trace"]))
     outcome.count(scores[~blind])

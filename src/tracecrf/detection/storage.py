@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from tracecrf.atomic import write_atomically
+from tracecrf.detection.migrations import migrated
 from tracecrf.errors import TracecrfError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class DamagedError(TracecrfError):
@@ -40,7 +41,7 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, NDArray]]:
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if version < 1 or metadata["sha256"] != _checksum(metadata["description"], arrays):
             raise DamagedError(path, "its checksum does not match")
-        return json.loads(metadata["description"]), arrays
+        return migrated(json.loads(metadata["description"]), version), arrays
     except KeyError as missing:
         raise DamagedError(path, f"it has no {missing}") from None
     except OSError as error:

@@ -6,16 +6,16 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array
 from torch import Tensor
 
+from tracecrf.features.ngrams import NgramIndex, Windows
 from tracecrf.jit import kernel
-from tracecrf.models.base import Model
 from tracecrf.models.corpus import Corpus
-from tracecrf.ngrams import NgramIndex, Windows
+from tracecrf.models.ngram_model import NgramModel
 
 
-class AdditiveModel(Model):
+class AdditiveModel(NgramModel):
     """The score is `bias` plus the weight of each whole window. A subclass need only fit them."""
 
-    state_type = np.dtype([("total", np.float64)])
+    window_state_type = np.dtype([("total", np.float64)])
     weights: Tensor
     bias: Tensor
 
@@ -33,11 +33,11 @@ class AdditiveModel(Model):
         """Sequences by n-grams of full length."""
         return corpus.sequences.counts[:, self.index.level(self.index.n)]
 
-    def evidence(self, windows: Windows) -> NDArray[np.float64]:
+    def window_evidence(self, windows: Windows) -> NDArray[np.float64]:
         return _known_weights(self.weights.numpy(), windows.rows)
 
-    def advance(self, states: NDArray, windows: Windows) -> NDArray[np.float64]:
-        levels = self.evidence(windows)
+    def advance_windows(self, states: NDArray, windows: Windows) -> NDArray[np.float64]:
+        levels = self.window_evidence(windows)
         _accumulate(states, levels, windows.offsets, float(self.bias))
         return levels
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 import torch
@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from tracecrf.errors import TracecrfError
+from tracecrf.features.vocabulary import Vocabulary
 from tracecrf.models.corpus import Corpus
-from tracecrf.ngrams import NgramIndex, Windows
+from tracecrf.traces import Traces
 
 INCIDENTAL_CALLS = ("brk", "futex", "sched_yield")
 """Where these fall depends on the heap's layout and on the scheduler, not on what a program is doing."""
@@ -41,7 +42,8 @@ class Solver(Protocol):
 class Model(nn.Module, ABC):
     """Scores processes as their calls arrive. Higher is more intrusive, and 0 is the model's own threshold.
 
-    Scoring takes and gives NumPy arrays, on the CPU. All that it needs must be in the state dict.
+    A model takes traces, and makes its own features of them. Scoring gives NumPy arrays, and all that it
+    needs beyond the vocabulary and the constructor's options must be in the state dict.
     """
 
     supervised: ClassVar[bool] = True
@@ -56,9 +58,23 @@ class Model(nn.Module, ABC):
     monotone: ClassVar[bool] = False
     """Whether a process's score is never below a level that it reached earlier."""
 
-    def __init__(self, index: NgramIndex) -> None:
+    def __init__(self, vocabulary: Vocabulary) -> None:
         super().__init__()
-        self.index = index
+        self.vocabulary = vocabulary
+
+    @classmethod
+    def for_corpus(cls, corpus: Corpus, **options: Any) -> Self:
+        """A model that is ready to be fitted."""
+        return cls(corpus.index.vocabulary, **options)
+
+    @classmethod
+    def for_saved(cls, vocabulary: Vocabulary, features: dict[str, NDArray], **options: Any) -> Self:
+        """A model that is ready for its state dict. `features` are what `saved_features` gave."""
+        return cls(vocabulary, **options)
+
+    def saved_features(self) -> dict[str, NDArray]:
+        """What the constructor needs from the training data, apart from the vocabulary."""
+        return {}
 
     @property
     @abstractmethod
@@ -69,7 +85,7 @@ class Model(nn.Module, ABC):
     def fit(self, corpus: Corpus, solver: Solver) -> None: ...
 
     @abstractmethod
-    def advance(self, states: NDArray, windows: Windows) -> NDArray[np.float64]:
+    def advance(self, states: NDArray, traces: Traces) -> NDArray[np.float64]:
         """Moves each process's state over its new calls, in place. Returns the level of alarm at each."""
 
     @abstractmethod
@@ -77,12 +93,16 @@ class Model(nn.Module, ABC):
         """Each process's score, if it ended here."""
 
     @abstractmethod
-    def evidence(self, windows: Windows) -> NDArray[np.float64]:
-        """How strongly the window at each call speaks for an intrusion (above 0) or against one."""
+    def evidence(self, traces: Traces) -> NDArray[np.float64]:
+        """How strongly each call of whole traces speaks for an intrusion (above 0) or against one."""
 
-    def tags(self, windows: Windows, threshold: float) -> NDArray[np.bool_]:
+    def tags(self, traces: Traces, threshold: float) -> NDArray[np.bool_]:
         """The intrusive calls of whole traces. Where a trace has none, its strongest stretch is its span."""
-        return np.zeros(len(windows.rows), bool)
+        return np.zeros(len(traces.calls), bool)
+
+    def telling_ngrams(self, count: int) -> list[tuple[str, float]]:
+        """The known n-grams that speak most for an intrusion, with their weights."""
+        return []
 
     def transitions(self) -> NDArray[np.float64] | None:
         return None
@@ -95,13 +115,50 @@ class Model(nn.Module, ABC):
         """The lowest threshold to use when there are too few normal traces for the alarm budget."""
         return 0.0
 
-    def score_whole(self, windows: Windows) -> NDArray[np.float64]:
-        scores = np.empty(len(windows))
-        for part in batches(windows.offsets):
+    def score_whole(self, traces: Traces) -> NDArray[np.float64]:
+        scores = np.empty(len(traces))
+        for part in batches(traces.offsets):
             states = np.zeros(part.stop - part.start, self.state_type)
-            self.advance(states, windows.part(part))
+            self.advance(states, traces.part(part))
             scores[part] = self.score(states)
         return scores
+
+
+class WholeTraceModel(Model):
+    """For a model that must see a whole trace at once, such as a BiLSTM. Write `fit` and `forward`.
+
+    `watch` keeps a process's calls, four bytes each, and judges it when it ends.
+    """
+
+    state_type = np.dtype([("pieces", object)])
+    monotone = True
+
+    @abstractmethod
+    def forward(self, tokens: Tensor) -> Tensor:
+        """The score of one trace, from the tokens of its calls."""
+
+    def advance(self, states: NDArray, traces: Traces) -> NDArray[np.float64]:
+        pieces = np.split(self.vocabulary.tokens(traces).astype(np.int32), traces.offsets[1:-1])
+        for state, piece in zip(states, pieces, strict=False):
+            state["pieces"] = state["pieces"] or bytearray()
+            state["pieces"] += piece.tobytes()
+        return np.full(len(traces.calls), -np.inf)
+
+    @torch.no_grad()
+    def score(self, states: NDArray) -> NDArray[np.float64]:
+        device = next(iter(self.state_dict().values()), torch.empty(0)).device
+        return np.array(
+            [
+                float(self(torch.frombuffer(calls, dtype=torch.int32).to(device, torch.long)))
+                if calls
+                else 0.0
+                for calls in states["pieces"]
+            ]
+        )
+
+    def evidence(self, traces: Traces) -> NDArray[np.float64]:
+        """Every call alike, so that the span is the whole trace."""
+        return np.ones(len(traces.calls))
 
 
 def batches(offsets: NDArray[np.int64]) -> list[slice]:

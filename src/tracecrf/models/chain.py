@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from tracecrf.crf.layer import CRF
+from tracecrf.features.ngrams import NgramIndex, Windows
 from tracecrf.jit import kernel
-from tracecrf.ngrams import NgramIndex, Windows
 
 STATE = [("open", np.float64), ("peak", np.float64), ("calls", np.int64)]
 

@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.nn.functional import pad, softplus
 
 from tracecrf.crf.lookup import Chains, log_partition
+from tracecrf.features.ngrams import NgramIndex
 from tracecrf.jit import kernel
 from tracecrf.models.bags import Bags
 from tracecrf.models.base import Solver, batches
 from tracecrf.models.chain import STATE, Chain, chain_scores
 from tracecrf.models.corpus import Corpus
 from tracecrf.models.sparse import SparseMatrix
-from tracecrf.ngrams import NgramIndex
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,15 @@
 """Training data as the models see it: each distinct trace once, as windows."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
-from tracecrf import ngram_kernels
-from tracecrf.ngrams import NgramIndex, Windows, count_windows
+from tracecrf.features import ngram_kernels
+from tracecrf.features.ngrams import NgramIndex, Windows, count_windows
 from tracecrf.traces import Traces, offsets_of, take_sequences
 
 _FEW_GROUPS = 5
@@ -27,17 +27,20 @@ class Sequences:
     """Sequences by nodes: how often each is the whole window at a call."""
     nodes: Callable[[], NDArray[np.int32]]
     """The node at each call. Only made when asked for, since count models never need it."""
+    traces: Callable[[], Traces]
+    """Their calls, likewise."""
 
     @classmethod
     def of(cls, traces: Traces, n: int, incidental: tuple[str, ...] = ()) -> "Sequences":
         index, nodes = NgramIndex.build(traces, n, incidental)
-        return cls.counted(index, nodes, traces.offsets)
+        return cls.counted(index, nodes, traces)
 
     @classmethod
-    def counted(cls, index: NgramIndex, nodes: NDArray[np.int32], offsets: NDArray[np.int64]) -> "Sequences":
+    def counted(cls, index: NgramIndex, nodes: NDArray[np.int32], traces: Traces) -> "Sequences":
+        offsets = traces.offsets
         counts = csr_array(count_windows(nodes, offsets, index.size), shape=(len(offsets) - 1, index.size))
         counts.sort_indices()
-        return cls(index, offsets, counts, lambda: nodes)
+        return cls(index, offsets, counts, lambda: nodes, lambda: traces)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -60,6 +63,7 @@ class Sequences:
             offsets_of(np.diff(self.offsets)[chosen]),
             csr_array((counts.data, columns, counts.indptr), shape=(len(chosen), index.size)),
             cache(lambda: self.windows(chosen, row_of_node).rows),
+            cache(lambda: self.traces().take(chosen)),
         ), row_of_node
 
 
@@ -86,6 +90,11 @@ class Corpus:
         groups, captures = (_renumber(values[chosen])[0] for values in (self.groups, self.captures))
         return Corpus(sequences, sequence_ids, self.labels[chosen], groups, captures), row_of_node
 
+    @property
+    def traces(self) -> Traces:
+        """Each distinct trace once. Trace `i` of the corpus has the calls `traces[sequence_ids[i]]`."""
+        return self.sequences.traces()
+
     def copies(self, label: int) -> NDArray[np.int64]:
         """How many traces with this label each sequence stands for."""
         return np.bincount(self.sequence_ids[self.labels == label], minlength=len(self.sequences))
@@ -103,17 +112,17 @@ class Corpus:
     def suspects(self) -> "Corpus":
         """Without the innocent processes of intrusive captures, for models that need a label per trace.
 
-        A process stays if it has at least half as many windows unknown to normal traces as the strangest
-        process of its capture.
+        A process stays if it has at least half as many windows unknown to normal traces as the process of
+        its capture that has most.
         """
         intrusive = self.labels == 1
         if len(np.unique(self.captures[intrusive])) == intrusive.sum():
             return self
         unknown = self.group_frequencies(~intrusive) == 0
-        strangeness = (self.sequences.counts.sign() @ unknown.astype(np.int32))[self.sequence_ids]
-        strangest = np.zeros(self.captures.max() + 1, strangeness.dtype)
-        np.maximum.at(strangest, self.captures, strangeness)
-        kept = ~intrusive | (2 * strangeness >= strangest[self.captures])
+        novelty = (self.sequences.counts.sign() @ unknown.astype(np.int32))[self.sequence_ids]
+        highest = np.zeros(self.captures.max() + 1, novelty.dtype)
+        np.maximum.at(highest, self.captures, novelty)
+        kept = ~intrusive | (2 * novelty >= highest[self.captures])
         return Corpus(
             self.sequences, self.sequence_ids[kept], self.labels[kept], self.groups[kept], self.captures[kept]
         )
@@ -134,7 +143,15 @@ class Corpus:
         pieces = np.where(cuttable, np.maximum(lengths // piece, 1), 1)
         owner = np.repeat(np.arange(len(lengths)), pieces)
         starts = offsets[owner] + lengths[owner] * _counting(pieces) // pieces[owner]
-        sequences = Sequences.counted(self.index, self.sequences.nodes(), np.append(starts, offsets[-1]))
+        whole = self.sequences.traces()
+        cut = replace(
+            whole,
+            offsets=np.append(starts, offsets[-1]),
+            source_ids=whole.source_ids[owner],
+            processes=[whole.processes[trace] for trace in owner.tolist()],
+            labels=None,
+        )
+        sequences = Sequences.counted(self.index, self.sequences.nodes(), cut)
 
         per_trace = pieces[self.sequence_ids]
         trace = np.repeat(np.arange(len(normal)), per_trace)

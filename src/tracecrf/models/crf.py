@@ -3,16 +3,17 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from tracecrf.features.ngrams import NgramIndex, Windows
 from tracecrf.models import chain, profile
 from tracecrf.models.bags import Bags
-from tracecrf.models.base import INCIDENTAL_CALLS, Model, Solver
+from tracecrf.models.base import INCIDENTAL_CALLS, Solver
 from tracecrf.models.calibration import HeldOut
 from tracecrf.models.chain import Chain
 from tracecrf.models.chain_fitting import ChainFitter
 from tracecrf.models.corpus import Corpus
+from tracecrf.models.ngram_model import NgramModel
 from tracecrf.models.profile import Profile
 from tracecrf.models.profile_fitting import ProfileFitter
-from tracecrf.ngrams import NgramIndex, Windows
 
 _INNER_FOLDS = 3
 _TOLERATED_ERRORS = 0.05
@@ -21,7 +22,7 @@ _REQUIRED_GAIN = 0.2
 """The share of the chain's errors that the profile must remove to be kept."""
 
 
-class ChainModel(Model):
+class ChainModel(NgramModel):
     """A trace's score is that of its best intrusive stretch or, with a profile, of its worst frame if higher.
 
     Both are maxima, so length alone neither raises an alarm nor hides a late attack.
@@ -36,7 +37,7 @@ class ChainModel(Model):
         self.chain, self.profile = Chain(index), Profile(index)
 
     @property
-    def state_type(self) -> np.dtype:
+    def window_state_type(self) -> np.dtype:
         return np.dtype(chain.STATE + (profile.STATE if len(self.profile) else []))
 
     def fit(self, corpus: Corpus, solver: Solver) -> None:
@@ -68,7 +69,7 @@ class ChainModel(Model):
                 self.profile.bias -= profile_threshold
         self.chain.set_transitions(self.chain.enter - threshold, self.chain.stay)
 
-    def advance(self, states: NDArray, windows: Windows) -> NDArray[np.float64]:
+    def advance_windows(self, states: NDArray, windows: Windows) -> NDArray[np.float64]:
         levels = self.chain.advance(states, windows)
         if len(self.profile):
             self.profile.advance(states, windows, levels)
@@ -78,10 +79,10 @@ class ChainModel(Model):
         peaks = self.chain.peaks(states)
         return np.maximum(peaks, self.profile.score(states)) if len(self.profile) else peaks
 
-    def evidence(self, windows: Windows) -> NDArray[np.float64]:
+    def window_evidence(self, windows: Windows) -> NDArray[np.float64]:
         return self.chain.gains[windows.rows]
 
-    def tags(self, windows: Windows, threshold: float) -> NDArray[np.bool_]:
+    def window_tags(self, windows: Windows, threshold: float) -> NDArray[np.bool_]:
         return self.chain.tags(windows, threshold)
 
     def transitions(self) -> NDArray[np.float64]:

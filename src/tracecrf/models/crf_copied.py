@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from tracecrf.crf.lookup import Chains, log_partition
+from tracecrf.features.ngrams import NgramIndex
 from tracecrf.models.additive import AdditiveModel
 from tracecrf.models.base import Solver
 from tracecrf.models.corpus import Corpus
 from tracecrf.models.sparse import SparseMatrix
-from tracecrf.ngrams import NgramIndex
 
 
 class CopiedLabels(AdditiveModel):

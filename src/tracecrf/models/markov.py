@@ -5,10 +5,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tracecrf.features.ngrams import NgramIndex, Windows
 from tracecrf.models.additive import AdditiveModel
 from tracecrf.models.base import Solver
 from tracecrf.models.corpus import Corpus
-from tracecrf.ngrams import NgramIndex, Windows
 
 
 class MarkovChains(AdditiveModel):
@@ -42,7 +42,7 @@ class MarkovChains(AdditiveModel):
         left_over = torch.where(totals > 0, kinds / (totals + kinds), 1.0)
 
         own_share = counts / (totals + kinds).clamp(min=1)[:, parents]
-        log_probabilities = torch.full_like(counts, -np.log(len(index.vocabulary) + 1))
+        log_probabilities = torch.full_like(counts, -np.log(len(index.vocabulary.names) + 1))
         escapes = left_over.log()
         for order in range(1, index.n + 1):
             level = index.level(order)
@@ -61,7 +61,7 @@ class MarkovChains(AdditiveModel):
         seen = torch.from_numpy(windows).to(device)[:, 1:]
         solver.report(float(-(seen * log_probabilities[:, 1:]).sum() / seen.sum().clamp(min=1)))
 
-    def evidence(self, windows: Windows) -> NDArray[np.float64]:
+    def window_evidence(self, windows: Windows) -> NDArray[np.float64]:
         nodes = windows.rows % self.index.size
         before = np.roll(nodes, 1)
         started = np.diff(windows.offsets) > 0

@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 
+from tracecrf.features.ngrams import NgramIndex
 from tracecrf.models.additive import AdditiveModel
 from tracecrf.models.base import Solver, require_positive
 from tracecrf.models.corpus import Corpus
 from tracecrf.models.sparse import SparseMatrix
-from tracecrf.ngrams import NgramIndex
 
 
 class NaiveBayes(AdditiveModel):

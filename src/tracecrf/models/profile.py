@@ -15,8 +15,8 @@ from scipy.sparse import csr_array, hstack
 from torch import Tensor, nn
 from torch.nn.functional import embedding_bag
 
+from tracecrf.features.ngrams import NgramIndex, Windows, count_windows
 from tracecrf.jit import kernel
-from tracecrf.ngrams import NgramIndex, Windows, count_windows
 from tracecrf.traces import offsets_of
 
 FRAME = 2048

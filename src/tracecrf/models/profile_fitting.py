@@ -71,27 +71,27 @@ class ProfileFitter:
         signs = np.where(self.bags.intrusive[bags], 1.0, -1.0)
         costs = self.bags.weights[bags] * np.where(signs > 0, _INTRUSION_COST, _NORMAL_COST)
         wanted = 1 - signs * _BIAS
-        amounts, shortfall = np.zeros(len(frames)), np.ones(len(frames))
+        duals, shortfall = np.zeros(len(frames)), np.ones(len(frames))
         for _ in range(_MAX_ROUNDS):
-            idle = np.flatnonzero((amounts == 0) & (shortfall > _TOLERANCE))
+            idle = np.flatnonzero((duals == 0) & (shortfall > _TOLERANCE))
             if not len(idle):
                 break
             added = idle[np.argsort(-shortfall[idle], kind="stable")[:_ADDED_PER_ROUND]]
-            kept = np.argsort(-amounts, kind="stable")[
-                : min(np.count_nonzero(amounts), MAX_PROTOTYPES - len(added))
+            kept = np.argsort(-duals, kind="stable")[
+                : min(np.count_nonzero(duals), MAX_PROTOTYPES - len(added))
             ]
             working = np.concatenate([kept, added])
             prototypes = Prototypes(frames[working])
             likeness = prototypes.likeness(frames[working]).numpy()
-            solved = _solve_dual(likeness, signs[working], wanted[working], costs[working], amounts[working])
-            amounts[:] = 0
-            amounts[working] = solved
-            others = np.flatnonzero(amounts == 0)
+            solved = _solve_dual(likeness, signs[working], wanted[working], costs[working], duals[working])
+            duals[:] = 0
+            duals[working] = solved
+            others = np.flatnonzero(duals == 0)
             shortfall[others] = wanted[others] - signs[others] * prototypes.vote(
                 frames[others], torch.from_numpy(solved * signs[working])
             )
-        profile, support = Profile(self.corpus.index), np.flatnonzero(amounts)
-        profile.adopt(frames[support], _SCALE * (amounts * signs)[support], _SCALE * _BIAS)
+        profile, support = Profile(self.corpus.index), np.flatnonzero(duals)
+        profile.adopt(frames[support], _SCALE * (duals * signs)[support], _SCALE * _BIAS)
         return profile
 
     def held_out_scores(self, members: NDArray[np.bool_]) -> NDArray[np.float64]:
@@ -105,23 +105,23 @@ class ProfileFitter:
 
 @kernel
 def _solve_dual(
-    likeness: NDArray, signs: NDArray, wanted: NDArray, costs: NDArray, amounts: NDArray
+    likeness: NDArray, signs: NDArray, wanted: NDArray, costs: NDArray, duals: NDArray
 ) -> NDArray:
-    """Coordinate descent on the dual of the hinge loss: amounts in [0, cost] that give the wanted margins."""
+    """Coordinate descent on the dual of the hinge loss: duals in [0, cost] that give the wanted margins."""
     outputs = np.zeros(len(signs))
-    steps, amounts = amounts, np.zeros(len(signs))
+    steps, duals = duals, np.zeros(len(signs))
     for sweep in range(200):
         largest = 0.0
         for frame in range(len(signs)):
             step = steps[frame]
             if sweep:
                 step = (wanted[frame] - signs[frame] * outputs[frame]) / max(likeness[frame, frame], 1e-3)
-                step = min(max(step, -amounts[frame]), costs[frame] - amounts[frame])
+                step = min(max(step, -duals[frame]), costs[frame] - duals[frame])
             if step:
-                amounts[frame] += step
+                duals[frame] += step
                 largest = max(largest, abs(step))
                 for other in range(len(signs)):
                     outputs[other] += step * signs[frame] * likeness[frame, other]
         if sweep and largest < _TOLERANCE / 4:
             break
-    return amounts
+    return duals

@@ -6,36 +6,36 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracecrf.errors import TracecrfError
+from tracecrf.features.ngrams import NgramIndex, Windows
 from tracecrf.jit import kernel
-from tracecrf.models.base import INCIDENTAL_CALLS, Model, Solver
+from tracecrf.models.base import INCIDENTAL_CALLS, Solver, require_positive
 from tracecrf.models.corpus import Corpus
-from tracecrf.ngrams import NgramIndex, Windows
+from tracecrf.models.ngram_model import NgramModel
 
 _MAX_FRAME = 4096
 _UNIT = 255
 """Mismatches are counted in whole 255ths, so that a running count never drifts."""
-_SPREAD_FRAMES = 4
 
 
-class Stide(Model):
+class Stide(NgramModel):
     """The index is the database. A mismatch counts sqrt(k / n), if k of its n suffixes are unknown.
 
     The score is the highest count in any locality frame. Mismatches spread thinly through a process never
-    fill a frame, so the score is at least what four frames would hold at the process's overall rate.
+    fill a frame, so the score is at least what `spread_frames` would hold at the process's overall rate.
     """
 
     supervised = False
     incidental = INCIDENTAL_CALLS
     monotone = True
 
-    def __init__(self, index: NgramIndex, frame: int = 128) -> None:
+    def __init__(self, index: NgramIndex, frame: int = 128, spread_frames: float = 4) -> None:
         super().__init__(index)
         if not isinstance(frame, int) or not 1 <= frame <= _MAX_FRAME:
             raise TracecrfError(f"model.frame must be a whole number from 1 to {_MAX_FRAME}, not {frame!r}")
-        self.frame = frame
+        self.frame, self.spread_frames = frame, require_positive("spread_frames", spread_frames)
 
     @property
-    def state_type(self) -> np.dtype:
+    def window_state_type(self) -> np.dtype:
         counters = [(name, np.int64) for name in ("calls", "count", "peak", "total")]
         return np.dtype([*counters, ("recent", np.uint8, (self.frame,))])
 
@@ -47,20 +47,22 @@ class Stide(Model):
     def fit(self, corpus: Corpus, solver: Solver) -> None:
         solver.report(0.0)
 
-    def advance(self, states: NDArray, windows: Windows) -> NDArray[np.float64]:
+    def advance_windows(self, states: NDArray, windows: Windows) -> NDArray[np.float64]:
         return _count_mismatches(states, windows.rows, windows.offsets, self._mismatch_of_row)
 
     def score(self, states: NDArray) -> NDArray[np.float64]:
         rates = states["total"] / np.maximum(states["calls"], self.frame)
-        return np.maximum(states["peak"], _SPREAD_FRAMES * self.frame * rates) / _UNIT
+        return np.maximum(states["peak"], self.spread_frames * self.frame * rates) / _UNIT
 
-    def evidence(self, windows: Windows) -> NDArray[np.float64]:
+    def window_evidence(self, windows: Windows) -> NDArray[np.float64]:
         mismatches = self._mismatch_of_row[windows.rows]
         return np.where(mismatches, mismatches / _UNIT, -0.5 / self.index.n)
 
-    def tags(self, windows: Windows, threshold: float) -> NDArray[np.bool_]:
+    def window_tags(self, windows: Windows, threshold: float) -> NDArray[np.bool_]:
         """The mismatches of every frame that has too many."""
-        alarms = np.flatnonzero(self.advance(np.zeros(len(windows), self.state_type), windows) > threshold)
+        alarms = np.flatnonzero(
+            self.advance_windows(np.zeros(len(windows), self.state_type), windows) > threshold
+        )
         tags = windows.rows >= self.index.size
         positions = np.flatnonzero(tags)
         next_alarm = np.append(alarms, len(tags))[np.searchsorted(alarms, positions)]

@@ -6,11 +6,11 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array, hstack
 from torch import Tensor
 
+from tracecrf.features.ngrams import NgramIndex
 from tracecrf.models.additive import AdditiveModel
 from tracecrf.models.base import Solver, require_positive
 from tracecrf.models.corpus import Corpus
 from tracecrf.models.sparse import SparseMatrix
-from tracecrf.ngrams import NgramIndex
 
 _RELATIVE_GAP = 1e-3
 _MAX_ROUNDS, _FEWEST_ADDED, _MOST_SUPPORT = 40, 32, 2000
@@ -61,8 +61,10 @@ def _warm_start(examples: csr_array, costs: NDArray[np.float64], solver: Solver)
             break
         working = np.concatenate([support, added])
         rows = examples[working]
-        amounts = _dual_amounts(torch.from_numpy((rows @ rows.T).toarray()), torch.from_numpy(costs[working]))
-        support, weights = working[amounts > 0], amounts @ rows
+        duals = _dual_coefficients(
+            torch.from_numpy((rows @ rows.T).toarray()), torch.from_numpy(costs[working])
+        )
+        support, weights = working[duals > 0], duals @ rows
         slack = 1 - examples @ weights
         if (objective := float(np.square(weights).sum() + costs @ slack.clip(min=0) ** 2) / 2) < lowest:
             best, lowest = weights, objective
@@ -70,15 +72,15 @@ def _warm_start(examples: csr_array, costs: NDArray[np.float64], solver: Solver)
     return best
 
 
-def _dual_amounts(gram: Tensor, costs: Tensor) -> NDArray[np.float64]:
-    """Solves (X X' + 1 / costs) a = 1, leaving out the examples whose amount comes out negative."""
+def _dual_coefficients(gram: Tensor, costs: Tensor) -> NDArray[np.float64]:
+    """Solves (X X' + 1 / costs) a = 1, leaving out the examples whose coefficient comes out negative."""
     gram.diagonal().mul_(1 + 1e-13).add_(1 / costs)
-    kept, amounts = torch.arange(len(costs)), torch.zeros_like(costs)
+    kept, duals = torch.arange(len(costs)), torch.zeros_like(costs)
     while True:
         factor, _ = torch.linalg.cholesky_ex(gram[kept][:, kept])
         solved = torch.cholesky_solve(costs.new_ones(len(kept), 1), factor)[:, 0]
         if (solved > 0).all():
-            return amounts.index_put((kept,), solved).numpy()
+            return duals.index_put((kept,), solved).numpy()
         kept = kept[solved > 0]
 
 

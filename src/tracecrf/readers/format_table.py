@@ -92,7 +92,7 @@ def tidy(cell: str) -> str:
     return cell[:-2] if cell.endswith(".0") and cell[:-2].lstrip("-").isdecimal() else cell
 
 
-class Table(Parser):
+class TableParser(Parser):
     kind = "table"
     precedence = 2
 

@@ -1,1 +1,1 @@
-"""Data sets, splits, fitting and the Hydra entry point."""
+"""From labelled traces to a detector: the Lightning modules, and thresholds."""

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from tracecrf.datasets.labelled import LabelledTraces
 from tracecrf.detection.detector import Detector
 from tracecrf.errors import TracecrfError
+from tracecrf.features.vocabulary import with_error_names
 from tracecrf.models.base import Model
 from tracecrf.models.corpus import Corpus, Sequences
 from tracecrf.models.registry import check_options, find_model
-from tracecrf.ngrams import with_error_names
-from tracecrf.training.budget import DEFAULT_BUDGET, fit_within_budget
-from tracecrf.training.labelled import LabelledTraces
 from tracecrf.training.lightning import train
+from tracecrf.training.thresholds import DEFAULT_BUDGET, fit_within_budget
 
 _HEAVY_INDEX = 100_000
 
@@ -94,9 +94,9 @@ class Fitter:
             return
         normal = chosen[self.data.labels[chosen] == 0]
         _, distinct = np.unique(self.corpus.sequence_ids[normal], return_index=True)
-        for _, windows in detector.in_batches(self.data.traces.take(normal[distinct])):
-            states = np.zeros(len(windows), model.state_type)
-            peaks = np.maximum.reduceat(model.advance(states, windows), windows.offsets[:-1])
+        for traces in detector.in_batches(self.data.traces.take(normal[distinct])):
+            states = np.zeros(len(traces), model.state_type)
+            peaks = np.maximum.reduceat(model.advance(states, traces), traces.offsets[:-1])
             highest = peaks[model.score(states) <= detector.threshold].max(initial=-np.inf)
             detector.alert_margin = max(detector.alert_margin, float(highest - detector.threshold))
 
@@ -121,6 +121,6 @@ class Fitter:
 
     def _train(self, corpus: Corpus, report: Callable[[float], None]) -> Model:
         torch.manual_seed(self.seed)
-        model = self.model_class(corpus.index, **self.options)
+        model = self.model_class.for_corpus(corpus, **self.options)
         train(model, corpus, seed=self.seed, device=self.device, on_step=report)
         return model

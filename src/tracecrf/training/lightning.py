@@ -11,9 +11,9 @@ from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.plugins.environments import LightningEnvironment
 from torch import Tensor
 
+from tracecrf.datasets.splits import grouped_folds
 from tracecrf.models.base import Model
 from tracecrf.models.corpus import Corpus
-from tracecrf.training.splits import grouped_folds
 
 _ITERATIONS_PER_CHECK = 10
 _LEAST_PROGRESS = 0.01

@@ -1,0 +1,84 @@
+"""Joins the two-tag kernels to autograd."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cache, reduce, wraps
+from importlib.util import find_spec
+from typing import Any, ParamSpec, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+class ForwardBackward(Protocol):
+    """One pass over a batch. It copies what the way back needs, so callers may reuse their tensors."""
+
+    def forward(self, emissions: Tensor, parameters: Sequence[Tensor], /) -> Tensor:
+        """One float64 total per sequence."""
+
+    def backward(self, upstream: Tensor) -> tuple[Tensor, Tensor]:
+        """The gradient of the emissions, and those of start, transitions and end stacked as [4, 2]."""
+
+
+def on_triton(tensor: Tensor) -> bool:
+    """Whether the Triton kernels serve this tensor. If not, the CPU kernels do, on a copy if need be."""
+    return tensor.is_cuda and _triton_is_usable(tensor.device)
+
+
+@cache
+def _triton_is_usable(device: torch.device) -> bool:
+    if find_spec("triton") is None or torch.cuda.get_device_capability(device) < (7, 0):
+        return False
+    try:
+        from triton.runtime import driver
+
+        driver.active.get_current_target()
+    except Exception as error:  # Triton builds its launcher on first use, and needs a C compiler for it.
+        warnings.warn(f"Triton cannot start, so the CRF runs on the CPU: {error}", stacklevel=2)
+        return False
+    return True
+
+
+def result_type(*tensors: Tensor) -> torch.dtype:
+    return reduce(torch.promote_types, {tensor.dtype for tensor in tensors})
+
+
+def uncompiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """`torch.compiler.disable`, without the seconds that importing the compiler costs everyone else."""
+
+    @wraps(function)
+    def wrapper(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(function)(*arguments, **options)
+        return function(*arguments, **options)
+
+    return wrapper
+
+
+class Totals(torch.autograd.Function):
+    """`Totals.apply(passes, plain, emissions, start, transitions, end)`.
+
+    `plain` computes the same totals from the four tensors in torch alone; it serves higher derivatives.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, passes: ForwardBackward, plain: Callable[..., Tensor], *scores: Tensor) -> Tensor:
+        ctx.passes, ctx.plain = passes, plain
+        ctx.device, ctx.dtype = scores[0].device, result_type(*scores)
+        ctx.save_for_backward(*scores)
+        return passes.forward(scores[0], scores[1:]).to(ctx.device, ctx.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            # Aliases keep apart the gradients of a tensor that was passed twice.
+            inputs = [score.view_as(score).requires_grad_() for score in ctx.saved_tensors]
+            totals = ctx.plain(*inputs)
+            gradients = torch.autograd.grad(totals, inputs, upstream, create_graph=True, allow_unused=True)
+            return None, None, *gradients
+        emissions, stacked = ctx.passes.backward(upstream)
+        stacked = stacked.to(ctx.device, ctx.dtype)
+        return None, None, emissions.to(ctx.device, ctx.dtype), stacked[0], stacked[1:3], stacked[3]

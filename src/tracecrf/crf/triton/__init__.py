@@ -1,0 +1,1 @@
+"""The two-tag chain in Triton."""

@@ -1,0 +1,277 @@
+"""Forward, backward and Viterbi over two tags, in Triton.
+
+The packed batch is one chain, cut without regard to sequences: each thread (a *lane*) walks STEPS positions,
+and each program (a *block*) has LANES lanes. One position past the end opens a sequence that is never used,
+so that every real sequence is closed by the first position of the next.
+
+    summarise   each lane's stretch, scanned within its block
+    (scan_blocks over the stretches)
+    forward     alpha along each lane: totals, shares, and each lane's link, scanned within its block
+    (scan_blocks over the links)
+    backward    marginals along each lane: gradients
+
+A *share* is the probability that the tag before a position is 1, given the tag at it. With max in place of
+logaddexp the shares are Viterbi's back pointers, and the marginals are the best path.
+
+`forward` and `backward` give their first thread the last lane (`rank` counts from the end), which turns the
+backward recurrence into a forward scan. There are no atomics, so every run gives the same bits.
+"""
+
+import triton
+import triton.language as tl
+
+from tracecrf.crf.triton.scans import (
+    LINK_WIDTH,
+    STRETCH_WIDTH,
+    Block,
+    Blocks,
+    empty_stretches,
+    follow,
+    join_links,
+    join_stretches,
+    load_links,
+    load_stretches,
+    plus,
+    scan_stretches,
+    store,
+)
+
+_SIZES = ["positions", "sequences"]
+
+
+@triton.jit
+def _rank(LANES: tl.constexpr) -> Block:
+    return tl.program_id(0).to(tl.int64) * LANES + tl.arange(0, LANES)
+
+
+@triton.jit
+def _mirrored(rank: Block, LANES: tl.constexpr) -> Block:
+    return tl.num_programs(0).to(tl.int64) * LANES - 1 - rank
+
+
+@triton.jit
+def _shares_at(shares: Block, step: Block, LANES: tl.constexpr, STEPS: tl.constexpr) -> Block:
+    """Laid out as [block, step, tag, lane], so that neighbouring threads touch neighbouring words."""
+    return shares + (tl.program_id(0).to(tl.int64) * STEPS + step) * (2 * LANES) + tl.arange(0, LANES)
+
+
+@triton.jit
+def _sequence_before(position: Block, offsets: Block, sequences: Block) -> Block:
+    """The sequence that holds `position - 1`, by bisection; -1 for position 0."""
+    low = tl.zeros_like(position) - 1
+    high = low + sequences + 2
+    remaining = sequences + 1
+    while remaining > 0:
+        middle = (low + high + 1) >> 1
+        known = middle <= sequences
+        before = known & (tl.load(offsets + middle, known, 0) < position)
+        low, high = tl.where(before, middle, low), tl.where(before, high, middle)
+        remaining = remaining >> 1
+    return low
+
+
+@triton.jit
+def _pair(scores: Block) -> Blocks:
+    return tl.load(scores).to(tl.float64), tl.load(scores + 1).to(tl.float64)
+
+
+@triton.jit
+def _tag_at(tags: Block, position: Block, positions: Block) -> Block:
+    return tl.load(tags + position, (position >= 0) & (position < positions), 0)
+
+
+@triton.jit
+def _stretch_at(
+    position: Block,
+    sequence: Block,
+    emissions: Block,
+    rows: Block,
+    tags: Block,
+    offsets: Block,
+    start: Block,
+    transitions: Block,
+    positions: Block,
+    sequences: Block,
+) -> Blocks:
+    """The stretch of one position. `sequence` holds the position before it."""
+    first = position == tl.load(offsets + sequence + 1, sequence < sequences, -1)
+    inside = position < positions
+    row = position if rows is None else tl.load(rows + position, inside, 0).to(tl.int64)
+    emitted_0 = tl.load(emissions + 2 * row, inside, 0.0).to(tl.float64)
+    emitted_1 = tl.load(emissions + 2 * row + 1, inside, 0.0).to(tl.float64)
+    opening, from_0, from_1 = _pair(start), _pair(transitions), _pair(transitions + 2)
+    m00 = tl.where(first, opening[0], from_0[0]) + emitted_0
+    m01 = tl.where(first, opening[1], from_0[1]) + emitted_1
+    m10 = tl.where(first, opening[0], from_1[0]) + emitted_0
+    m11 = tl.where(first, opening[1], from_1[1]) + emitted_1
+    if tags is None:
+        path = tl.zeros_like(m00)
+    else:
+        previous, tag = _tag_at(tags, position - 1, positions), _tag_at(tags, position, positions)
+        path = tl.where(previous == 0, tl.where(tag == 0, m00, m01), tl.where(tag == 0, m10, m11))
+        path = tl.where((tag == 0) | (tag == 1), path, float("nan"))
+    return m00, m01, m10, m11, path, first.to(tl.float64)
+
+
+@triton.jit
+def _store_scanned(
+    by_lane: Block, by_block: Block, scanned: Blocks, WIDTH: tl.constexpr, LANES: tl.constexpr
+) -> None:
+    rank = _rank(LANES)
+    store(by_lane, rank, scanned, rank >= 0, WIDTH)
+    store(by_block, rank // LANES, scanned, rank % LANES == LANES - 1, WIDTH)
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def summarise(
+    emissions: Block,
+    rows: Block,
+    tags: Block,
+    offsets: Block,
+    start: Block,
+    transitions: Block,
+    positions: Block,
+    sequences: Block,
+    lane_stretches: Block,
+    block_stretches: Block,
+    BEST: tl.constexpr,
+    LANES: tl.constexpr,
+    STEPS: tl.constexpr,
+) -> None:
+    begin = _rank(LANES) * STEPS
+    sequence = _sequence_before(begin, offsets, sequences)
+    stretch = empty_stretches(LANES)
+    for step in range(STEPS):
+        own = _stretch_at(
+            begin + step, sequence, emissions, rows, tags, offsets, start, transitions, positions, sequences
+        )
+        stretch = join_stretches(stretch, own, BEST)
+        sequence += (own[5] != 0).to(tl.int64)
+    _store_scanned(lane_stretches, block_stretches, scan_stretches(stretch, BEST), STRETCH_WIDTH, LANES)
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def forward(
+    emissions: Block,
+    rows: Block,
+    tags: Block,
+    offsets: Block,
+    start: Block,
+    transitions: Block,
+    positions: Block,
+    sequences: Block,
+    lane_stretches: Block,
+    block_stretches: Block,
+    end: Block,
+    totals: Block,
+    shares: Block,
+    lane_links: Block,
+    block_links: Block,
+    BEST: tl.constexpr,
+    LANES: tl.constexpr,
+    STEPS: tl.constexpr,
+) -> None:
+    lane = _mirrored(_rank(LANES), LANES)
+    sequence = _sequence_before(lane * STEPS, offsets, sequences)
+    before = join_stretches(
+        load_stretches(block_stretches, lane // LANES - 1, lane >= LANES),
+        load_stretches(lane_stretches, lane - 1, lane % LANES > 0),
+        BEST,
+    )
+    alpha_0, alpha_1, path = before[0], before[1], before[4]
+    end_0, end_1 = _pair(end)
+    link_0, link_1 = tl.zeros_like(path), tl.zeros_like(path) + 1.0
+    # alpha[t, j] = plus over i of (alpha[t - 1, i] + stretch[t][i, j]); a first position closes with `end`
+    for step in range(STEPS):
+        position = lane * STEPS + step
+        own = _stretch_at(
+            position, sequence, emissions, rows, tags, offsets, start, transitions, positions, sequences
+        )
+        first = own[5] != 0
+        to_0, share_0 = plus(
+            alpha_0 + tl.where(first, end_0, own[0]), alpha_1 + tl.where(first, end_1, own[2]), BEST
+        )
+        to_1, share_1 = plus(alpha_0 + own[1], alpha_1 + own[3], BEST)
+        share_1 = tl.where(first, share_0, share_1)
+        total = to_0
+        if tags is not None:
+            total -= path + tl.where(_tag_at(tags, position - 1, positions) == 0, end_0, end_1)
+        tl.store(totals + sequence, total, first & (sequence >= 0))
+        tl.store(_shares_at(shares, step, LANES, STEPS), share_0)
+        tl.store(_shares_at(shares, step, LANES, STEPS) + LANES, share_1)
+        alpha_0, alpha_1 = tl.where(first, own[0], to_0), tl.where(first, own[1], to_1)
+        path = tl.where(first, own[4], path + own[4])
+        link_0, link_1 = join_links(share_0, share_1, link_0, link_1)
+        sequence += first.to(tl.int64)
+    links = tl.associative_scan((link_0, link_1), 0, join_links)
+    _store_scanned(lane_links, block_links, links, LINK_WIDTH, LANES)
+
+
+@triton.jit
+def _counts(at_1: Block, share_0: Block, share_1: Block) -> Blocks:
+    """The probabilities of tags 0 and 1 at a position, then of the moves to it: 00, 01, 10, 11."""
+    at_0 = 1.0 - at_1
+    return at_0, at_1, at_0 * (1.0 - share_0), at_1 * (1.0 - share_1), at_0 * share_0, at_1 * share_1
+
+
+@triton.jit
+def _add_where(wanted: Block, sums: Blocks, weight: Block, first: Block, second: Block) -> Blocks:
+    return sums[0] + tl.where(wanted, weight * first, 0.0), sums[1] + tl.where(wanted, weight * second, 0.0)
+
+
+@triton.jit(do_not_specialize=[*_SIZES, "upstream_stride"])
+def backward(
+    tags: Block,
+    offsets: Block,
+    positions: Block,
+    sequences: Block,
+    shares: Block,
+    lane_links: Block,
+    block_links: Block,
+    upstream: Block,
+    upstream_stride: Block,
+    slots: Block,
+    gradient: Block,
+    parameter_gradients: Block,
+    LANES: tl.constexpr,
+    STEPS: tl.constexpr,
+) -> None:
+    """Position `t` writes `gradient[slots[t]]`, and each block its own [4, 2] of `parameter_gradients`."""
+    rank = _rank(LANES)
+    begin = _mirrored(rank, LANES) * STEPS
+    sequence = _sequence_before(begin + STEPS, offsets, sequences)
+    blocks_after = load_links(block_links, rank // LANES - 1, rank >= LANES)
+    lanes_after = load_links(lane_links, rank - 1, rank % LANES > 0)
+    at_1 = follow(lanes_after[0], lanes_after[1], blocks_after[0])
+    zero = tl.zeros_like(at_1)
+    starts, from_0, from_1, ends = (zero, zero), (zero, zero), (zero, zero), (zero, zero)
+    # P(y[t - 1] = 1) = sum over j of P(y[t] = j) share[t, j]
+    for countdown in range(STEPS):
+        step = STEPS - 1 - countdown
+        position = begin + step
+        inside = position < positions
+        first = position == tl.load(offsets + sequence)
+        last = position + 1 == tl.load(offsets + sequence + 1, inside, -1)
+        weight = tl.load(upstream + sequence * upstream_stride, inside, 0.0).to(tl.float64)
+        share_0 = tl.load(_shares_at(shares, step, LANES, STEPS))
+        share_1 = tl.load(_shares_at(shares, step, LANES, STEPS) + LANES)
+        is_0, is_1, move_00, move_01, move_10, move_11 = _counts(at_1, share_0, share_1)
+        if tags is not None:
+            previous = _tag_at(tags, position - 1, positions).to(tl.float64)
+            given = _counts(_tag_at(tags, position, positions).to(tl.float64), previous, previous)
+            is_0, is_1 = is_0 - given[0], is_1 - given[1]
+            move_00, move_01 = move_00 - given[2], move_01 - given[3]
+            move_10, move_11 = move_10 - given[4], move_11 - given[5]
+        counted = weight != 0
+        slot = position if slots is None else tl.load(slots + position, inside, 0)
+        tl.store(gradient + 2 * slot, tl.where(counted, weight * is_0, 0.0), inside)
+        tl.store(gradient + 2 * slot + 1, tl.where(counted, weight * is_1, 0.0), inside)
+        starts = _add_where(counted & first, starts, weight, is_0, is_1)
+        from_0 = _add_where(counted & ~first, from_0, weight, move_00, move_01)
+        from_1 = _add_where(counted & ~first, from_1, weight, move_10, move_11)
+        ends = _add_where(counted & last, ends, weight, is_0, is_1)
+        at_1 = follow(share_0, share_1, at_1)
+        sequence -= first.to(tl.int64)
+    sums = (starts[0], starts[1], from_0[0], from_0[1], from_1[0], from_1[1], ends[0], ends[1])
+    for entry in tl.static_range(8):
+        tl.store(parameter_gradients + tl.program_id(0).to(tl.int64) * 8 + entry, tl.sum(sums[entry], 0))

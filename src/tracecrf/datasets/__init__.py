@@ -1,0 +1,1 @@
+"""Named data sets, downloads, the parse cache, labels and splits."""

@@ -1,0 +1,42 @@
+"""Traces with the labels and groups that training needs."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from tracecrf.datasets.splits import enough_groups
+from tracecrf.traces import Traces
+
+
+@dataclass(frozen=True, eq=False)
+class LabelledTraces:
+    traces: Traces
+    labels: NDArray[np.int8]
+    groups: NDArray[np.int64]
+    """Traces with the same number stay on one side of a grouped split."""
+    captures: NDArray[np.int64]
+    """Traces that share a label as one recording share a number; every other trace has its own."""
+    given_test: NDArray[np.bool_] = field(default_factory=lambda: np.zeros(0, bool))
+    """Per trace, whether `split=given` holds it out."""
+    digest: str = ""
+    """A hash of the calls, labels and groups, which does not depend on where the files are."""
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def from_labels(cls, traces: Traces, labels: ArrayLike) -> "LabelledTraces":
+        """For traces held in memory, where only copies belong together."""
+        count = len(traces)
+        return cls(
+            traces, np.asarray(labels, np.int8), traces.sequence_ids, np.arange(count), np.zeros(count, bool)
+        )
+
+    def with_enough_groups(self, folds: int = 2) -> "LabelledTraces":
+        copies = self.traces.sequence_ids
+        if enough_groups(self.labels, self.groups, folds) or self.groups.max() == copies.max():
+            return self
+        note = (
+            "Keeping each capture or attack run whole leaves too few groups, so only identical traces are "
+            "grouped. Results may look better than they will on new captures."
+        )
+        return replace(self, groups=copies, notes=(*self.notes, note))

@@ -1,0 +1,16 @@
+"""Brings the description of an earlier format up to the current one."""
+
+from typing import Any
+
+_CONSTANTS_OF_FORMAT_1: dict[str, dict[str, Any]] = {"stide": {"spread_frames": 4}}
+"""Format 1 left these to the code."""
+
+
+def migrated(description: dict[str, Any], version: int) -> dict[str, Any]:
+    if version < 2:
+        model = description["model"]
+        description = description | {
+            "longest_skip": 8,
+            "options": _CONSTANTS_OF_FORMAT_1.get(model, {}) | description["options"],
+        }
+    return description

@@ -1,0 +1,230 @@
+"""The loops behind the n-gram index.
+
+The trie's edges live in an open-addressing hash table. An entry holds the key `context << 32 | token` and
+the value `next context << 32 | node`, where a context is a node shorter than n. A value of 0 is a free slot.
+A run of one call asks for the same key again and again, so the loops remember the last.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracecrf.jit import kernel
+
+GAP_TOKEN = -1
+"""A token below it is that of an incidental call, `t`, written as `GAP_TOKEN - 1 - t`."""
+_LOW = 0xFFFFFFFF
+"""Masking with it also widens a 32-bit value, as shifts need."""
+_PARENT, _TOKEN, _SUFFIX, _ORDER = range(4)
+
+
+@kernel(inline="always")
+def _slot(table: NDArray, key: int) -> np.uint64:
+    mask = np.uint64(len(table) - 1)
+    slot = (np.uint64(key) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(33)) & mask
+    while table[slot, 0] != key and table[slot, 1]:
+        slot = (slot + np.uint64(1)) & mask
+    return slot
+
+
+@kernel(inline="always")
+def token_at(token: int, skipped: int, longest_skip: int) -> tuple[int, int]:
+    """Counts the incidental calls in a row. Past `longest_skip`, they get their tokens like any other."""
+    if token >= GAP_TOKEN:
+        return token, 0
+    return (token, skipped + 1) if skipped < longest_skip else (GAP_TOKEN - 1 - token, skipped)
+
+
+@kernel
+def _insert(table: NDArray, parent: int, token: int, node: int, context: int) -> None:
+    key = parent << 32 | token
+    slot = _slot(table, key)
+    table[slot, 0], table[slot, 1] = key, context << 32 | node
+
+
+@kernel
+def _fill(table: NDArray, parents: NDArray, tokens: NDArray, contexts: NDArray) -> None:
+    for node in range(1, len(parents)):
+        _insert(table, np.int64(parents[node]), np.int64(tokens[node]), node, np.int64(contexts[node]))
+
+
+def hash_table(
+    parents: NDArray, tokens: NDArray, suffixes: NDArray, orders: NDArray, n: int, room: int = 0
+) -> NDArray[np.int64]:
+    # A small index gets a sparse table: it stays in cache, and collisions are mispredicted branches.
+    table = np.zeros((max(1 << (2 * max(len(parents), room) - 1).bit_length(), 1 << 14), 2), np.int64)
+    contexts = np.where(orders < n, np.arange(len(parents), dtype=np.int32), suffixes)
+    _fill(table, parents, tokens, contexts)
+    return table
+
+
+def collect(
+    calls: NDArray, offsets: NDArray, token_of_call: NDArray, n: int, longest_skip: int
+) -> tuple[NDArray, ...]:
+    """The node at each call, and each node's parent, token and order. Nodes are numbered as they are met."""
+    nodes = np.empty(len(calls), np.int32)
+    trie = np.zeros((4, 1), np.int32)
+    position, size, context, skipped = 0, 1, 0, 0
+    while position < len(calls):
+        room = max(4 * trie.shape[1], 1 << 12)
+        table = hash_table(*trie[:, :size], n, room=room)  # type: ignore[call-arg, misc]
+        trie = np.pad(trie, ((0, 0), (0, room - trie.shape[1])))
+        first = int(np.searchsorted(offsets, position, side="right")) - 1
+        position, size, context, skipped = _grow(
+            calls,
+            offsets[first:],
+            token_of_call,
+            n,
+            longest_skip,
+            table,
+            trie,
+            nodes,
+            position,
+            size,
+            context,
+            skipped,
+        )
+    return nodes, trie[_PARENT, :size], trie[_TOKEN, :size], trie[_ORDER, :size]
+
+
+@kernel
+def _grow(
+    calls: NDArray,
+    offsets: NDArray,
+    token_of_call: NDArray,
+    n: int,
+    longest_skip: int,
+    table: NDArray,
+    trie: NDArray,
+    nodes: NDArray,
+    start: int,
+    size: int,
+    context: int,
+    skipped: int,
+) -> tuple[int, int, int, int]:
+    """Goes on from `start` until the calls or the trie's room run out."""
+    key, value = -1, 0
+    for trace in range(len(offsets) - 1):
+        if start <= offsets[trace]:
+            context = skipped = 0
+        for position in range(max(start, offsets[trace]), offsets[trace + 1]):
+            token, run = token_at(token_of_call[calls[np.uint64(position)]], skipped, longest_skip)
+            if token < 0:
+                key, value = -1, 0
+            elif key != context << 32 | token:
+                key = context << 32 | token
+                value = table[_slot(table, key), 1]
+                if not value:
+                    if size + n > trie.shape[1]:
+                        return position, size, context, skipped
+                    size = _add(table, trie, size, context, token, n)
+                    value = table[_slot(table, key), 1]
+            nodes[np.uint64(position)], skipped = value & _LOW, run
+            if token >= GAP_TOKEN:
+                context = value >> 32
+    return len(calls), size, context, skipped
+
+
+@kernel
+def _add(table: NDArray, trie: NDArray, size: int, context: int, token: int, n: int) -> int:
+    """Adds `context + token`, and then its suffixes, until one is there already."""
+    while True:
+        shorter = trie[_SUFFIX, context] & _LOW
+        known = table[_slot(table, shorter << 32 | token), 1] & _LOW if context else 0
+        last = known != 0 or context == 0
+        suffix = known if last else size + 1
+        order = trie[_ORDER, context] + 1
+        trie[_PARENT, size], trie[_TOKEN, size] = context, token
+        trie[_SUFFIX, size], trie[_ORDER, size] = suffix, order
+        _insert(table, context, token, size, size if order < n else suffix)
+        size += 1
+        if last:
+            return size
+        context = shorter
+
+
+@kernel
+def locate(
+    calls: NDArray,
+    offsets: NDArray,
+    token_of_call: NDArray,
+    table: NDArray,
+    suffixes: NDArray,
+    orders: NDArray,
+    n: int,
+    longest_skip: int,
+    cursors: NDArray,
+    rows: NDArray,
+) -> None:
+    size, key, found = len(suffixes), -1, 0
+    for trace in range(len(offsets) - 1):
+        row, reach = cursors[trace].row & _LOW, cursors[trace].reach & _LOW
+        node, skipped = row % size, cursors[trace].skipped & _LOW
+        order = orders[node] & _LOW
+        context = suffixes[node] & _LOW if order == n else node
+        for position in range(np.uint64(offsets[trace]), np.uint64(offsets[trace + 1])):
+            token, skipped = token_at(token_of_call[calls[position]], skipped, longest_skip)
+            if token < GAP_TOKEN:
+                rows[position] = 0
+                continue
+            if token == GAP_TOKEN:
+                row = context = order = reach = 0
+            else:
+                order = min(order + 1, n)
+                reach = min(reach + 1, n)
+                if key != context << 32 | token:
+                    key = context << 32 | token
+                    found = table[_slot(table, key), 1]
+                value = found
+                while not value:
+                    order -= 1
+                    if not context:
+                        break
+                    context = suffixes[context]
+                    value = table[_slot(table, context << 32 | token), 1]
+                context = value >> 32
+                row = (value & _LOW) + (size if order < reach else 0)
+            rows[position] = row
+        cursors[trace].row, cursors[trace].reach, cursors[trace].skipped = row, reach, skipped
+
+
+@kernel
+def translate(values: NDArray, table: NDArray) -> None:
+    for position in range(len(values)):
+        values[position] = table[np.uint32(values[position])]
+
+
+@kernel
+def count(rows: NDArray, offsets: NDArray, width: int) -> tuple[NDArray, NDArray, NDArray]:
+    counts, columns = np.empty(len(rows), np.int32), np.empty(len(rows), np.int32)
+    starts = np.zeros(len(offsets), np.int64)
+    tally = np.zeros(width, np.int32)
+    filled = 0
+    for trace in range(len(offsets) - 1):
+        for position in range(np.uint64(offsets[trace]), np.uint64(offsets[trace + 1])):
+            row = np.uint32(rows[position])
+            if not tally[row]:
+                columns[filled] = row
+                filled += 1
+            tally[row] += 1
+        for entry in range(starts[trace], filled):
+            counts[entry] = tally[columns[entry]]
+            tally[columns[entry]] = 0
+        starts[trace + 1] = filled
+    return counts[:filled].copy(), columns[:filled].copy(), starts
+
+
+@kernel
+def count_groups(
+    columns: NDArray, starts: NDArray, traces: NDArray, groups: NDArray, suffixes: NDArray
+) -> NDArray:
+    """In how many groups each n-gram occurs. `traces` are rows of a CSR matrix, with each group together."""
+    totals = np.zeros(len(suffixes), np.int32)
+    last_group = np.full(len(suffixes), -1)
+    for trace in traces:
+        for entry in range(starts[trace], starts[trace + 1]):
+            node = columns[entry]
+            while node and last_group[node] != groups[trace]:
+                last_group[node] = groups[trace]
+                totals[node] += 1
+                node = suffixes[node]
+    return totals

@@ -1,0 +1,1 @@
+"""Following logs and tracers, and where alerts go."""

@@ -1,0 +1,1 @@
+"""The Hydra entry point: jobs, sweeps and their outputs."""

@@ -1,0 +1,84 @@
+"""One job: from its options to a finished folder, unless a sweep has that already."""
+
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib.metadata import entry_points
+from importlib.util import find_spec
+from pathlib import Path
+
+from filelock import FileLock
+
+from tracecrf.atomic import write_atomically
+from tracecrf.datasets.loading import load_data
+from tracecrf.datasets.protocol import split_data
+from tracecrf.errors import TracecrfError
+from tracecrf.evaluation.results import FAILURE_FILE, Run, load_finished, to_json
+from tracecrf.hashing import hash_code, hash_file, hash_values
+from tracecrf.runs import display
+from tracecrf.runs.failures import carried_past_hydra, describe_error
+from tracecrf.runs.options import check_options
+from tracecrf.terminal import tell
+
+
+@dataclass(frozen=True)
+class Job:
+    run: Run
+    folder: Path
+    number: int | None
+    """Its place in a sweep; None for a single run."""
+    owns_terminal: bool
+
+    def execute(self) -> None:
+        if self.number is None:
+            with carried_past_hydra():
+                self._train()
+            return
+        try:
+            self._train()
+        except Exception as error:
+            tell(f"{self.run.name} failed: {describe_error(error)}")
+            failure = {self.run.name: describe_error(error)}
+            with suppress(TracecrfError):
+                write_atomically(self.folder / FAILURE_FILE, to_json(failure))
+                if not isinstance(error, TracecrfError):
+                    write_atomically(self.folder / "traceback.txt", traceback.format_exc())
+            raise
+
+    def _train(self) -> None:
+        options = self.run.config
+        check_options(options)
+        data, split = split_data(load_data(options["data"]), options)
+        code = hash_code("**/*.py"), _hash_model_code(self.run.model)
+        fingerprint = hash_values(options, data.digest, [s.path for s in data.traces.sources], code)
+        run = replace(self.run, fingerprint=fingerprint, data_hash=data.digest, notes=list(data.notes))
+
+        with FileLock(self.folder / ".lock"):
+            earlier = None if self.number is None else load_finished(self.folder)
+            if earlier and earlier.fingerprint == fingerprint:
+                run, reused = earlier, True
+            else:
+                if earlier:
+                    outdated = {run.name: "its data or code has changed, and it was stopped while redone"}
+                    write_atomically(self.folder / FAILURE_FILE, to_json(outdated))
+                from tracecrf.runs.experiment import run_experiment
+
+                run, reused = (
+                    run_experiment(run, data, split, self.folder, self.number, self.owns_terminal),
+                    False,
+                )
+            for name in (FAILURE_FILE, "traceback.txt"):
+                (self.folder / name).unlink(missing_ok=True)
+
+        if self.number is None:
+            display.show_results(run, self.folder)
+        else:
+            display.show_job(run, reused)
+
+
+@cache
+def _hash_model_code(model: str) -> list[str]:
+    """For a user's own model, which lies outside this package."""
+    specs = [find_spec(entry.module) for entry in entry_points(group="tracecrf.models", name=model)]
+    return [hash_file(Path(spec.origin)) for spec in specs if spec and spec.origin]

@@ -1,0 +1,75 @@
+"""The alarm budget: a threshold from normal traces that the model was not fitted on.
+
+If k of m such scores are above the threshold, a new normal trace is too with chance (k + 1) / (m + 1).
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracecrf.datasets.splits import grouped_folds
+from tracecrf.models.base import Model
+from tracecrf.models.corpus import Corpus
+
+DEFAULT_BUDGET = 0.01
+"""For models that have no threshold of their own."""
+
+_FOLDS = 5
+_PARTS = 10
+_WANTED_ALARMS = 10
+_ONE_OFFS = 5
+
+Train = Callable[[Corpus], Model]
+
+
+def fit_within_budget(
+    corpus: Corpus, train: Train, named_budget: float | None, seed: int, note: Callable[[str], None]
+) -> tuple[Model, float]:
+    """A model and its threshold. With no budget named, the threshold also keeps clear of normal scores."""
+    budget = DEFAULT_BUDGET if named_budget is None else named_budget
+    if corpus.labels.any():
+        model, scores = _fit_without(corpus, train, _calibration_set(corpus, budget, seed))
+    else:
+        model, scores = train(corpus), _cross_fitted_scores(corpus.with_enough_normal_groups(), train, seed)
+
+    allowed, lowest = math.floor(budget * (len(scores) + 1) + 1e-9) - 1, -np.inf
+    if allowed < 0:
+        allowed, lowest = 0, model.cautious_threshold()
+        needed = f"{math.ceil(1 / budget) - 1:,}" if budget else "endlessly many"
+        note(
+            f"There are too few normal traces to support an alarm budget of {budget:g}, which takes {needed} "
+            "to set the threshold by. The false alarm rate may be higher."
+        )
+    if named_budget is None:
+        # What happens once, such as a server's start, looks like an intrusion when it is held out.
+        allowed = max(allowed, min(_ONE_OFFS, len(scores) // 10))
+    threshold = float(np.sort(scores)[: len(scores) - allowed].max(initial=lowest))
+    return model, model.with_headroom(threshold) if named_budget is None else threshold
+
+
+def _calibration_set(corpus: Corpus, budget: float, seed: int) -> NDArray[np.bool_]:
+    """A fifth to a half of the normal groups. A refit would shift the scores, so they stay out for good."""
+    spare = ~np.isin(corpus.groups, corpus.groups[corpus.labels == 1])
+    held_out = np.zeros(len(spare), bool)
+    if len(np.unique(corpus.groups[spare])) > 1:
+        folds = grouped_folds(corpus.labels[spare], corpus.groups[spare], _PARTS, seed)
+        parts, part_of_trace = np.unique(folds, return_inverse=True)
+        share = np.clip(_WANTED_ALARMS / max(budget * spare.sum(), 1), 0.2, 0.5)
+        held_out[spare] = part_of_trace < max(int(share * len(parts)), 1)
+    return held_out
+
+
+def _cross_fitted_scores(corpus: Corpus, train: Train, seed: int) -> NDArray[np.float64]:
+    """A model of normal traces alone only gets more lenient with more of them, so all can serve twice."""
+    folds = grouped_folds(corpus.labels, corpus.groups, _FOLDS, seed)
+    parts = [folds == fold for fold in np.unique(folds)]
+    return np.concatenate([[], *(_fit_without(corpus, train, part)[1] for part in parts if not part.all())])
+
+
+def _fit_without(corpus: Corpus, train: Train, held_out: NDArray[np.bool_]) -> tuple[Model, NDArray]:
+    rest, _ = corpus.take(np.flatnonzero(~held_out))
+    model = train(rest)
+    sequences, copies = np.unique(corpus.sequence_ids[held_out], return_counts=True)
+    return model, np.repeat(model.score_whole(corpus.traces.take(sequences)), copies)

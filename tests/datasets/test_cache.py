@@ -1,0 +1,89 @@
+import os
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tracecrf.datasets import cache
+from tracecrf.datasets.loading import load_dataset
+
+
+@pytest.fixture
+def parses(monkeypatch):
+    Path("a.log").write_text('1 read(3, "hunter2") = 7\n2 close(9) = -1 EBADF (Bad)\n1 wri\n2 fork() = 3\n')
+    Path("b.log").write_text("5 pipe() = 0\n")
+    recipes, parse = [], cache._parse
+    monkeypatch.setattr(cache, "_parse", lambda recipe: recipes.append(recipe) or parse(recipe))
+    return recipes
+
+
+def load_afresh(**options):
+    cache._latest.clear()
+    data = load_dataset("files", normal="a.log", intrusion="b.log", **options)
+    fields = vars(data) | vars(data.traces) | {"traces": None, "processes": list(data.traces.processes)}
+    return {
+        name: (value.dtype, value.tolist()) if isinstance(value, np.ndarray) else value
+        for name, value in fields.items()
+        if name != "names"
+    }
+
+
+def entry():
+    [path] = Path("cache/parsed").iterdir()
+    return path
+
+
+def test_cached_data_equals_parsed_data_and_holds_no_arguments(parses):
+    assert load_afresh() == load_afresh()
+    assert len(parses) == 1
+    assert b"hunter2" not in entry().read_bytes()
+
+
+def test_jobs_of_one_process_share_the_data(parses):
+    assert load_dataset("files", normal="a.log").traces is load_dataset("files", normal="a.log").traces
+
+
+def test_a_change_that_keeps_size_and_time_is_seen(parses):
+    load_afresh()
+    before = Path("b.log").stat()
+    Path("b.log").write_text("5 kill() = 0\n")
+    os.utime("b.log", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert load_dataset("files", normal="a.log", intrusion="b.log").traces[-1] == ["kill"]
+    assert entry().is_file()
+
+
+def test_other_options_or_reader_code_parse_again(parses, monkeypatch):
+    load_afresh()
+    load_afresh(architecture="x86_64")
+    monkeypatch.setattr(cache, "_parser_version", lambda: "another")
+    load_afresh()
+    assert len(parses) == 3
+
+
+def test_damage_never_changes_the_result(parses):
+    expected, whole, chance = load_afresh(), entry().read_bytes(), random.Random(0)
+    for attempt in range(20):
+        place = chance.randrange(len(whole))
+        flipped = whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :]
+        entry().write_bytes(flipped if attempt % 2 else whole[:place])
+        assert load_afresh() == expected
+    assert len(parses) == 21
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(parses):
+    Path("cache").write_text("a file, so that not even root can make a folder here")
+    assert load_afresh() == load_afresh()
+    assert len(parses) == 2
+
+
+def test_a_log_that_grows_while_read_is_not_cached(parses, monkeypatch):
+    parse = cache._parse
+
+    def grow_then_parse(recipe):
+        Path("b.log").write_text("5 pipe() = 0\n5 kill() = 0\n")
+        return parse(recipe)
+
+    monkeypatch.setattr(cache, "_parse", grow_then_parse)
+    load_afresh()
+    assert not Path("cache").exists()
