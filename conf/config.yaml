@@ -30,6 +30,8 @@ data:
   test_labelled: null
   pool_test: false
   architecture: null
+  format: null
+  columns: null
   members: {}
   group_pattern: null
   source: null
