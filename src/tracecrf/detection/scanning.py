@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tracecrf.atomic import write_atomically
+from tracecrf.atomic import require_no_input, require_ours, write_atomically
 from tracecrf.detection.compatibility import blind_reason, is_blind, unknown_calls
 from tracecrf.detection.detector import Detector, Finding
 from tracecrf.detection.outcome import Outcome
@@ -16,12 +16,16 @@ from tracecrf.readers.reading import read_traces
 from tracecrf.terminal import write_lines
 
 _NORMAL_ROWS = 10
+_PAGE_SIGNATURE = rb"<!doctype html>\n.*<title>tracecrf scan: "
 
 
 def scan(
     detector_path: Path, paths: Sequence[str], *, architecture: str | None, as_json: bool, html: Path | None
 ) -> int:
     """Returns the exit status."""
+    if html:
+        require_no_input(html, [detector_path, *paths])
+        require_ours(html, _PAGE_SIGNATURE)
     detector, outcome = Detector.load(detector_path), Outcome()
     traces = read_traces(*paths, architecture=architecture, on_error=lambda error: outcome.fail(str(error)))
     outcome.note_skipped(traces.skipped)

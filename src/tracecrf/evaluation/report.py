@@ -7,12 +7,12 @@ from pathlib import Path
 
 import jinja2
 
-from tracecrf.atomic import write_atomically
+from tracecrf.atomic import require_ours, write_atomically
 from tracecrf.errors import TracecrfError
 from tracecrf.escaping import printable
 from tracecrf.evaluation.formats import csv_report, for_terminal, latex_table, markdown_table, markdown_text
 from tracecrf.evaluation.plots import plots_of
-from tracecrf.evaluation.results import Sweep
+from tracecrf.evaluation.results import REPORT_SIGNATURES, Sweep
 from tracecrf.evaluation.sections import Section, sections_of
 from tracecrf.evaluation.tables import LEGEND, MISSING, Table, tables_of
 from tracecrf.evaluation.terminal import Terminal, show
@@ -32,6 +32,8 @@ def report(sweep_dir: Path) -> None:
 
 
 def write_report(sweep: Sweep, folder: Path) -> None:
+    for name, signature in REPORT_SIGNATURES.items():
+        require_ours(folder / name, signature)
     sections = sections_of(sweep)
     parts = [(section, tables_of(section)) for section in sections]
     for section, tables in parts:

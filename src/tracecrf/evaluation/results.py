@@ -12,6 +12,13 @@ PREDICTIONS_FILE = "predictions.csv"
 DETECTOR_FILE = "detector.safetensors"
 FAILURE_FILE = "failure.json"
 PLAN_FILE = "sweep.json"
+REPORT_SIGNATURES = {
+    "report.md": rb"# tracecrf report\n",
+    "report.csv": rb"model,options,ngram,seed,data,data_hash,",
+    "report.tex": rb"% Needs \\usepackage\{booktabs,graphicx\}\.\n% ",
+    "report.html": rb"<!doctype html>\n.*<title>tracecrf report</title>",
+}
+"""How each file of a report starts."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +68,11 @@ def load_finished(folder: Path) -> Run | None:
         return None
 
 
+def has_failed(folder: Path, name: str) -> bool:
+    """Whether the folder has this run's failure, and not just some file of that name."""
+    return name in _load_json(folder / FAILURE_FILE, {})
+
+
 @dataclass(frozen=True)
 class Sweep:
     """All that lies under a folder, which may hold one run, a sweep or several."""
@@ -79,7 +91,7 @@ class Sweep:
             reasons |= _load_json(path, {})
         for path in sorted(folder.rglob(RECORD_FILE)):
             # A result beside a failure is from other data or code, and its replacement failed.
-            if not (path.parent / FAILURE_FILE).exists() and (run := load_finished(path.parent)):
+            if (run := load_finished(path.parent)) and not has_failed(path.parent, run.name):
                 finished[run.name, run.data_hash] = run
         done = {name for name, _ in finished}
         missing = [run for name, run in planned.items() if name not in done]

@@ -14,11 +14,12 @@ from tracecrf.atomic import write_atomically
 from tracecrf.datasets.loading import load_data
 from tracecrf.datasets.protocol import split_data
 from tracecrf.errors import TracecrfError
-from tracecrf.evaluation.results import FAILURE_FILE, Run, load_finished, to_json
+from tracecrf.evaluation.results import FAILURE_FILE, Run, has_failed, load_finished, to_json
 from tracecrf.hashing import hash_code, hash_file, hash_values
 from tracecrf.runs import display
 from tracecrf.runs.failures import carried_past_hydra, describe_error
 from tracecrf.runs.options import check_options
+from tracecrf.runs.ownership import LOCK_FILE, TRACEBACK_FILE, check_run_folder
 from tracecrf.terminal import tell
 
 
@@ -41,12 +42,19 @@ class Job:
             tell(f"{self.run.name} failed: {describe_error(error)}")
             failure = {self.run.name: describe_error(error)}
             with suppress(TracecrfError):
+                self._check_folder()
                 write_atomically(self.folder / FAILURE_FILE, to_json(failure))
                 if not isinstance(error, TracecrfError):
-                    write_atomically(self.folder / "traceback.txt", traceback.format_exc())
+                    write_atomically(self.folder / TRACEBACK_FILE, traceback.format_exc())
             raise
 
+    def _check_folder(self) -> None:
+        """All that lies in a sweep's folder of the run's own name is ours, however damaged."""
+        if self.number is None or self.folder.name != self.run.name:
+            check_run_folder(self.folder, in_sweep=self.number is not None)
+
     def _train(self) -> None:
+        self._check_folder()
         options = self.run.config
         check_options(options)
         data, split = split_data(load_data(options["data"]), options)
@@ -54,7 +62,7 @@ class Job:
         fingerprint = hash_values(options, data.digest, [s.path for s in data.traces.sources], code)
         run = replace(self.run, fingerprint=fingerprint, data_hash=data.digest, notes=list(data.notes))
 
-        with FileLock(self.folder / ".lock"):
+        with FileLock(self.folder / LOCK_FILE):
             earlier = None if self.number is None else load_finished(self.folder)
             if earlier and earlier.fingerprint == fingerprint:
                 run, reused = earlier, True
@@ -68,8 +76,9 @@ class Job:
                     run_experiment(run, data, split, self.folder, self.number, self.owns_terminal),
                     False,
                 )
-            for name in (FAILURE_FILE, "traceback.txt"):
-                (self.folder / name).unlink(missing_ok=True)
+            if has_failed(self.folder, run.name):
+                for name in (TRACEBACK_FILE, FAILURE_FILE):
+                    (self.folder / name).unlink(missing_ok=True)
 
         if self.number is None:
             display.show_results(run, self.folder)

@@ -1,13 +1,13 @@
 """Writes a run's files, so that they appear together."""
 
-import shutil
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tracecrf.atomic import write_atomically
+from tracecrf.atomic import replacing, write_through
 from tracecrf.detection.detector import Detector
 from tracecrf.escaping import spreadsheet_cell
 from tracecrf.evaluation.formats import csv_text
@@ -39,18 +39,13 @@ def predictions_csv(
 
 def save_outputs(folder: Path, run: Run, detector: Detector, predictions: str) -> Run:
     """An earlier result in `folder` stays until all of this one is on disk, and `metrics.json` comes last."""
-    staging = folder / ".partial"
-    staging.mkdir(exist_ok=True)
-    try:
-        detector.save(staging / DETECTOR_FILE)
-        write_atomically(staging / PREDICTIONS_FILE, predictions)
-        write_atomically(staging / METRICS_FILE, to_json(run.metrics))
-        files = (DETECTOR_FILE, PREDICTIONS_FILE, METRICS_FILE)
-        run = replace(run, checksums={name: checksum(staging / name) for name in files})
-        write_atomically(staging / RECORD_FILE, run.to_json())
-        (folder / METRICS_FILE).unlink(missing_ok=True)
-        for name in (RECORD_FILE, *files):
-            (staging / name).replace(folder / name)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+    with ExitStack() as pending:  # Puts them in place in the reverse order.
+        names = (METRICS_FILE, PREDICTIONS_FILE, DETECTOR_FILE, RECORD_FILE)
+        partial = {name: pending.enter_context(replacing(folder / name)) for name in names}
+        detector.save(partial[DETECTOR_FILE])
+        write_through(partial[PREDICTIONS_FILE], predictions)
+        write_through(partial[METRICS_FILE], to_json(run.metrics))
+        run = replace(run, checksums={name: checksum(partial[name]) for name in names if name != RECORD_FILE})
+        write_through(partial[RECORD_FILE], run.to_json())
+        (folder / METRICS_FILE).resolve().unlink(missing_ok=True)
     return run
