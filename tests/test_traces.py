@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -22,3 +24,9 @@ def test_take_by_mask_and_of_nothing():
 
 def test_identical_traces_share_a_sequence_id():
     assert Traces.from_calls([[0, 1], [0], [0, 1], [], [1, 0]]).sequence_ids.tolist() == [0, 1, 0, 2, 3]
+
+
+def test_kinds_follow_their_traces():
+    traces = replace(Traces.from_calls([[1], [2], [3]]), kinds=["", "Hydra_FTP", "Adduser"])
+    assert traces.take([2, 0]).kinds == ["Adduser", ""]
+    assert traces.part(slice(1, 2)).kinds == ["Hydra_FTP"]

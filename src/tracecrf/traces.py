@@ -24,6 +24,10 @@ class Source:
     capture: str | None = None
     """The recording, for formats whose label is true of a recording and not of each process in it."""
     architectures: tuple[str, ...] = ()
+    form: str = ""
+    """How the file was understood, where its format has several forms."""
+    columns: tuple[str, ...] = ()
+    """The columns of a table that were used, each as `role=NAME`."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,8 @@ class Traces:
     labels: NDArray[np.int8] | None = None
     """Per trace, from a table's label column: 1 intrusion, 0 normal, -1 not given."""
     skipped: tuple[Skipped, ...] = field(default=())
+    kinds: Sequence[str] | None = None
+    """Per trace, the attack's name from a table's label; "" for none."""
 
     @classmethod
     def from_calls(cls, sequences: Sequence[Sequence[str | int]]) -> "Traces":
@@ -105,7 +111,7 @@ class Traces:
         return self._select(
             chosen,
             offsets_of(self.lengths[chosen]),
-            [self.processes[trace] for trace in chosen.tolist()],
+            lambda values: [values[trace] for trace in chosen.tolist()],
             lambda values: take_sequences(values, self.offsets, chosen),
         )
 
@@ -114,14 +120,14 @@ class Traces:
         offsets = self.offsets[traces.start : traces.stop + 1]
         calls = slice(offsets[0], offsets[-1])
         return self._select(
-            traces, offsets - offsets[0], self.processes[traces], lambda values: values[calls]
+            traces, offsets - offsets[0], lambda values: values[traces], lambda values: values[calls]
         )
 
     def _select(
         self,
         chosen: NDArray[np.int64] | slice,
         offsets: NDArray[np.int64],
-        processes: Sequence[str],
+        per_trace: Callable[[Sequence[str]], Sequence[str]],
         per_call: Callable[[NDArray], NDArray],
     ) -> "Traces":
         lines, times, errors = (
@@ -132,11 +138,12 @@ class Traces:
             calls=per_call(self.calls),
             offsets=offsets,
             source_ids=self.source_ids[chosen],
-            processes=processes,
+            processes=per_trace(self.processes),
             lines=lines,
             times=times,
             errors=errors,
             labels=None if self.labels is None else self.labels[chosen],
+            kinds=None if self.kinds is None else per_trace(self.kinds),
         )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from tracecrf.errors import TracecrfError
 from tracecrf.readers.assembly import Assembler, Batch
+from tracecrf.readers.options import Options
 from tracecrf.readers.parser import (
     ACTION,
     BLOCK_SIZE,
@@ -64,19 +65,17 @@ class CaptureReader:
         self,
         path: str,
         vocabulary: Vocabulary,
-        *,
-        positions: bool = True,
-        kind: str | None = None,
+        options: Options,
         first_serial: int = 0,
     ) -> None:
         self.path = path
         self.assembler: Assembler | None = None
         """None until the format is known."""
         self._vocabulary = vocabulary
-        self._positions = positions
+        self._options = options
         self._first_serial = first_serial
         self._text = Text()
-        self._recogniser = Recogniser(formats_of_kind(kind))
+        self._recogniser = Recogniser(formats_of_kind(options.format))
         self._tail = bytearray()
         self._skips: dict[int, tuple[int, list[int]]] = {}
 
@@ -140,7 +139,8 @@ class CaptureReader:
 
     def _begin(self, format_: type[Parser]) -> Iterator[Batch]:
         parser = format_(self._vocabulary)
-        self.assembler = Assembler(parser, self._positions, self._first_serial)
+        parser.options = self._options
+        self.assembler = Assembler(parser, self._options.positions, self._first_serial)
         text, start = bytes(self._recogniser.text), self._recogniser.start
         self._recogniser.text.clear()
         if start:

@@ -124,6 +124,13 @@ class TableParser(Parser):
             if header is None:
                 raise Unrecognised("the table's header is damaged")
             self._delimiter, self._header, self._columns = header
+            for role, name in self.options.columns.items():
+                if name and name not in self._header:
+                    raise Unrecognised(f"the table has no column for --columns {role}")
+                self._columns.pop("pid" if role == "process" else "", None)
+                self._columns.pop(role, None)
+                if name:
+                    self._columns[role] = self._header.index(name)
             self.has_labels = "label" in self._columns
             self.state[LINES_READ] += 1
             del lines[0]

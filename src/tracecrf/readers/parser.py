@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from tracecrf.errors import TracecrfError
 from tracecrf.readers.calls import architecture_name, call_name, error_name
+from tracecrf.readers.options import Options
 from tracecrf.readers.scanning import helper
 from tracecrf.readers.words import MAX_WORDS, Words, too_many_words
 
@@ -110,6 +111,7 @@ class Parser:
     has_details: ClassVar[bool] = True
     """Whether calls can have times and errors."""
     reports_stray_results: ClassVar[bool] = False
+    options = Options()
     has_labels = False
     """Whether EXTRA holds a label."""
 

@@ -9,7 +9,9 @@ from tracecrf.readers.archives import Broken, Stream, Unpacker
 from tracecrf.readers.assembly import Batch
 from tracecrf.readers.capture import CaptureReader
 from tracecrf.readers.joining import join_batches
+from tracecrf.readers.options import Columns, Options, parse_columns
 from tracecrf.readers.parser import Unrecognised, Vocabulary
+from tracecrf.readers.recognition import formats_of_kind
 from tracecrf.readers.recordings import link_recordings
 from tracecrf.readers.sources import ErrorHandler, PathLike, by_real_path, find_files, is_clutter, raise_error
 from tracecrf.traces import Skipped, Source, Traces
@@ -23,28 +25,33 @@ LID_DS_SIDE_FILES = ("json", "pcap", "res")
 def read_traces(
     *paths: PathLike,
     architecture: str | None = None,
+    format: str | None = None,
+    columns: Columns = None,
     positions: bool = True,
     on_error: ErrorHandler | None = None,
 ) -> Traces:
     """The traces in files, folders, globs and archives, in whatever formats they are.
 
     `architecture` turns bare call numbers into names. Without `positions`, calls have no lines and times.
+    `format` and `columns` say how to read files that are ambiguous; `columns` is a mapping from roles to
+    columns, or `call=NAME,process=NAME,...`.
     A path that is missing, broken or without calls raises `TracecrfError`; with `on_error`, the error goes
     there instead, and everything that could be read is returned.
     """
     if not paths:
         raise TracecrfError("no path to read traces from")
-    reading = Reading(Vocabulary(architecture), positions, on_error)
+    reading = Reading(Vocabulary(architecture), Options(format, parse_columns(columns), positions), on_error)
     for path in paths:
         reading.read_path(path)
     return reading.finish()
 
 
 class Reading:
-    def __init__(self, vocabulary: Vocabulary, positions: bool, on_error: ErrorHandler | None) -> None:
+    def __init__(self, vocabulary: Vocabulary, options: Options, on_error: ErrorHandler | None) -> None:
         self.sources: list[Source] = []
         self._vocabulary = vocabulary
-        self._positions = positions
+        self._options = options
+        formats_of_kind(options.format)
         self._on_error = on_error
         self._batches: list[Batch] = []
         self._skipped: list[Skipped] = []
@@ -78,9 +85,7 @@ class Reading:
         if is_clutter(path):
             self._skipped.append(Skipped(path, NO_CAPTURE, 0))
             return
-        reader = CaptureReader(
-            path, self._vocabulary, positions=self._positions, first_serial=self._next_serial
-        )
+        reader = CaptureReader(path, self._vocabulary, self._options, first_serial=self._next_serial)
         batches: list[Batch] = []
         fault: Broken | None = None
         try:

@@ -11,6 +11,7 @@ from tracecrf.escaping import printable
 from tracecrf.readers.assembly import Batch
 from tracecrf.readers.capture import CaptureReader
 from tracecrf.readers.joining import join_batches
+from tracecrf.readers.options import Columns, Options, parse_columns
 from tracecrf.readers.parser import Vocabulary
 from tracecrf.traces import Skipped, Traces
 
@@ -28,9 +29,18 @@ class Piece:
 class StreamReader:
     """Joined by id, the pieces hold what `read_traces` gives for the same bytes, however they are cut."""
 
-    def __init__(self, name: str, *, architecture: str | None = None, kind: str | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        *,
+        architecture: str | None = None,
+        format: str | None = None,
+        columns: Columns = None,
+        kind: str | None = None,
+    ) -> None:
+        """`kind` is the format of a feed that we write ourselves; `format` is the user's word, and wins."""
         self._vocabulary = Vocabulary(architecture)
-        self._reader = CaptureReader(name, self._vocabulary, kind=kind)
+        self._reader = CaptureReader(name, self._vocabulary, Options(format or kind, parse_columns(columns)))
 
     def feed(self, data: bytes) -> Piece:
         return self._piece(self._reader.feed(bytes(data)))

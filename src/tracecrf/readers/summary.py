@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tracecrf.escaping import printable
+from tracecrf.readers.options import Columns
 from tracecrf.terminal import write_lines
 from tracecrf.traces import Skipped, Traces
 
@@ -17,10 +18,17 @@ MAX_SKIPS_SHOWN = 20
 COUNTING_BLOCK = 1 << 20
 
 
-def inspect(paths: list[str], *, architecture: str | None, as_json: bool) -> None:
+def inspect(
+    paths: list[str],
+    *,
+    architecture: str | None,
+    as_json: bool,
+    format: str | None = None,
+    columns: Columns = None,
+) -> None:
     from tracecrf.readers.reading import read_traces
 
-    traces = read_traces(*paths, architecture=architecture, positions=False)
+    traces = read_traces(*paths, architecture=architecture, format=format, columns=columns, positions=False)
     facts = summarise(traces)
     write_lines([json.dumps(facts)] if as_json else _lines(facts, traces.skipped))
 
