@@ -26,6 +26,11 @@ app = typer.Typer(
 Paths = Annotated[list[str], typer.Argument(metavar="PATH...", help="Files, folders, globs or archives.")]
 DetectorPath = Annotated[Path, typer.Argument(metavar="DETECTOR", help="A detector.safetensors file.")]
 Architecture = Annotated[str | None, typer.Option(help="Names bare call numbers: x86_64, i386, arm64, ...")]
+Format = Annotated[str | None, typer.Option(metavar="NAME", help="The format, where a file could be in two.")]
+Columns = Annotated[
+    str | None,
+    typer.Option(metavar="ROLE=COLUMN,...", help="A table's columns, as in call=name,process=tid."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -42,11 +47,17 @@ def train(arguments: Annotated[list[str] | None, typer.Argument()] = None) -> No
 
 
 @app.command()
-def inspect(paths: Paths, as_json: Json = False, architecture: Architecture = None) -> None:
+def inspect(
+    paths: Paths,
+    as_json: Json = False,
+    architecture: Architecture = None,
+    format: Format = None,
+    columns: Columns = None,
+) -> None:
     """Show what is in some captures, and what was skipped."""
     from tracecrf.readers.summary import inspect
 
-    inspect(paths, architecture=architecture, as_json=as_json)
+    inspect(paths, architecture=architecture, format=format, columns=columns, as_json=as_json)
 
 
 @app.command()
@@ -56,6 +67,8 @@ def scan(
     as_json: Json = False,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page with timelines.")] = None,
     architecture: Architecture = None,
+    format: Format = None,
+    columns: Columns = None,
 ) -> None:
     """Judge every process in some captures.
 
@@ -63,7 +76,17 @@ def scan(
     """
     from tracecrf.detection.scanning import scan
 
-    raise Finished(scan(detector, paths, architecture=architecture, as_json=as_json, html=html))
+    raise Finished(
+        scan(
+            detector,
+            paths,
+            architecture=architecture,
+            format=format,
+            columns=columns,
+            as_json=as_json,
+            html=html,
+        )
+    )
 
 
 @app.command()
@@ -77,6 +100,8 @@ def watch(
     ] = None,
     max_processes: Annotated[int, typer.Option(min=1, help="Past this, the idlest are closed.")] = 20_000,
     architecture: Architecture = None,
+    format: Format = None,
+    columns: Columns = None,
 ) -> None:
     """Raise alerts from a growing log, standard input or a command.
 
@@ -87,7 +112,9 @@ def watch(
 
     is_command = sys.argv[-len(target) - 1] == "--"
     feed = choose_feed(target, is_command)
-    raise Finished(watch(detector, feed, output, as_json, verdicts, max_processes, architecture))
+    raise Finished(
+        watch(detector, feed, output, as_json, verdicts, max_processes, architecture, format, columns)
+    )
 
 
 @app.command()

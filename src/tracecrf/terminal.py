@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import IO, TextIO
 
 from tracecrf.escaping import printable
@@ -28,4 +29,5 @@ def silence(stream: IO[str]) -> None:
 
 def tell(message: str) -> None:
     """Progress, notes and errors, on standard error."""
-    write_lines([printable(message)], sys.stderr)
+    with suppress(OSError):
+        write_lines([printable(message)], sys.stderr)

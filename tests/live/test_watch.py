@@ -1,43 +1,15 @@
-import json
-import shutil
 import signal
 import subprocess
 import sys
-import time
-from itertools import pairwise
-from pathlib import Path
-from threading import Event
 
 import numpy as np
 import pytest
 from examples import ATTACK, MODELS, TRACECRF, fitted, normal_calls, shifted_mix, strace_log, synthetic
+from watching import replay
 
 from tracecrf import read_traces
 from tracecrf.detection.monitor import Monitor
-from tracecrf.live.feeds import IDLE, NEW_FILE, Feed, choose_feed
-from tracecrf.live.watching import watch
 from tracecrf.readers.streaming import StreamReader
-
-needs_strace = pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
-
-
-def json_lines(path):
-    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
-
-
-def replay(detector, text, folder, seed=0, max_processes=1000):
-    data = text.encode()
-    cuts = [0, *np.sort(np.random.default_rng(seed).integers(len(data), size=40)), len(data)]
-    feed = Feed("log", lambda _: (data[a:b] for a, b in pairwise(cuts)))
-    status = watch(detector, feed, folder / "alerts", True, folder / "verdicts", max_processes, None)
-    return status, json_lines(folder / "alerts"), json_lines(folder / "verdicts")
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 @pytest.mark.parametrize("model", [*MODELS, "profile"])
@@ -92,30 +64,6 @@ def test_no_false_all_clear(detector, tmp_path, text):
     assert replay(detector, text, tmp_path)[0] == 2
 
 
-def test_a_log_is_followed_through_rotation_and_truncation(tmp_path):
-    log, stop = tmp_path / "log", Event()
-    log.write_text("one\n")
-    chunks = choose_feed([str(log)], False).open(stop)
-
-    def until_idle():
-        return list(iter(chunks.__next__, IDLE))
-
-    assert until_idle() == [b"one\n"]
-    log.rename(tmp_path / "log.1")
-    log.touch()
-    assert until_idle() == []
-    with (tmp_path / "log.1").open("a") as old:
-        old.write("late\n")
-    log.write_text("two\n")
-    assert until_idle() == [b"late\n", NEW_FILE, b"two\n"]
-    log.write_text("cut and longer\n")
-    assert until_idle() == [NEW_FILE, b"cut and longer\n"]
-    with log.open("a") as current:
-        current.write("last\n")
-    stop.set()
-    assert list(chunks) == [b"last\n"]
-
-
 def test_standard_input_alerts_before_it_ends(detector, tmp_path, calls):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([TRACECRF, "watch", detector, "-"], **pipes) as process:
@@ -126,36 +74,64 @@ def test_standard_input_alerts_before_it_ends(detector, tmp_path, calls):
         assert process.wait(60) == 1
 
 
-@needs_strace
-def test_a_command_is_traced_and_sigterm_leaves_nothing_behind(detector, tmp_path):
-    program = "import os, time; print(os.getpid(), os.getppid(), flush=True); time.sleep(600)"
-    arguments = [
-        TRACECRF,
-        "watch",
-        detector,
-        "--json",
-        "--output",
-        tmp_path / "alerts",
-        "--",
-        sys.executable,
-        "-c",
-        program,
-    ]
-    with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True) as process:
-        traced, tracer = map(int, process.stdout.readline().split())
-        wait_for(lambda: (tmp_path / "alerts").read_text().endswith("\n"))
-        process.terminate()
-        assert process.wait(60) == 1
-        assert process.stdout.read() == ""
-    assert json_lines(tmp_path / "alerts")[0]["output_fields"]["proc.pid"] == traced
-    assert not Path(f"/proc/{tracer}").exists()
+def test_a_quiet_spell_ends_an_episode(tmp_path):
+    fitted("stide").save(tmp_path / "detector")
+    calm = normal_calls(np.random.default_rng(0), 4)
+    bursts = [calm + ["ptrace", "kill"] * 4 + calm, calm, calm + ATTACK + calm]
+    text = "".join(
+        f"7 {1700000000 + 5 * at}.000000 {call}() = 0\n" for at, burst in enumerate(bursts) for call in burst
+    )
+    status, alerts, _ = replay(tmp_path / "detector", text, tmp_path)
+    first, second = (alert["output_fields"] for alert in alerts)
+    assert (status, second["evt.time"] - first["evt.time"], second["evt.type"]) == (1, 10**10, "socket")
+    assert "ptrace" not in str(second["tracecrf.features.ngrams"])
 
 
-def test_a_missing_or_forbidden_strace_is_explained(command, detector, tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", str(tmp_path))
-    status, _, messages = command("watch", detector, "--", sys.executable)
-    assert (status, "needs strace" in messages) == (2, True)
-    (tmp_path / "strace").write_text("#!/bin/sh\necho 'strace: Operation not permitted' >&2; exit 1\n")
-    (tmp_path / "strace").chmod(0o755)
-    status, _, messages = command("watch", detector, "--", sys.executable)
-    assert (status, "SYS_PTRACE" in messages) == (2, True)
+def test_a_log_without_times_is_timed_by_its_arrival(monkeypatch):
+    monitor, reader, alerts = Monitor(fitted("stide")), StreamReader("log"), []
+    for now in (100, 101, 106):
+        monkeypatch.setattr("tracecrf.detection.monitor.monotonic", lambda now=now: now)
+        piece = reader.feed("".join(f"7 {call}() = 0\n" for call in ATTACK).encode())
+        alerts.append(len(monitor.advance(piece.traces, piece.ids).alerts))
+    assert alerts == [1, 0, 1]
+
+
+@pytest.mark.parametrize("run", [3, 8])
+def test_alerts_quote_the_windows_that_were_scored(tmp_path, run):
+    fitted("stide").save(tmp_path / "detector")
+    calls = normal_calls(np.random.default_rng(0)) + ATTACK[:6]
+    padded = [call for next_call in calls for call in [*["futex"] * run, next_call]]
+    _, [alert], _ = replay(tmp_path / "detector", strace_log([padded]), tmp_path)
+    for item in alert["output_fields"]["tracecrf.features.ngrams"]:
+        assert (len(item["ngram"].split()), item["ngram"] in " ".join(calls)) == (4, True)
+    assert alert["output_fields"]["tracecrf.features.ngrams"][0]["weight"] > 0
+
+
+def test_alerts_quote_a_run_of_incidental_calls_that_is_too_long_to_pass_over(tmp_path):
+    fitted("stide").save(tmp_path / "detector")
+    calls = normal_calls(np.random.default_rng(0)) + ["futex"] * 100
+    _, [alert], _ = replay(tmp_path / "detector", strace_log([calls]), tmp_path)
+    heaviest = alert["output_fields"]["tracecrf.features.ngrams"][0]
+    assert (heaviest["ngram"].endswith("futex"), heaviest["weight"] > 0) == (True, True)
+
+
+@pytest.mark.parametrize("process", ["9" * 5000, "²", "٣"], ids=["long", "superscript", "arabic"])
+def test_an_odd_process_name_is_no_pid(detector, tmp_path, process):
+    text = "process,call\n" + "".join(f"{process},{call}\n" for call in ATTACK)
+    status, [alert], _ = replay(detector, text, tmp_path)
+    assert (status, alert["output_fields"]["proc.pid"]) == (1, None)
+    assert alert["output_fields"]["tracecrf.trace"] == f"log:{process}"
+
+
+def test_format_and_columns_reach_every_command(command, detector, tmp_path, monkeypatch):
+    (table := tmp_path / "table").write_text(
+        "pid,call,what\n" + "".join(f"7,poll,{call}\n" for call in ATTACK)
+    )
+    assert "dup2" in command("inspect", table, "--columns", "call=what")[1]
+    assert command("scan", detector, table, "--columns", "call=what")[0] == 1
+    with table.open() as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        assert command("watch", detector, "-", "--columns", "call=what")[0] == 1
+    for arguments in (["inspect"], ["scan", detector], ["watch", detector]):
+        status, _, messages = command(*arguments, table, "--format", "tea")
+        assert (status, "unknown format" in messages) == (2, True)

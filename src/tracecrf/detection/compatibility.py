@@ -1,5 +1,6 @@
 """Input that a detector cannot judge. Calling it normal would be a false all-clear."""
 
+import re
 from collections.abc import Sequence
 from functools import cache
 
@@ -12,38 +13,55 @@ from tracecrf.traces import GAP, Traces
 _ARCHITECTURES = ("x86_64", "i386", "arm64", "arm", "riscv64", "powerpc64", "s390x", "loongarch64")
 _STRAY_SHARE = 0.1
 _WITHOUT_ERRORS = ("unm", "sequence")
+_INWARD_CALLS = re.compile(
+    r"futex\w*|restart_syscall|pause|(clock_)?nanosleep\w*|p?poll\w*|(_new|p)?select\w*|epoll_p?wait2?"
+    r"|sched_(yield|get\w+|setaffinity)|rt_sig(procmask|suspend|timedwait\w*|return|action)|sigaltstack"
+    r"|set_robust_list|set_tid_address|rseq|prctl|exit|exit_group|brk|mmap2?|munmap|mprotect|madvise|membarrier"
+    r"|clock_get\w+|time|times|get(timeofday|pid|ppid|tid|cpu|rusage|random)"
+)
+"""Calls with which a thread sets itself up, waits, keeps time and tends its memory."""
 
 
 def incompatibilities(
     traces: Traces, vocabulary: Vocabulary, architectures: Sequence[str], error_names: bool
 ) -> dict[int, str]:
     """The reason for each source that does not suit a detector, by the source's number."""
-    known = set(vocabulary.calls)
-    reasons: dict[int, str] = {}
-    if unseen := set(traces.vocabulary) - known - {GAP}:
-        reasons |= _other_spelling(traces, known, unseen) | _other_architecture(traces, known, unseen)
-    for number in np.unique(traces.source_ids).tolist() if architectures or error_names else ():
-        source = traces.sources[number]
-        if architectures and source.architectures and not set(architectures) & set(source.architectures):
-            theirs, ours = ", ".join(source.architectures), ", ".join(architectures)
-            reasons[number] = f"its architecture is {theirs}, and the detector was trained on {ours}"
-        elif error_names and (traces.errors is None or source.kind in _WITHOUT_ERRORS):
+    reasons = {}
+    if unseen := set(traces.vocabulary) - vocabulary.calls - {GAP}:
+        reasons = _other_spelling(traces, set(vocabulary.calls), unseen)
+    for number in np.unique(traces.source_ids).tolist() if error_names else ():
+        if traces.errors is None or traces.sources[number].kind in _WITHOUT_ERRORS:
             reasons[number] = "it has no error names, and the detector was trained with them"
+    reasons |= other_architectures(traces, vocabulary, architectures)
     return {number: f"cannot judge {traces.sources[number].path}: {why}" for number, why in reasons.items()}
 
 
-def unknown_calls(traces: Traces, vocabulary: Vocabulary) -> NDArray[np.int64]:
-    """How many calls of each trace the detector has never seen."""
-    return _occurrences(traces, set(traces.vocabulary) - vocabulary.calls - {GAP, *vocabulary.incidental})
+def other_architectures(
+    traces: Traces, vocabulary: Vocabulary, architectures: Sequence[str]
+) -> dict[int, str]:
+    """The sources that are wholly from another architecture, by their calls or their own account."""
+    reasons = _alien_calls(traces, set(vocabulary.calls), set(traces.vocabulary) - vocabulary.calls - {GAP})
+    for number in np.unique(traces.source_ids).tolist() if architectures else ():
+        if (named := traces.sources[number].architectures) and not set(architectures) & set(named):
+            theirs, ours = ", ".join(named), ", ".join(architectures)
+            reasons[number] = f"its architecture is {theirs}, and the detector was trained on {ours}"
+    return reasons
 
 
-def is_blind(unknown: NDArray, calls: NDArray, scores: NDArray) -> NDArray[np.bool_]:
-    """Whether a normal verdict rests on less than half of a trace."""
-    return (scores <= 0) & (2 * unknown > calls)
+def unknown_calls(traces: Traces, vocabulary: Vocabulary) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """How many calls of each trace the detector has never seen, and how many of those act on the system."""
+    unknown = set(traces.vocabulary) - vocabulary.calls - {GAP, *vocabulary.incidental}
+    outward = {call for call in unknown if not _INWARD_CALLS.fullmatch(call)}
+    return _occurrences(traces, unknown), _occurrences(traces, outward)
+
+
+def is_blind(unknown: NDArray, outward: NDArray, calls: NDArray) -> NDArray[np.bool_]:
+    """Whether a normal verdict would rest on less than half of a trace that is more than an idle thread."""
+    return (2 * unknown > calls) & (outward > 0)
 
 
 def blind_reason(trace: str) -> str:
-    return f"cannot judge {trace}: the detector has never seen most of its calls. Is it from another system?"
+    return f"cannot judge {trace}: the detector has never seen most of its calls"
 
 
 def _occurrences(traces: Traces, calls: set[str]) -> NDArray[np.int64]:
@@ -67,7 +85,7 @@ def _other_spelling(traces: Traces, known: set[str], unseen: set[str]) -> dict[i
     return dict.fromkeys(np.flatnonzero(mostly).tolist(), reason)
 
 
-def _other_architecture(traces: Traces, known: set[str], unseen: set[str]) -> dict[int, str]:
+def _alien_calls(traces: Traces, known: set[str], unseen: set[str]) -> dict[int, str]:
     """Most logs do not name their architecture, but some calls exist on a few only."""
     if all(call.isdecimal() for call in unseen):
         return {}

@@ -1,32 +1,56 @@
 """Scores many live processes, with a fixed amount of state for each."""
 
 from dataclasses import dataclass
+from time import monotonic
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tracecrf.detection.compatibility import unknown_calls
+from tracecrf.detection.compatibility import is_blind, unknown_calls
 from tracecrf.detection.detector import Detector
-from tracecrf.detection.spans import WeightedNgram, heaviest_ngrams, place
+from tracecrf.detection.spans import (
+    WeightedNgram,
+    heaviest_ngrams,
+    is_incidental,
+    passes_over,
+    place,
+    scored_positions,
+)
 from tracecrf.jit import kernel
 from tracecrf.traces import Traces
 
 QUIET_CALLS = 256
 """An episode is over once the level has stayed below the threshold for this many calls."""
-_RECALLED = 32
+QUIET_SECONDS = 2.0
+"""Or once it has not risen for this long: a quiet process makes no calls that would bring it down."""
+_RECALLED_WINDOWS = 32
+_UNFAMILIAR_CALLS = 256
 
-_LEDGER = np.dtype(
-    [
-        ("calls", np.int64),
-        ("unknown", np.int64),
-        ("quiet_at", np.int64),
-        ("active_at", np.int64),
-        ("last_calls", np.uint16, _RECALLED),
-        ("last_errors", np.uint16, _RECALLED),
-        ("line", np.uint32),
-        ("time", np.float64),
-    ]
-)
+
+def _ledger_type(ngram: int) -> np.dtype:
+    recalled = _RECALLED_WINDOWS + ngram - 1
+    return np.dtype(
+        [
+            ("calls", np.int64),
+            ("unknown", np.int64),
+            ("outward", np.int64),
+            ("active_at", np.int64),
+            # The episode: the call at which it is over, and when the level last rose in it.
+            ("quiet_at", np.int64),
+            ("level", np.float64),
+            ("rise_time", np.float64),
+            ("rise_calls", np.int64),
+            # A ring of the last calls that were part of windows.
+            ("scored", np.int64),
+            ("run", np.int64),
+            ("last_calls", np.uint16, recalled),
+            ("last_errors", np.uint16, recalled),
+            ("last_call", np.uint16),
+            ("line", np.uint32),
+            ("time", np.float64),
+            ("unfamiliar", np.bool_),
+        ]
+    )
 
 
 @dataclass(frozen=True)
@@ -41,11 +65,20 @@ class Alert:
 
 
 @dataclass(frozen=True)
+class Advanced:
+    alerts: list[Alert]
+    """One for each episode that started."""
+    unfamiliar: list[str]
+    """The processes that, for the first time, could not be judged if they ended here."""
+
+
+@dataclass(frozen=True)
 class Ended:
     processes: list[str]
     calls: NDArray[np.int64]
-    unknown: NDArray[np.int64]
     scores: NDArray[np.float64]
+    blind: NDArray[np.bool_]
+    """Whether the score is no verdict."""
     alerts: list[Alert]
     """For the intrusions that only showed at the end."""
 
@@ -55,43 +88,49 @@ class Monitor:
 
     def __init__(self, detector: Detector) -> None:
         self.detector = detector
+        self._vocabulary = detector.model.vocabulary
         self._slots: dict[int, int] = {}
         self._free: list[int] = []
         self._processes: list[str] = []
         self._states = np.zeros(0, detector.model.state_type)
-        self._ledger = np.zeros(0, _LEDGER)
+        self._ledger = np.zeros(0, _ledger_type(self._vocabulary.ngram))
         self._clock = 0
         self._names = Traces.from_calls([])
+        self._incidental = np.zeros(0, bool)
 
     def __len__(self) -> int:
         return len(self._slots)
 
-    def advance(self, traces: Traces, serials: NDArray[np.int64]) -> list[Alert]:
-        """Takes the new calls of each process, and gives an alert for each episode that starts in them."""
+    def advance(self, traces: Traces, serials: NDArray[np.int64]) -> Advanced:
+        """Takes the new calls of each process. Calls with no time are timed by their arrival."""
         detector, slots = self.detector, self._slots_of(serials.tolist(), traces)
         states, ledger = self._states[slots], self._ledger[slots]
         levels = detector.model.advance(states, detector.tokenised(traces))
+        if traces.vocabulary != self._names.vocabulary:
+            self._incidental = is_incidental(traces.vocabulary, self._vocabulary)
         self._states[slots], self._names = states, traces
 
         errors = np.zeros_like(traces.calls) if traces.errors is None else traces.errors
-        starts = _episode_starts(ledger, levels, traces.offsets, detector.threshold + detector.alert_margin)
+        times = np.full(len(levels), np.nan) if traces.times is None else traces.times
+        columns = traces.calls, errors, self._incidental, self._vocabulary.longest_skip
+        alarming = detector.threshold + detector.alert_margin
+        starts, new_calls = _episode_starts(ledger, levels, times, monotonic(), traces.offsets, alarming)
         alerts = []
-        for position, trace in zip(
-            starts, np.searchsorted(traces.offsets, starts, side="right") - 1, strict=True
-        ):
+        owners = np.searchsorted(traces.offsets, starts, side="right") - 1
+        for position, trace, new in zip(starts, owners, new_calls, strict=True):
             then = ledger[trace : trace + 1].copy()
-            _record(then, traces.calls, errors, np.array([traces.offsets[trace], position + 1]))
+            _record(then, np.array([traces.offsets[trace], position + 1]), *columns)
             score = levels[position] - detector.threshold
-            alerts.append(self._alert(slots[trace], then[0], score, *place(traces, position)))
+            alerts.append(self._alert(slots[trace], then[0], score, new, *place(traces, position)))
 
-        _record(ledger, traces.calls, errors, traces.offsets)
+        _record(ledger, traces.offsets, *columns)
         self._clock += 1
         ledger["active_at"] = self._clock
-        ledger["unknown"] += unknown_calls(traces, detector.model.vocabulary)
         ledger["line"] = 0 if traces.lines is None else traces.lines[traces.offsets[1:] - 1]
-        ledger["time"] = np.nan if traces.times is None else traces.times[traces.offsets[1:] - 1]
+        ledger["time"] = times[traces.offsets[1:] - 1]
+        unfamiliar = self._count_unknown(ledger, traces)
         self._ledger[slots] = ledger
-        return alerts
+        return Advanced(alerts, [self._processes[slots[trace]] for trace in np.flatnonzero(unfamiliar)])
 
     def end(self, serials: list[int]) -> Ended:
         slots = [self._slots.pop(serial) for serial in serials if serial in self._slots]
@@ -101,14 +140,12 @@ class Monitor:
         alerts = []
         for at in np.flatnonzero((scores > 0) & (ledger["quiet_at"] == 0)):
             line, time = int(ledger["line"][at]), float(ledger["time"][at])
-            alerts.append(
-                self._alert(slots[at], ledger[at], scores[at], line or None, None if np.isnan(time) else time)
-            )
+            where = line or None, None if np.isnan(time) else time
+            alerts.append(self._alert(slots[at], ledger[at], scores[at], _RECALLED_WINDOWS, *where))
         for table in (self._states, self._ledger):
             table[slots] = np.zeros((), table.dtype)
-        return Ended(
-            [self._processes[slot] for slot in slots], ledger["calls"], ledger["unknown"], scores, alerts
-        )
+        blind = (scores <= 0) & is_blind(ledger["unknown"], ledger["outward"], ledger["calls"])
+        return Ended([self._processes[slot] for slot in slots], ledger["calls"], scores, blind, alerts)
 
     def idlest(self, count: int) -> list[int]:
         serials = np.array(list(self._slots), np.int64)
@@ -128,11 +165,36 @@ class Monitor:
             self._slots[serials[at]], self._processes[slot] = slot, traces.processes[at]
         return [self._slots[serial] for serial in serials]
 
-    def _alert(self, slot: int, entry: np.void, score: float, line: int | None, time: float | None) -> Alert:
-        count, n, names = int(entry["calls"]), self.detector.model.vocabulary.ngram, self._names
-        order = np.arange(max(count - _RECALLED, 0), count) % _RECALLED
+    def _count_unknown(self, ledger: NDArray, traces: Traces) -> NDArray[np.bool_]:
+        """Gives the processes that have now made many calls, most of them unknown, and raised no alert."""
+        unknown, outward = unknown_calls(traces, self._vocabulary)
+        ledger["unknown"] += unknown
+        ledger["outward"] += outward
+        unfamiliar = is_blind(ledger["unknown"], ledger["outward"], ledger["calls"]) & ~ledger["unfamiliar"]
+        unfamiliar &= (ledger["calls"] >= _UNFAMILIAR_CALLS) & (ledger["quiet_at"] == 0)
+        ledger["unfamiliar"] |= unfamiliar
+        return unfamiliar
+
+    def _alert(
+        self, slot: int, entry: np.void, score: float, new_calls: int, line: int | None, time: float | None
+    ) -> Alert:
+        last_call = self._names.vocabulary[entry["last_call"]]
+        ngrams = self._recent_ngrams(entry, min(new_calls, _RECALLED_WINDOWS)) if entry["scored"] else []
+        ngrams = ngrams or [WeightedNgram(ngram=last_call, weight=0.0)]
+        return Alert(
+            self._processes[slot], float(score), int(entry["calls"]) - 1, line, time, last_call, ngrams
+        )
+
+    def _recent_ngrams(self, entry: np.void, windows: int) -> list[WeightedNgram]:
+        count, size, names = int(entry["scored"]), len(entry["last_calls"]), self._names
+        n, longest_skip = self._vocabulary.ngram, self._vocabulary.longest_skip
+        order = np.arange(max(count - size, 0), count) % size
+        # An incidental call was scored only after those that were passed over, so these are put back.
+        incidental = self._incidental[entry["last_calls"][order]]
+        order = np.repeat(order, 1 + longest_skip * (incidental & np.diff(incidental, prepend=False)))
+        calls = entry["last_calls"][order]
         recalled = Traces(
-            entry["last_calls"][order],
+            calls,
             np.array([0, len(order)]),
             names.vocabulary,
             names.sources,
@@ -143,31 +205,47 @@ class Monitor:
         )
         tokens = self.detector.tokenised(recalled)
         weights = self.detector.model.evidence(tokens)
-        first = min(n, len(order)) - 1
-        ngrams = heaviest_ngrams(tokens.calls, weights, first, len(order) - 1, n, tokens.vocabulary)
-        return Alert(self._processes[slot], float(score), count - 1, line, time, recalled[0][-1], ngrams)
+        scored = scored_positions(calls, self._incidental, longest_skip)
+        first = scored[max(len(scored) - windows, min(n, len(scored)) - 1)]
+        return heaviest_ngrams(tokens.calls, weights, scored, first, len(order) - 1, n, tokens.vocabulary)
 
 
 @kernel
-def _episode_starts(ledger: NDArray, levels: NDArray, offsets: NDArray, threshold: float) -> NDArray:
-    starts, found = np.empty(len(ledger) + len(levels) // QUIET_CALLS, np.int64), 0
+def _episode_starts(
+    ledger: NDArray, levels: NDArray, times: NDArray, now: float, offsets: NDArray, threshold: float
+) -> tuple[NDArray, NDArray]:
+    """Where episodes start, and how many calls have come there since the level rose in the one before."""
+    starts, new_calls, found = np.empty(len(levels), np.int64), np.empty(len(levels), np.int64), 0
     for trace in range(len(ledger)):
         entry = ledger[trace]
         for position in range(offsets[trace], offsets[trace + 1]):
             if levels[position] > threshold:
-                call = entry.calls + position - offsets[trace]
-                if call >= entry.quiet_at:
-                    starts[found] = position
-                    found += 1
-                entry.quiet_at = call + 1 + QUIET_CALLS
-    return starts[:found]
+                calls = entry.calls + position - offsets[trace] + 1
+                is_over = calls > entry.quiet_at
+                if is_over or levels[position] > entry.level:
+                    time = now if np.isnan(times[position]) else times[position]
+                    if is_over or abs(time - entry.rise_time) > QUIET_SECONDS:
+                        starts[found], new_calls[found] = position, calls - entry.rise_calls
+                        found += 1
+                    entry.rise_time, entry.rise_calls = time, calls
+                entry.quiet_at = calls + QUIET_CALLS
+            entry.level = levels[position]
+    return starts[:found], new_calls[:found]
 
 
 @kernel
-def _record(ledger: NDArray, calls: NDArray, errors: NDArray, offsets: NDArray) -> None:
+def _record(
+    ledger: NDArray, offsets: NDArray, calls: NDArray, errors: NDArray, incidental: NDArray, longest_skip: int
+) -> None:
     for trace in range(len(ledger)):
-        entry, first, stop = ledger[trace], offsets[trace], offsets[trace + 1]
-        for position in range(max(first, stop - _RECALLED), stop):
-            at = (entry.calls + position - first) % _RECALLED
-            entry.last_calls[at], entry.last_errors[at] = calls[position], errors[position]
-        entry.calls += stop - first
+        entry = ledger[trace]
+        size = len(entry.last_calls)
+        at = entry.scored % size
+        for position in range(offsets[trace], offsets[trace + 1]):
+            entry.last_call = calls[position]
+            skipped, entry.run = passes_over(incidental[calls[position]], entry.run, longest_skip)
+            if not skipped:
+                entry.last_calls[at], entry.last_errors[at] = calls[position], errors[position]
+                entry.scored += 1
+                at = at + 1 if at + 1 < size else 0
+        entry.calls += offsets[trace + 1] - offsets[trace]

@@ -22,6 +22,9 @@ class Outcome:
     failures: int = 0
     errors: list[str] = field(default_factory=list)
     """The first few."""
+    doubts: int = 0
+    """How often calls may have been missed. That rules out an all-clear, but is no error."""
+    lost_output: bool = False
 
     def count(self, scores: NDArray[np.float64]) -> None:
         self.judged += len(scores)
@@ -34,6 +37,10 @@ class Outcome:
         if self.failures <= _ERRORS_SHOWN:
             self.errors.append(message)
             tell(f"error: {message}")
+
+    def doubt(self, message: str) -> None:
+        self.doubts += 1
+        tell(f"warning: {message}")
 
     def note_skipped(self, skipped: Sequence[Skipped]) -> None:
         for line in describe_skipped(record for record in skipped if record.lost_calls):
@@ -48,10 +55,14 @@ class Outcome:
         )
         if self.failures:
             text += f" Some input could not be judged (errors: {self.failures:,}), so this is no all-clear."
+        elif self.doubts:
+            text += " Some calls may have been missed, so this is no all-clear."
         return text
 
     def finish(self) -> int:
         if not self.judged and not self.failures:
             self.fail("the input holds no system calls")
         tell(self.summary)
-        return FAILED if self.failures else _INTRUSION if self.flagged else _ALL_NORMAL
+        if self.failures or self.lost_output:
+            return FAILED
+        return _INTRUSION if self.flagged else FAILED if self.doubts else _ALL_NORMAL

@@ -20,14 +20,27 @@ _PAGE_SIGNATURE = rb"<!doctype html>\n.*<title>tracecrf scan: "
 
 
 def scan(
-    detector_path: Path, paths: Sequence[str], *, architecture: str | None, as_json: bool, html: Path | None
+    detector_path: Path,
+    paths: Sequence[str],
+    *,
+    architecture: str | None,
+    format: str | None,
+    columns: str | None,
+    as_json: bool,
+    html: Path | None,
 ) -> int:
     """Returns the exit status."""
     if html:
         require_no_input(html, [detector_path, *paths])
         require_ours(html, _PAGE_SIGNATURE)
     detector, outcome = Detector.load(detector_path), Outcome()
-    traces = read_traces(*paths, architecture=architecture, on_error=lambda error: outcome.fail(str(error)))
+    traces = read_traces(
+        *paths,
+        architecture=architecture,
+        format=format,
+        columns=columns,
+        on_error=lambda error: outcome.fail(str(error)),
+    )
     outcome.note_skipped(traces.skipped)
     if reasons := detector.incompatibilities(traces):
         for reason in reasons.values():
@@ -35,7 +48,7 @@ def scan(
         traces = traces.take(~np.isin(traces.source_ids, list(reasons)))
     findings = detector.scan(traces)
     scores = np.array([finding["score"] for finding in findings])
-    blind = is_blind(unknown_calls(traces, detector.model.vocabulary), traces.lengths, scores)
+    blind = (scores <= 0) & is_blind(*unknown_calls(traces, detector.model.vocabulary), traces.lengths)
     for trace in np.flatnonzero(blind):
         outcome.fail(blind_reason(findings[trace]["trace"]))
     outcome.count(scores[~blind])

@@ -8,8 +8,9 @@ from typing import TypedDict
 import numpy as np
 from numpy.typing import NDArray
 
+from tracecrf.features.vocabulary import Vocabulary, without_error_name
 from tracecrf.jit import kernel
-from tracecrf.traces import Traces
+from tracecrf.traces import GAP, Traces
 
 MAX_SPANS = 50
 _NGRAMS_SHOWN = 3
@@ -36,8 +37,11 @@ def find_spans(
     traces: Traces, evidence: NDArray[np.float64], tags: NDArray[np.bool_], n: int
 ) -> Iterator[list[Span]]:
     """Each trace's runs of tagged calls, joined where a window apart; with none, its strongest stretch."""
+    vocabulary = Vocabulary((), n)
+    incidental = is_incidental(traces.vocabulary, vocabulary)
     for start, stop in pairwise(traces.offsets.tolist()):
         calls, weights = traces.calls[start:stop], evidence[start:stop]
+        scored = scored_positions(calls, incidental, vocabulary.longest_skip)
         tagged = np.flatnonzero(tags[start:stop])
         if len(tagged):
             breaks = np.flatnonzero(np.diff(tagged) > n)
@@ -61,7 +65,7 @@ def find_spans(
                     first_time=first_time,
                     last_time=last_time,
                     weight=float(sums[kept]),
-                    ngrams=heaviest_ngrams(calls, weights, first, last, n, traces.vocabulary),
+                    ngrams=heaviest_ngrams(calls, weights, scored, first, last, n, traces.vocabulary),
                 )
             )
         yield spans
@@ -74,33 +78,67 @@ def place(traces: Traces, position: int) -> tuple[int | None, float | None]:
     return line or None, None if math.isnan(time) else time
 
 
+def is_incidental(names: tuple[str, ...], vocabulary: Vocabulary) -> NDArray[np.bool_]:
+    return np.array([without_error_name(name) in vocabulary.incidental for name in names], bool)
+
+
+@kernel(inline="always")
+def passes_over(incidental: bool, run: int, longest_skip: int) -> tuple[bool, int]:
+    """Whether windows pass over a call, and the incidental calls in a row with this one."""
+    return incidental and run < longest_skip, min(run + 1, longest_skip) if incidental else 0
+
+
+@kernel
+def scored_positions(calls: NDArray, incidental: NDArray, longest_skip: int) -> NDArray:
+    """The calls of one trace that are part of its windows."""
+    positions, found, run = np.empty(len(calls), np.int64), 0, 0
+    for position in range(len(calls)):
+        skipped, run = passes_over(incidental[calls[position]], run, longest_skip)
+        if not skipped:
+            positions[found] = position
+            found += 1
+    return positions[:found]
+
+
 def heaviest_ngrams(
     calls: NDArray[np.uint16],
     weights: NDArray[np.float64],
+    scored: NDArray[np.int64],
     first: int,
     last: int,
     n: int,
-    vocabulary: tuple[str, ...],
+    names: tuple[str, ...],
 ) -> list[WeightedNgram]:
     """Of the windows that end from `first` to `last`, with the weights of repeats summed."""
-    _, ends, window = np.unique(_window_hashes(calls, first, last, n), return_index=True, return_inverse=True)
-    totals = np.bincount(window, weights[first : last + 1])
-    best = np.lexsort((ends, -totals))[:_NGRAMS_SHOWN]
+    start, stop = np.searchsorted(scored, [first, last + 1]).tolist()
+    if start == stop:  # No window ends here.
+        return [WeightedNgram(ngram=names[calls[last]], weight=float(weights[first : last + 1].sum()))]
+    lead = min(start, n - 1)
+    kept = calls[scored[start - lead : stop]]
+    hashes, starts = _windows(kept, lead, n, names.index(GAP) if GAP in names else -1)
+    _, ends, window = np.unique(hashes, return_index=True, return_inverse=True)
+    totals = np.bincount(window, weights[scored[start:stop]])
     return [
         WeightedNgram(
-            ngram=" ".join(vocabulary[call] for call in calls[max(end + 1 - n, 0) : end + 1]), weight=total
+            ngram=" ".join(names[call] for call in kept[starts[ends[best]] : lead + ends[best] + 1]),
+            weight=float(totals[best]),
         )
-        for end, total in zip((first + ends[best]).tolist(), totals[best].tolist(), strict=True)
+        for best in np.lexsort((ends, -totals))[:_NGRAMS_SHOWN]
     ]
 
 
 @kernel
-def _window_hashes(calls: NDArray, first: int, last: int, n: int) -> NDArray:
-    hashes = np.zeros(last + 1 - first, np.int64)
-    for end in range(first, last + 1):
-        for position in range(max(end + 1 - n, 0), end + 1):
-            hashes[end - first] = (hashes[end - first] ^ (calls[position] + 1)) * 0x100000001B3
-    return hashes
+def _windows(calls: NDArray, lead: int, n: int, gap: int) -> tuple[NDArray, NDArray]:
+    """The hash and the start of the window at each call past the first `lead`."""
+    hashes, starts = np.zeros(len(calls) - lead, np.int64), np.empty(len(calls) - lead, np.int64)
+    for at in range(len(hashes)):
+        start = end = lead + at
+        while start > max(end + 1 - n, 0) and calls[start] != gap and calls[start - 1] != gap:
+            start -= 1
+        for position in range(start, end + 1):
+            hashes[at] = (hashes[at] ^ (calls[position] + 1)) * 0x100000001B3
+        starts[at] = start
+    return hashes, starts
 
 
 @kernel

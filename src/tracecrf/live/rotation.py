@@ -1,0 +1,70 @@
+"""The parts that a log was rotated into: `LOG.1`, `LOG.2.gz`, `LOG-20240131`, `STEM.1.log` and the like."""
+
+import bz2
+import gzip
+import lzma
+import os
+import re
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, BinaryIO
+
+READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
+_UNPACKERS: dict[str, Callable[[BinaryIO], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_LONGEST_COUNT = 5
+
+
+@dataclass(frozen=True)
+class Part:
+    path: Path
+    status: os.stat_result
+    label: str = ""
+    """Its number or date; empty for the log itself."""
+    packing: str = ""
+    """The suffix of its compression."""
+
+    @property
+    def number(self) -> int | None:
+        return int(self.label) if self.label.isdecimal() and len(self.label) <= _LONGEST_COUNT else None
+
+    @property
+    def rank(self) -> tuple[int, str]:
+        """Oldest first, going by the name: numbers count down, and dates up."""
+        return -(self.number or 0), self.label
+
+    def open(self) -> BinaryIO:
+        """Raises FileNotFoundError if the name has since passed to another file."""
+        file = self.path.open("rb")
+        if not os.path.samestat(os.fstat(file.fileno()), self.status):
+            file.close()
+            raise FileNotFoundError(self.path)
+        return file
+
+    def unpacked(self, file: BinaryIO) -> BinaryIO:
+        return _UNPACKERS[self.packing](file) if self.packing in _UNPACKERS else file
+
+
+@lru_cache(maxsize=64)
+def holds(part: Part, content: bytes, end: int) -> bool:
+    with suppress(*READ_ERRORS), part.open() as file:
+        text = part.unpacked(file)
+        text.seek(end - len(content))
+        return text.read(len(content)) == content
+    return False
+
+
+def rotated_parts(log: Path) -> list[Part]:
+    """Oldest first, going by their names. Of a part that is being compressed, the plain file."""
+    name, stem, suffix = map(re.escape, (log.name, log.stem, log.suffix))
+    label = r"[-._]([0-9][-._0-9T:]*?)"
+    pattern = re.compile(rf"(?:{name}{label}|{stem}{label}{suffix})(\.gz|\.bz2|\.xz|\.zst|\.lz4)?")
+    parts: dict[str, Part] = {}
+    for path in sorted(log.parent.iterdir()) if os.access(log.parent, os.R_OK) else ():
+        if (match := pattern.fullmatch(path.name)) and path.is_file():
+            part = Part(path, path.stat(), match[1] or match[2], match[3] or "")
+            parts.setdefault(part.label, part)
+    return sorted(parts.values(), key=lambda part: part.rank)

@@ -1,0 +1,118 @@
+"""Where alerts and verdicts go. A line that cannot be written goes to standard error."""
+
+import errno
+import os
+import re
+import select
+import stat
+import sys
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from tracecrf.atomic import head_of, require_no_input
+from tracecrf.errors import TracecrfError
+from tracecrf.live.chunks import POLL_SECONDS
+from tracecrf.readers.streaming import StreamReader
+from tracecrf.terminal import tell
+
+_OUR_LINE = re.compile(
+    rb'\{"time": ".*"tags": \["tracecrf"\]|\{"trace": |[^(\n]* (intrusion in|calls not judged:) '
+)
+_PATIENCE_SECONDS = 2.0
+
+
+def require_appendable(path: Path, inputs: Iterable[str | Path]) -> None:
+    """Lines may follow any text, but they would damage a capture or a binary file."""
+    require_no_input(path, inputs)
+    if (head := head_of(path)) and not _OUR_LINE.match(head) and (b"\0" in head or _holds_calls(head)):
+        raise TracecrfError(f"will not append to {path}, which is a capture or a binary file")
+
+
+def _holds_calls(head: bytes) -> bool:
+    reader = StreamReader("")
+    with suppress(TracecrfError):
+        return any([len(reader.feed(head).traces), len(reader.close().traces)])
+    return False
+
+
+class Sink:
+    """A file, which is followed through rotation, or standard output.
+
+    `in_a_hurry` says whether to give up on a reader that has stalled. `on_failure` hears once of each spell
+    of failures.
+    """
+
+    def __init__(
+        self, path: Path | None, in_a_hurry: Callable[[], bool], on_failure: Callable[["Sink", OSError], None]
+    ) -> None:
+        self.path = path
+        self._in_a_hurry, self._on_failure = in_a_hurry, on_failure
+        self._encoding = "utf-8" if path or not sys.stdout else sys.stdout.encoding
+        self._descriptor = -1 if path or not sys.stdout else sys.stdout.fileno()
+        self._mode = 0o666
+        self._failing = self._mid_line = False
+
+    def open(self, should_stop: Callable[[], bool]) -> None:
+        """Waits for a named pipe to get its reader."""
+        while self.path and self._descriptor < 0 and not should_stop():
+            try:
+                self._open(self.path)
+            except OSError as error:
+                if error.errno != errno.ENXIO or not self.path.is_fifo():
+                    raise
+                time.sleep(POLL_SECONDS)
+
+    def close(self) -> None:
+        if self.path and self._descriptor >= 0:
+            os.close(self._descriptor)
+
+    def reopen(self) -> None:
+        """If the name has passed to another file. Should that fail, the old one is better than none."""
+        if not self.path:
+            return
+        with suppress(OSError):
+            if os.path.samestat(self.path.stat(), os.fstat(self._descriptor)):
+                return
+        with suppress(OSError):
+            self._open(self.path)
+
+    def write(self, lines: Iterable[str]) -> None:
+        if not (data := "".join(f"{line}\n" for line in lines).encode(self._encoding, "backslashreplace")):
+            return
+        self.reopen()
+        data, done = b"\n" * self._mid_line + data, 0
+        try:
+            if self.path and self._descriptor >= 0 and not os.fstat(self._descriptor).st_nlink:
+                raise FileNotFoundError(errno.ENOENT, "it was deleted, and cannot be made again")
+            while done < len(data):
+                self._wait_for_room()
+                # So much is written whole and without blocking, even beside a command's own output.
+                limit = done + select.PIPE_BUF
+                done += os.write(self._descriptor, data[done : data.rfind(b"\n", done, limit) + 1 or limit])
+                self._mid_line = data[done - 1 : done] != b"\n"
+            self._failing = False
+        except OSError as error:
+            if not self._failing:
+                self._on_failure(self, error)
+            self._failing = True
+            for line in filter(None, data[data.rfind(b"\n", 0, done) + 1 :].split(b"\n")):
+                tell(line.decode(self._encoding))
+
+    def _open(self, path: Path) -> None:
+        descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, self._mode)
+        self.close()
+        self._descriptor, status = descriptor, os.fstat(descriptor)
+        self._mode, self._mid_line = stat.S_IMODE(status.st_mode), False
+        if status.st_size:
+            with suppress(OSError), path.open("rb") as file:
+                self._mid_line = os.pread(file.fileno(), 1, status.st_size - 1) != b"\n"
+
+    def _wait_for_room(self) -> None:
+        if self._descriptor < 0:
+            raise OSError(errno.EBADF, "it is not open")
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while not select.select([], [self._descriptor], [], 0 if self._failing else POLL_SECONDS)[1]:
+            if self._failing or (time.monotonic() > deadline and self._in_a_hurry()):
+                raise TimeoutError(errno.ETIMEDOUT, "nobody is reading it")

@@ -1,0 +1,146 @@
+"""Turns a feed's chunks into alerts and verdicts."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from tracecrf.detection.compatibility import other_architectures
+from tracecrf.detection.detector import Detector
+from tracecrf.detection.monitor import Ended, Monitor
+from tracecrf.errors import TracecrfError
+from tracecrf.live.chunks import CHUNK, NEW_FILE, Gap
+from tracecrf.live.reporting import Reporter
+from tracecrf.models.base import batches
+from tracecrf.readers.streaming import Piece, StreamReader
+from tracecrf.terminal import tell
+from tracecrf.traces import Traces
+
+_HOLD_SECONDS = 0.25
+_LOSS_SECONDS = 1.0
+"""The least time between two alerts about lost calls."""
+_ENDED_AT_ONCE = 2048
+
+
+class Watcher:
+    def __init__(
+        self,
+        detector: Detector,
+        new_reader: Callable[[], StreamReader],
+        reporter: Reporter,
+        max_processes: int,
+    ) -> None:
+        self._monitor, self._reporter, self._max_processes = Monitor(detector), reporter, max_processes
+        self._new_reader, self._reader = new_reader, new_reader()
+        self._flush_at, self._losses_at = time.monotonic() + _HOLD_SECONDS, 0.0
+        self._evicting = False
+        self._checked: object = None
+        """What the stream looked like when it was last checked against the detector."""
+        self._misfit: str | None = None
+        """Why the detector could not judge the stream, if it ended here."""
+        self._withheld: list[Ended] = []
+        self._withheld_count = 0
+
+    def take(self, chunk: object) -> None:
+        if chunk is NEW_FILE:
+            self._read(self._reader.restart)
+        elif isinstance(chunk, Gap):
+            self._reporter.gap(chunk)
+        elif isinstance(chunk, bytes):
+            self._read(lambda: self._reader.feed(chunk))
+        # Audit records are held to put them in order; only a backlog is worth holding them for.
+        if time.monotonic() > self._flush_at and not (isinstance(chunk, bytes) and len(chunk) >= CHUNK):
+            self._read(self._reader.flush)
+            self._flush_at = time.monotonic() + _HOLD_SECONDS
+        if time.monotonic() > self._losses_at:
+            told = self._reporter.outcome.failures
+            self._reporter.losses(self._reader.skipped)
+            if self._reporter.outcome.failures > told:
+                self._losses_at = time.monotonic() + _LOSS_SECONDS
+
+    def close(self, stopped: bool, expect_exits: bool) -> None:
+        self._read(self._reader.flush)
+        self._reporter.losses(self._reader.skipped)
+        piece = self._reader.close()
+        if expect_exits and not stopped and (count := len(piece.ended)):
+            reason = f"strace has ended before the command, which runs on unwatched (processes: {count:,})"
+            self._reporter.gap(Gap(reason))
+        self._judge(piece)
+        if not stopped:  # Stopping in the middle of a line is the user's doing, not damage.
+            self._reporter.losses(self._reader.skipped)
+        self._reporter.outcome.note_skipped([skip for skip in self._reader.skipped if not skip.lost_calls])
+        if self._misfit:
+            self._reporter.gap(Gap(self._misfit))
+
+    def end_all(self) -> None:
+        self._end(self._monitor.idlest(len(self._monitor)))
+
+    def _read(self, step: Callable[[], Piece]) -> None:
+        """What a reader refuses costs us its state, but a stream that once held calls may do so again."""
+        try:
+            piece = step()
+        except TracecrfError as error:
+            if self._checked is None:
+                raise
+            self._reporter.losses(self._reader.skipped)
+            self._reporter.gap(Gap(str(error)))
+            self.end_all()
+            self._reader, self._reporter.losses_told = self._new_reader(), {}
+        else:
+            self._judge(piece)
+
+    def _judge(self, piece: Piece) -> None:
+        if len(piece.traces):
+            self._check_fit(piece.traces)
+        ended = set(piece.ended.tolist())
+        for part in batches(piece.traces.offsets):
+            advanced = self._monitor.advance(piece.traces.part(part), piece.ids[part])
+            self._reporter.intrusions(advanced.alerts)
+            self._reporter.unfamiliar(advanced.unfamiliar)
+            self._end([serial for serial in piece.ids[part].tolist() if serial in ended])
+        self._end(piece.ended.tolist())
+        if (excess := len(self._monitor) - self._max_processes) > 0:
+            if not self._evicting:
+                tell(f"More than {self._max_processes:,} processes are open, so the idlest are being closed.")
+            self._evicting = True
+            idle = self._monitor.idlest(excess + self._max_processes // 10)
+            self._reader.forget(idle)
+            self._end(idle)
+
+    def _end(self, serials: list[int]) -> None:
+        for first in range(0, len(serials), _ENDED_AT_ONCE):
+            ended = self._monitor.end(serials[first : first + _ENDED_AT_ONCE])
+            self._reporter.intrusions(ended.alerts)
+            if not self._misfit:
+                self._reporter.verdicts(ended)
+            elif ended.processes:
+                self._withhold(ended, self._misfit)
+
+    def _withhold(self, ended: Ended, misfit: str) -> None:
+        self._withheld.append(ended)
+        self._withheld_count += len(ended.processes)
+        if self._withheld_count > self._max_processes:
+            self._reporter.gap(Gap(misfit))
+            self._withheld, self._withheld_count = [], 0
+
+    def _check_fit(self, traces: Traces) -> None:
+        """Goes by the whole stream, as `scan` does: a 32-bit process may come first, and others later."""
+        detector, look = self._monitor.detector, (traces.vocabulary, traces.sources[0].architectures)
+        if look == self._checked:
+            return
+        vocabulary = detector.model.vocabulary
+        so_far = replace(Traces.from_calls([traces.vocabulary]), sources=traces.sources)
+        foreign = other_architectures(so_far, vocabulary, detector.architectures)
+        if self._checked is None and not foreign:
+            for reason in detector.incompatibilities(traces).values():
+                raise TracecrfError(reason)
+        self._checked = look
+        misfit = f"cannot judge {traces.sources[0].path}: {foreign[0]}" if foreign else None
+        if misfit and not self._misfit:
+            tell(
+                f"warning: so far, {misfit}. Alerts go on, and verdicts wait for calls that suit the detector"
+            )
+        self._misfit = misfit
+        if not misfit:
+            for ended in self._withheld:
+                self._reporter.verdicts(ended)
+            self._withheld, self._withheld_count = [], 0
