@@ -10,7 +10,7 @@ from threading import Event
 
 import pytest
 
-from tracecrf.live import following
+from tracecrf.live import following, rotation
 from tracecrf.live.chunks import IDLE, NEW_FILE, Gap
 from tracecrf.live.feeds import choose_feed
 
@@ -23,6 +23,7 @@ class Log:
         self.part(".1").write_text("old\n")
         os.utime(self.part(".1"), (1e9, 1e9))
         self.path.write_text(text)
+        os.utime(self.path, (1.1e9, 1.1e9))  # The clock of files may tick too slowly for a test.
         self.chunks = choose_feed([str(self.path)], False).open(self.stop)
         assert self.read() == text
 
@@ -102,7 +103,36 @@ def test_an_empty_log_that_is_filled_copied_and_truncated_is_read(tmp_path):
     log = Log(tmp_path, "")
     log.write("two\n")
     log.rotate(copy=True)
-    assert log.read() == "|two\n|"
+    log.write("three\n")
+    assert log.read() == "|two\n|three\n"
+
+
+def test_parts_may_lie_in_another_folder(log):
+    (old := log.path.with_name("old")).mkdir()
+    for number, text in [(2, "two\n"), (1, "three\n")]:
+        log.write(text)
+        log.path.rename(old / f"app.log.{number}")
+    log.write("four\n")
+    assert log.read() == "two\n|three\n|four\n"
+
+
+@pytest.mark.parametrize("copy", [False, True])
+@pytest.mark.parametrize("listing", range(2))
+def test_a_log_may_be_rotated_again_while_its_parts_are_listed(log, monkeypatch, copy, listing):
+    listings = count()
+
+    def rotated_parts(*arguments):
+        parts = rotation.rotated_parts(*arguments)
+        if next(listings) == listing:
+            log.rotate(copy)
+            log.write("four\n")
+        return parts
+
+    monkeypatch.setattr(following, "rotated_parts", rotated_parts)
+    log.write("two\n")
+    log.rotate(copy)
+    log.write("three\n")
+    assert log.read().replace("||", "|") == "two\n|three\n|four\n"
 
 
 def test_a_truncation_with_no_copy_is_a_gap(log):

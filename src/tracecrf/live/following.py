@@ -24,29 +24,31 @@ class _Cursor:
     """Our place in the file that is growing."""
 
     file: BinaryIO
+    written_at: float
+    """The file's time when we last knew that nothing had passed us."""
     position: int = 0
     last: bytes = b""
     """A log that is cut and refilled between two looks may be no shorter, but these bytes then differ."""
-    written_at: float = 0.0
     current_at: float = field(default_factory=time.monotonic)
     """When it was last seen to be the newest part."""
-
-    def __post_init__(self) -> None:
-        self.written_at = self.status.st_mtime
 
     @property
     def status(self) -> os.stat_result:
         return os.fstat(self.file.fileno())
 
-    def read(self) -> bytes | None:
+    @property
+    def is_truncated(self) -> bool:
+        return os.pread(self.file.fileno(), len(self.last), self.position - len(self.last)) != self.last
+
+    def peek(self) -> bytes | None:
         """The next bytes, or None if the file was truncated."""
-        written_at, known = self.status.st_mtime, len(self.last)
+        known = len(self.last)
         data = os.pread(self.file.fileno(), known + CHUNK, self.position - known)
-        if not data.startswith(self.last):
-            return None
-        self.position += len(data) - known
-        self.last, self.written_at = data[-_REMEMBERED:], written_at
-        return data[known:]
+        return data[known:] if data.startswith(self.last) else None
+
+    def advance(self, data: bytes, written_at: float) -> None:
+        self.position += len(data)
+        self.last, self.written_at = (self.last + data[-_REMEMBERED:])[-_REMEMBERED:], written_at
 
 
 @dataclass
@@ -57,59 +59,54 @@ class _Turn:
     """The last is followed."""
     gaps: list[Gap]
     truncated: bool
-    copy: Part | None = None
+    copy: Part | None
     """Of the truncated file. It is then the first of the parts."""
+    files: list[BinaryIO] = field(default_factory=list)
 
 
 def follow(path: Path, stop: Event) -> Chunks:
-    cursor, failing_since, has_failed = _Cursor(path.open("rb")), None, False
+    written_at = path.stat().st_mtime
+    cursor, failing_since, has_failed = _Cursor(path.open("rb"), written_at), None, False
+    stop_at = None
     try:
         while True:
-            stopping = stop.is_set()
+            stopping, status = stop.is_set(), cursor.status
+            data = cursor.peek()  # Before the look, which shows that these bytes follow the last ones.
             with ExitStack() as opened:
                 try:
-                    turn = _look(path, cursor, stopping)
-                    files = [opened.enter_context(part.open()) for part in turn.parts] if turn else []
+                    turn = _look(path, cursor, stopping, opened)
                     failing_since, has_failed = None, False
-                except OSError as error:  # A rotation is under way, or its files are not ours to read.
+                except OSError as error:  # Its files may not be ours to read yet.
                     turn, failing_since = None, failing_since or time.monotonic()
                     if not has_failed and (stopping or time.monotonic() > failing_since + _PATIENCE_SECONDS):
                         has_failed = True
-                        yield Gap(f"cannot read {error.filename or path}: {error.strerror or 'it has moved'}")
+                        yield Gap(f"cannot read {error.filename or path}: {error.strerror}")
                 if turn:
-                    successor = _Cursor(os.fdopen(os.dup(files[-1].fileno()), "rb"))
-                    with cursor.file:
-                        cursor, left = successor, cursor
-                        yield from _catch_up(left, turn, files)
+                    successor = os.fdopen(os.dup(turn.files[-1].fileno()), "rb")
+                    cursor, left, stop_at = _Cursor(successor, turn.parts[-1].status.st_mtime), cursor, None
+                    with left.file:
+                        yield from _catch_up(left, turn)
                     continue
-            if stopping:
-                yield from _rest(cursor)
-                return
-            # An empty log that has changed may have been copied and truncated, which the next look shows.
-            if (cursor.position or cursor.status.st_size) and (data := cursor.read()):
+            if data:
+                cursor.advance(data, status.st_mtime)
                 yield data
-            else:
+            if stopping:  # What the log holds by now is still read, however fast it grows.
+                stop_at = status.st_size if stop_at is None else stop_at
+                if not data or cursor.position >= stop_at:
+                    return
+            elif not data:
                 yield IDLE
                 time.sleep(POLL_SECONDS)
     finally:
         cursor.file.close()
 
 
-def _rest(cursor: _Cursor) -> Chunks:
-    """What the file holds by now, however fast it grows."""
-    size = cursor.status.st_size
-    while cursor.position < size:
-        if not (data := cursor.read()):
-            yield Gap("the log was truncated before all of it was read")
-            return
+def _catch_up(cursor: _Cursor, turn: _Turn) -> Chunks:
+    while not turn.truncated and (data := cursor.peek()):
+        cursor.advance(data, cursor.written_at)
         yield data
-
-
-def _catch_up(cursor: _Cursor, turn: _Turn, files: list[BinaryIO]) -> Chunks:
-    if not turn.truncated:
-        yield from _rest(cursor)
     yield from turn.gaps
-    for part, file in zip(turn.parts[:-1], files, strict=False):
+    for part, file in zip(turn.parts[:-1], turn.files, strict=False):
         if part is not turn.copy:
             yield NEW_FILE
         try:
@@ -122,26 +119,50 @@ def _catch_up(cursor: _Cursor, turn: _Turn, files: list[BinaryIO]) -> Chunks:
     yield NEW_FILE
 
 
-def _look(path: Path, cursor: _Cursor, stopping: bool) -> _Turn | None:
-    """None while the cursor's file is the one to read."""
-    ours, now, known = cursor.status, time.monotonic(), len(cursor.last)
-    truncated = os.pread(cursor.file.fileno(), known, cursor.position - known) != cursor.last
-    current = None
-    with suppress(FileNotFoundError):
-        current = Part(path, path.stat())
-    in_place = current is not None and os.path.samestat(current.status, ours)
-    may_be_copied = not cursor.position and ours.st_mtime != cursor.written_at
-    if in_place and not truncated and not may_be_copied:
+def _look(path: Path, cursor: _Cursor, stopping: bool, opened: ExitStack) -> _Turn | None:
+    """None while the cursor's file is the one to read. Tries again if a rotation is under way."""
+    now = time.monotonic()
+    current, ours = _current(path), cursor.status
+    # An empty log that has changed may have been filled, copied and truncated.
+    is_same = not cursor.is_truncated if cursor.position else ours.st_mtime == cursor.written_at
+    if is_same and current and os.path.samestat(current.status, ours):
         cursor.current_at = now
         return None
+    while True:
+        parts = _parts(path, cursor)
+        try:
+            if turn := _choose(path, cursor, parts, stopping):
+                turn.files = [opened.enter_context(part.path.open("rb")) for part in turn.parts]
+        except FileNotFoundError:
+            continue
+        if _inodes(parts) == _inodes(_parts(path, cursor)):
+            return turn
+        opened.close()
 
-    # A symlink either moves from part to part, or leads to a log that is rotated in another folder.
-    parts = rotated_parts(path) or rotated_parts(path.resolve())
+
+def _current(path: Path) -> Part | None:
+    with suppress(FileNotFoundError):
+        return Part(path, path.stat())
+    return None
+
+
+def _parts(path: Path, cursor: _Cursor) -> list[Part]:
+    """On Linux, the descriptor also leads to parts that are kept in another folder."""
+    moved_to = Path(f"/proc/self/fd/{cursor.file.fileno()}").resolve().parent
+    return rotated_parts(path, moved_to) or rotated_parts(path.resolve(), moved_to)
+
+
+def _inodes(parts: list[Part]) -> dict[Path, int]:
+    return {part.path: part.status.st_ino for part in parts}
+
+
+def _choose(path: Path, cursor: _Cursor, parts: list[Part], stopping: bool) -> _Turn | None:
+    now, current, ours, truncated = time.monotonic(), _current(path), cursor.status, cursor.is_truncated
+    in_place = current is not None and os.path.samestat(current.status, ours)
     parts = [part for part in parts if not (current and os.path.samestat(part.status, current.status))]
     own = _own_part(parts, cursor, truncated)
     later = _later_parts(parts, own, cursor.written_at if truncated or in_place else ours.st_mtime)
     if in_place and not truncated and not later:
-        cursor.written_at = ours.st_mtime
         return None
 
     gaps = []
@@ -155,7 +176,8 @@ def _look(path: Path, cursor: _Cursor, stopping: bool) -> _Turn | None:
     copy = own if truncated else None
     parts = [copy, *later] if copy else later
     # The writer keeps a renamed file until it reopens, so the new one counts once it holds something.
-    is_due = in_place or truncated or (stopping and gaps) or (later and later[-1].packing)
+    truncated = truncated or in_place
+    is_due = truncated or (stopping and gaps) or (later and later[-1].packing)
     if current and (is_due or current.status.st_size):
         return _Turn([*parts, current], gaps, truncated, copy)
     if later and not later[-1].packing:
@@ -172,7 +194,11 @@ def _own_part(parts: list[Part], cursor: _Cursor, truncated: bool) -> Part | Non
         if os.path.samestat(part.status, ours):
             return part
     recent = [part for part in parts if part.status.st_mtime > cursor.written_at - _COARSE_SECONDS]
-    return next((part for part in recent if cursor.last and holds(part, cursor.last, cursor.position)), None)
+    for part in recent if cursor.last else ():
+        if holds(part, cursor.last, cursor.position):
+            return part
+    packed = [part for part in recent if part.packing and not truncated and not ours.st_nlink]
+    return next((part for part in packed if part.status.st_mtime_ns == ours.st_mtime_ns), None)
 
 
 def _later_parts(parts: list[Part], own: Part | None, written_at: float) -> list[Part]:

@@ -36,35 +36,29 @@ class Part:
         """Oldest first, going by the name: numbers count down, and dates up."""
         return -(self.number or 0), self.label
 
-    def open(self) -> BinaryIO:
-        """Raises FileNotFoundError if the name has since passed to another file."""
-        file = self.path.open("rb")
-        if not os.path.samestat(os.fstat(file.fileno()), self.status):
-            file.close()
-            raise FileNotFoundError(self.path)
-        return file
-
     def unpacked(self, file: BinaryIO) -> BinaryIO:
         return _UNPACKERS[self.packing](file) if self.packing in _UNPACKERS else file
 
 
 @lru_cache(maxsize=64)
 def holds(part: Part, content: bytes, end: int) -> bool:
-    with suppress(*READ_ERRORS), part.open() as file:
+    with suppress(*READ_ERRORS), part.path.open("rb") as file:
         text = part.unpacked(file)
         text.seek(end - len(content))
         return text.read(len(content)) == content
     return False
 
 
-def rotated_parts(log: Path) -> list[Part]:
+def rotated_parts(log: Path, other_folder: Path) -> list[Part]:
     """Oldest first, going by their names. Of a part that is being compressed, the plain file."""
     name, stem, suffix = map(re.escape, (log.name, log.stem, log.suffix))
     label = r"[-._]([0-9][-._0-9T:]*?)"
     pattern = re.compile(rf"(?:{name}{label}|{stem}{label}{suffix})(\.gz|\.bz2|\.xz|\.zst|\.lz4)?")
-    parts: dict[str, Part] = {}
-    for path in sorted(log.parent.iterdir()) if os.access(log.parent, os.R_OK) else ():
-        if (match := pattern.fullmatch(path.name)) and path.is_file():
-            part = Part(path, path.stat(), match[1] or match[2], match[3] or "")
-            parts.setdefault(part.label, part)
+    folders = [folder for folder in {log.parent.resolve(), other_folder} if os.access(folder, os.R_OK)]
+    parts: dict[tuple[Path, str], Part] = {}
+    for path in sorted(path for folder in folders for path in folder.iterdir()):
+        with suppress(FileNotFoundError):
+            if (match := pattern.fullmatch(path.name)) and path.is_file():
+                part = Part(path, path.stat(), match[1] or match[2], match[3] or "")
+                parts.setdefault((path.parent, part.label), part)
     return sorted(parts.values(), key=lambda part: part.rank)
