@@ -30,4 +30,5 @@ def silence(stream: IO[str]) -> None:
 def tell(message: str) -> None:
     """Progress, notes and errors, on standard error."""
     with suppress(OSError):
-        write_lines([printable(message)], sys.stderr)
+        if sys.stderr:
+            write_lines([printable(message)], sys.stderr)

@@ -56,6 +56,14 @@ def test_a_gap_in_the_feed_is_no_all_clear(stide, tmp_path, text, certain, statu
     assert (found, alerts[0]["output"].endswith("calls not judged: a part")) == (status, True)
 
 
+def test_a_stop_in_the_middle_of_a_line_is_no_damage(stide, tmp_path):
+    def chunks(stop):
+        yield NORMAL + b"100 1700000001.000000 wri"
+        stop.set()
+
+    assert watch_chunks(stide, chunks, tmp_path)[:2] == (0, [])
+
+
 def test_watching_goes_on_after_input_that_the_reader_refuses(stide, tmp_path):
     chunks = [NORMAL, *[b"x" * (1 << 20)] * 65, NEW_FILE, ATTACKED]
     status, alerts, verdicts = watch_chunks(stide, lambda _: (chunk for chunk in chunks), tmp_path)

@@ -75,7 +75,7 @@ def test_a_killed_tracer_is_an_alert_and_an_error(stide, tmp_path):
         os.kill(tracer, signal.SIGKILL)
         assert process.wait(60) == 2
         assert answers(process)
-    assert any("runs on unwatched" in alert["output"] for alert in json_lines(tmp_path / "alerts"))
+    assert any("run on unwatched" in alert["output"] for alert in json_lines(tmp_path / "alerts"))
 
 
 @needs_strace

@@ -17,7 +17,7 @@ _GRACE_SECONDS = 2.0
 
 def trace(command: list[str], stop: Event) -> Chunks:
     with ExitStack() as cleanup:
-        folder = tempfile.TemporaryDirectory(prefix="tracecrf-")
+        folder = tempfile.TemporaryDirectory()  # With our name in it, `pkill -HUP -f` would hit strace too.
         fifo = Path(cleanup.enter_context(folder), "calls")
         os.mkfifo(fifo)
         descriptor = os.open(fifo, os.O_RDONLY | os.O_NONBLOCK)

@@ -11,6 +11,7 @@ from tracecrf.errors import TracecrfError
 from tracecrf.live.chunks import CHUNK, NEW_FILE, Gap
 from tracecrf.live.reporting import Reporter
 from tracecrf.models.base import batches
+from tracecrf.readers.parser import CUT_OFF, SKIP_REASONS
 from tracecrf.readers.streaming import Piece, StreamReader
 from tracecrf.terminal import tell
 from tracecrf.traces import Traces
@@ -62,11 +63,12 @@ class Watcher:
         self._reporter.losses(self._reader.skipped)
         piece = self._reader.close()
         if expect_exits and not stopped and (count := len(piece.ended)):
-            reason = f"strace has ended before the command, which runs on unwatched (processes: {count:,})"
+            reason = f"strace has ended before the command, which may run on unwatched (processes: {count:,})"
             self._reporter.gap(Gap(reason))
         self._judge(piece)
-        if not stopped:  # Stopping in the middle of a line is the user's doing, not damage.
-            self._reporter.losses(self._reader.skipped)
+        # Stopping in the middle of a line is the user's doing, not damage.
+        excused = SKIP_REASONS[CUT_OFF] if stopped else None
+        self._reporter.losses(skip for skip in self._reader.skipped if skip.reason != excused)
         self._reporter.outcome.note_skipped([skip for skip in self._reader.skipped if not skip.lost_calls])
         if self._misfit:
             self._reporter.gap(Gap(self._misfit))
