@@ -150,7 +150,7 @@ def main(arguments: list[str] | None = None) -> None:
     @atexit.register  # The first to be registered, so the last to run.
     def leave() -> None:
         for stream in (sys.stdout, sys.stderr):
-            with suppress(OSError):
+            with suppress(Exception):  # An error here would end in status 0. A closed stream is None.
                 stream.flush()
         os._exit(status)
 

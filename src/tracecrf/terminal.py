@@ -11,7 +11,8 @@ from tracecrf.escaping import printable
 
 def write_lines(lines: Iterable[str], stream: TextIO | None = None) -> bool:
     """Writes text as it is, by default to standard output. Returns False if the reader has gone."""
-    stream = stream or sys.stdout
+    if not (stream := stream or sys.stdout):
+        return False
     encoding = stream.encoding or "utf-8"
     try:
         stream.writelines(f"{line}\n".encode(encoding, "backslashreplace").decode(encoding) for line in lines)

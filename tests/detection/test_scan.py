@@ -82,10 +82,11 @@ def test_names_stay_text(command, detector, attack_log, tmp_path):
     assert page.count("<svg") == 1
 
 
-def test_a_closed_pipe_keeps_the_status_and_a_full_disk_is_an_error(detector, tmp_path, calls):
+def test_a_closed_output_keeps_the_status_and_a_full_disk_is_an_error(detector, tmp_path, calls):
     (tmp_path / "many.log").write_text(strace_log([ATTACK] * 1000))
     scan = f"{TRACECRF} scan {detector} {tmp_path}/many.log --json"
     script = f"set -o pipefail; {scan} | head -1; echo $?; {scan} >/dev/full; echo $?"
+    script += f"; {scan} >&-; echo $?; {scan} >/dev/null 2>&-; echo $?"
     result = subprocess.run(["bash", "-c", script], capture_output=True, text=True)
-    assert result.stdout.splitlines()[1:] == ["1", "2"]
+    assert result.stdout.splitlines()[1:] == ["1", "2", "1", "1"]
     assert "Traceback" not in result.stderr

@@ -39,6 +39,8 @@ def choose_feed(target: list[str], is_command: bool) -> Feed:
     if len(target) > 1:
         raise TracecrfError("watch follows one file; to run a command, put -- before it")
     if target == ["-"]:
+        if not sys.stdin:
+            raise TracecrfError("standard input is closed")
         return Feed("<stdin>", _read_stdin, ("/dev/stdin",))
     path = Path(target[0]).expanduser()
     if path.is_dir():
