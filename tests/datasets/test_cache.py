@@ -1,11 +1,13 @@
 import os
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tracecrf.datasets import cache
+from tracecrf import read_traces
+from tracecrf.datasets import cache, labelling
 from tracecrf.datasets.loading import load_dataset
 
 
@@ -87,3 +89,16 @@ def test_a_log_that_grows_while_read_is_not_cached(parses, monkeypatch):
     monkeypatch.setattr(cache, "_parse", grow_then_parse)
     load_afresh()
     assert not Path("cache").exists()
+
+
+def test_kinds_of_attack_are_joined_and_cached(write_unm, monkeypatch):
+    def read_with_kinds(path, **options):
+        traces = read_traces(path, **options)
+        return replace(traces, kinds=["Hydra_FTP", ""]) if "attack" in path else traces
+
+    monkeypatch.setattr(labelling, "read_traces", read_with_kinds)
+    paths = {"normal": write_unm("normal.int", 2), "intrusion": write_unm("attack.int", 2, intrusive=True)}
+    for _ in range(2):
+        assert load_dataset("files", **paths).traces.kinds == ["", "", "Hydra_FTP", ""]
+        cache._latest.clear()
+        monkeypatch.setattr(labelling, "read_traces", None)

@@ -1,6 +1,8 @@
 import csv
 import gzip
+import shutil
 from collections import defaultdict
+from itertools import permutations
 from pathlib import Path
 
 import numpy as np
@@ -54,13 +56,50 @@ def test_parts_share_one_vocabulary_and_keep_their_errors():
     assert [name.split(":")[0] for name in data.traces.names] == ["a.txt", "b.txt", "c.log"]
 
 
-def test_captures_and_copies_are_connected():
-    logs = [("read", "write"), ("write", "close"), ("fork", "pipe")]
+def test_captures_are_one_group_only_if_all_their_traces_are_alike():
+    logs = [("read", "write"), ("write", "close"), ("write", "read")]
     write_files({f"logs/{number}.log": strace_log(*log) for number, log in enumerate(logs)})
     data = load_dataset("files", normal="logs")
     assert data.captures.tolist() == [0, 0, 1, 1, 2, 2]
-    assert data.groups.tolist() == [0, 0, 0, 0, 1, 1]
+    assert data.groups.tolist() == [0, 0, 1, 1, 0, 0]
     assert not data.notes
+
+
+@pytest.mark.parametrize("role", ["intrusion", "test_normal"])
+@pytest.mark.parametrize(
+    "spelling", ["logs/later", "./logs/../logs", "~/logs", "symlink", "hard.log", "l*/*/*"]
+)
+def test_no_file_has_two_roles_however_it_is_spelled(monkeypatch, role, spelling):
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    write_files({"logs/a.log": strace_log("read"), "logs/later/b.log": strace_log("write")})
+    Path("symlink").symlink_to("logs/later")
+    Path("hard.log").hardlink_to("logs/a.log")
+    with pytest.raises(TracecrfError, match=f"is in both data.normal and data.{role}"):
+        load_dataset("files", normal="logs", **{role: spelling})
+
+
+def test_no_member_of_an_archive_has_two_roles():
+    write_files({"set/ok": strace_log("read"), "set/bad": strace_log("kill")})
+    paths = {"normal": "set.zip", "intrusion": shutil.make_archive("set", "zip", "set")}
+    assert len(load_dataset("files", **paths, members={"normal": "ok$", "intrusion": "bad$"}).labels) == 2
+    with pytest.raises(TracecrfError, match="is in both"):
+        load_dataset("files", **paths, members={"normal": "ok$"})
+
+
+def test_the_order_and_spelling_of_paths_change_nothing():
+    calls = {"logs/a/1.log": "read kill", "logs/b.log": "write read", "logs/c/1.log": "close"}
+    write_files({name: strace_log(text) for name, text in calls.items()})
+    orders = [*permutations(calls), [Path("logs/c").absolute(), "./logs/b.log", "logs/a"]]
+    assert len({load_dataset("files", normal=list(order)).digest for order in orders}) == 1
+    assert list(load_dataset("files", normal="logs").traces) == [text.split() for text in calls.values()]
+
+
+@pytest.mark.parametrize("columns", ["call=what", {"call": "what"}])
+def test_columns_reach_the_reader(columns):
+    write_files({"table.csv": "pid,call,what\n1,read,open\n1,read,close\n"})
+    assert list(load_dataset("files", normal="table.csv").traces) == [["read", "read"]]
+    data = load_dataset("files", normal="table.csv", format="table", columns=columns)
+    assert list(data.traces) == [["open", "close"]]
 
 
 def test_too_few_captures_fall_back_on_copies_and_say_so():
@@ -105,6 +144,9 @@ def test_architecture_names_the_numbers():
         ({"normal": "table.csv"}, r"as data\.labelled"),
         ({"normal": {"a": 1}}, "must be a path"),
         ({"normal": "plain.txt", "group_pattern": "("}, "no regular expression"),
+        ({"normal": "plain.txt", "group_pattern": "run"}, "matches no file"),
+        ({"normal": "plain.txt", "format": "tea"}, "unknown format"),
+        ({"normal": "plain.txt", "columns": ["call"]}, "must map roles"),
         ({"normal": "plain.txt", "members": {"normal": "other"}}, "matches no trace"),
     ],
 )
@@ -135,3 +177,4 @@ def test_named_sets_have_their_published_sizes(real_data, name, traces, calls):
         assert np.bincount(data.labels[~data.given_test]).tolist() == [833]
         runs = [Path(trace).parent.name for trace in np.array(data.traces.names)[data.labels == 1]]
         assert len(set(zip(runs, data.groups[data.labels == 1], strict=True))) == 60
+        assert len(set(data.groups[data.labels == 1])) == 60

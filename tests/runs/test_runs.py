@@ -212,6 +212,6 @@ def test_a_process_that_every_capture_has_is_trained_on_as_normal(train, seed):
         for run in range(10):
             Path(folder, f"{run}.log").write_text(strace_log([helper, make(generator)]))
     options = ["data=files", "data.normal=normal", "data.intrusion=attack", f"seed={seed}"]
-    assert "only identical traces are grouped" in train(*options, "hydra.run.dir=run").err
+    assert "20 traces recur from run to run" in train(*options, "hydra.run.dir=run").err
     assert (metrics()["per_capture"]["traces"], metrics()["accuracy"]) == (4, 1.0)
     assert Detector.load("run/detector.safetensors").score(Traces.from_calls([helper])) < 0

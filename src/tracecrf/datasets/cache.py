@@ -68,7 +68,9 @@ def _key(recipe: Recipe) -> str | None:
 
 @cache
 def _parser_version() -> tuple[str, str]:
-    code = hash_code("*.py", "readers/**/*.py", "datasets/cache.py", "datasets/label*.py")
+    code = hash_code(
+        "*.py", "readers/**/*.py", "datasets/cache.py", "datasets/label*.py", "datasets/grouping.py"
+    )
     return code, version("system-calls")
 
 
@@ -85,6 +87,7 @@ def _store(path: Path, key: str, data: LabelledTraces) -> None:
         "vocabulary": traces.vocabulary,
         "error_names": traces.error_names,
         "processes": list(traces.processes),
+        "kinds": None if traces.kinds is None else list(traces.kinds),
         "sources": [vars(source) for source in traces.sources],
         "skipped": [vars(skipped) for skipped in traces.skipped],
     }
@@ -114,6 +117,7 @@ def _load(path: Path, key: str) -> LabelledTraces | None:
         vocabulary=tuple(text["vocabulary"]),
         error_names=tuple(text["error_names"]),
         processes=text["processes"],
+        kinds=text["kinds"],
         sources=tuple(Source(**_with_tuples(fields)) for fields in text["sources"]),
         skipped=tuple(Skipped(**_with_tuples(fields)) for fields in text["skipped"]),
     )

@@ -31,12 +31,19 @@ class LabelledTraces:
             traces, np.asarray(labels, np.int8), traces.sequence_ids, np.arange(count), np.zeros(count, bool)
         )
 
+    @property
+    def copies(self) -> NDArray[np.int64]:
+        """A number that traces share if they have the same calls and the same label."""
+        return 2 * self.traces.sequence_ids + self.labels
+
     def with_enough_groups(self, folds: int = 2) -> "LabelledTraces":
-        copies = self.traces.sequence_ids
-        if enough_groups(self.labels, self.groups, folds) or self.groups.max() == copies.max():
+        return self if enough_groups(self.labels, self.groups, folds) else self.grouped_by_copies()
+
+    def grouped_by_copies(self) -> "LabelledTraces":
+        if np.array_equal(self.groups, self.traces.sequence_ids):
             return self
         note = (
             "Keeping each capture or attack run whole leaves too few groups, so only identical traces are "
             "grouped. Results may look better than they will on new captures."
         )
-        return replace(self, groups=copies, notes=(*self.notes, note))
+        return replace(self, groups=self.traces.sequence_ids, notes=(*self.notes, note))

@@ -1,12 +1,17 @@
 """Reads the parts of a data set, and labels and groups their traces."""
 
+import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tracecrf.datasets.grouping import find_groups, number_traces
 from tracecrf.datasets.labelled import LabelledTraces
 from tracecrf.datasets.recipes import FROM_COLUMN, ROLE_LABELS, Part, Recipe
 from tracecrf.errors import TracecrfError
@@ -15,13 +20,30 @@ from tracecrf.readers.reading import read_traces
 from tracecrf.traces import GAP, Traces, offsets_of
 
 
+class _Origin(NamedTuple):
+    """Where a source lies, however its path was spelled."""
+
+    file: str
+    inode: tuple[int, int]
+    member: str
+
+
 def read_labelled(recipe: Recipe) -> LabelledTraces:
     read = {
-        paths: read_traces(*paths, architecture=recipe.architecture, positions=False)
+        paths: read_traces(
+            *paths,
+            architecture=recipe.architecture,
+            format=recipe.format,
+            columns=recipe.columns,
+            positions=False,
+        )
         for paths in dict.fromkeys(part.paths for part in recipe.parts)
     }
     parts = {part.role: _choose_members(read[part.paths], part) for part in recipe.parts}
     _check_parts_agree(parts)
+    origins = {source.path: _origin(source.path) for part in parts.values() for source in part.sources}
+    _check_parts_differ(parts, origins)
+    parts = {role: _in_order_of_files(part, origins) for role, part in parts.items()}
     traces = _concatenate(list(parts.values()))
     labels = np.concatenate([_labels(role, part) for role, part in parts.items()])
     given_test = np.concatenate(
@@ -30,12 +52,8 @@ def read_labelled(recipe: Recipe) -> LabelledTraces:
 
     recordings = [(role, source) for role, part in parts.items() for source in part.sources]
     capture_keys = [source.capture and (role, source.capture) for role, source in recordings]
-    captures = _number_traces(traces, capture_keys)
-    links = [captures]
-    if recipe.group_pattern:
-        matches = [re.search(recipe.group_pattern, source.path) for source in traces.sources]
-        links.append(_number_traces(traces, [match and match[0] for match in matches]))
-    groups = _connect(traces.sequence_ids, links)
+    captures = number_traces(traces, capture_keys)
+    groups = find_groups(traces, captures, recipe.group_pattern)
 
     digest = hash_values(
         *(traces.calls, traces.offsets, traces.vocabulary, traces.errors, traces.error_names),
@@ -72,16 +90,39 @@ def _labels(role: str, traces: Traces) -> NDArray[np.int8]:
     return np.full(len(traces), label, np.int8)
 
 
-def _check_parts_agree(parts: dict[str, Traces]) -> None:
-    role_of_path: dict[str, str] = {}
-    role_of_style: dict[frozenset[bool], str] = {}
+def _origin(path: str) -> _Origin:
+    for file in (Path(path), *Path(path).parents):
+        with suppress(OSError):
+            status = file.stat()
+            return _Origin(
+                os.path.realpath(file), (status.st_dev, status.st_ino), str(Path(path).relative_to(file))
+            )
+    return _Origin(path, (0, 0), path)
+
+
+def _check_parts_differ(parts: dict[str, Traces], origins: dict[str, _Origin]) -> None:
+    first_use: dict[object, tuple[str, str]] = {}
     for role, traces in parts.items():
         for source in np.unique(traces.source_ids).tolist():
-            path = traces.sources[source].path
-            other = role_of_path.setdefault(path, role)
-            if ROLE_LABELS[other] != ROLE_LABELS[role]:
-                raise TracecrfError(f"{path} is in both data.{other} and data.{role}: keep it in one")
-        role_of_style[frozenset(call.isdigit() for call in traces.vocabulary if call != GAP)] = role
+            origin = origins[path := traces.sources[source].path]
+            other, spelling = first_use.setdefault((origin.inode, origin.member), (role, path))
+            if other != role:
+                also = "" if spelling == path else f" (also named {spelling})"
+                raise TracecrfError(f"{path}{also} is in both data.{other} and data.{role}: keep it in one")
+
+
+def _in_order_of_files(traces: Traces, origins: dict[str, _Origin]) -> Traces:
+    """A split deals out traces by their places, which must not depend on how the files were listed."""
+    ranks = np.unique([origins[source.path].file for source in traces.sources], return_inverse=True)[1]
+    ranks = ranks[traces.source_ids]
+    return traces if (np.diff(ranks) >= 0).all() else traces.take(np.argsort(ranks, kind="stable"))
+
+
+def _check_parts_agree(parts: dict[str, Traces]) -> None:
+    role_of_style = {
+        frozenset(call.isdigit() for call in traces.vocabulary if call != GAP): role
+        for role, traces in parts.items()
+    }
     numbered, named = role_of_style.get(frozenset([True])), role_of_style.get(frozenset([False]))
     if numbered and named:
         raise TracecrfError(
@@ -106,6 +147,7 @@ def _concatenate(parts: Sequence[Traces]) -> Traces:
                 for part in parts
             ]
         )
+    kinds = [kind for part in parts for kind in part.kinds or [""] * len(part)]
     first_sources = offsets_of([len(part.sources) for part in parts]).tolist()
     return Traces(
         calls=calls,
@@ -116,6 +158,7 @@ def _concatenate(parts: Sequence[Traces]) -> Traces:
         processes=[process for part in parts for process in part.processes],
         errors=errors,
         error_names=tuple(error_names),
+        kinds=kinds if any(kinds) else None,
         skipped=tuple(dict.fromkeys(skipped for part in parts for skipped in part.skipped)),
     )
 
@@ -126,25 +169,3 @@ def _renumber(ids: NDArray[np.uint16], names: Sequence[str], shared: dict[str, i
     if len(shared) > np.iinfo(np.uint16).max:
         raise TracecrfError(f"the data has {len(shared):,} different call names, which no system has")
     return ids if new_ids == list(range(len(names))) else np.array(new_ids, np.uint16)[ids]
-
-
-def _number_traces(traces: Traces, key_of_source: Sequence[object]) -> NDArray[np.int64]:
-    """One number for all traces whose sources have the same key, and its own for a trace with none."""
-    numbers: dict[object, int] = {}
-    of_source = np.array([numbers.setdefault(key, len(numbers)) if key else -1 for key in key_of_source])
-    shared = of_source[traces.source_ids]
-    own = len(numbers) + np.arange(len(traces))
-    return np.unique(np.where(shared < 0, own, shared), return_inverse=True)[1]
-
-
-def _connect(groups: NDArray[np.int64], links: Sequence[NDArray[np.int64]]) -> NDArray[np.int64]:
-    """Merges the groups of any traces that share a number in one of `links`."""
-    for numbers in links:
-        if numbers.max() + 1 < len(numbers):
-            from scipy.sparse import coo_array, csgraph
-
-            nodes = 2 * len(groups)
-            edges = coo_array((np.ones(len(groups)), (groups, len(groups) + numbers)), shape=(nodes, nodes))
-            components = csgraph.connected_components(edges, directed=False)[1]
-            groups = np.unique(components[groups], return_inverse=True)[1]
-    return groups

@@ -1,5 +1,6 @@
 """Labelled data sets, from a `data` config."""
 
+import re
 from collections.abc import Mapping
 from importlib.resources import files
 from typing import Any
@@ -25,4 +26,8 @@ def load_dataset(name: str, **options: Any) -> LabelledTraces:
 
 
 def load_data(config: Mapping[str, Any]) -> LabelledTraces:
-    return cached(Recipe.from_config(config))
+    data = cached(recipe := Recipe.from_config(config))
+    pattern = recipe.group_pattern
+    if pattern and not any(re.search(pattern, source.path) for source in data.traces.sources):
+        raise TracecrfError("data.group_pattern matches no file, so it would keep no run together")
+    return data

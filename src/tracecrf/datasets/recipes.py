@@ -1,5 +1,6 @@
 """A `data` config, checked and with its files found."""
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 
 from tracecrf.datasets.downloads import fetch_files
 from tracecrf.errors import TracecrfError
+from tracecrf.readers.options import parse_columns
 
 FROM_COLUMN = -1
 ROLE_LABELS = {
@@ -36,6 +38,8 @@ class Recipe:
     parts: tuple[Part, ...]
     architecture: str | None
     group_pattern: str | None
+    format: str | None
+    columns: dict[str, str]
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Recipe":
@@ -54,8 +58,13 @@ class Recipe:
                 "no traces to train on: set data.normal=PATH and data.intrusion=PATH, "
                 "or data.labelled=PATH for a table with a label column"
             )
-        architecture = None if config["architecture"] is None else str(config["architecture"])
-        return cls(parts, architecture, _pattern("group_pattern", config["group_pattern"]))
+        architecture, format = (
+            None if config[key] is None else str(config[key]) for key in ("architecture", "format")
+        )
+        if not isinstance(columns := config["columns"], str | Mapping | None):
+            raise TracecrfError("data.columns must map roles to columns, as in {call: name, process: tid}")
+        pattern = _pattern("group_pattern", config["group_pattern"])
+        return cls(parts, architecture, pattern, format, parse_columns(columns))
 
     @property
     def paths(self) -> list[str]:
@@ -69,7 +78,7 @@ def _find(role: str, entries: Any, own_files: Mapping[str, Path]) -> tuple[str, 
             raise TracecrfError(f"data.{role} must be a path or a list of paths, not {entry!r}")
         named = [str(path) for name, path in own_files.items() if fnmatchcase(name, str(entry))]
         paths += named or [str(entry)]
-    return tuple(paths)
+    return tuple(sorted(paths, key=os.path.realpath))  # Calls are numbered in the order of reading.
 
 
 def _pattern(option: str, pattern: Any) -> str | None:

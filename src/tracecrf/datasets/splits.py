@@ -19,6 +19,8 @@ class Split:
     is_given: bool = False
     refit: bool = False
     """Whether the detector to keep is fitted on all the data, even though not all of it is held out."""
+    copies: NDArray[np.int64] | None = None
+    """See `without_copies`. None lets copies of a held-out trace into training."""
 
     @property
     def fold_count(self) -> int:
@@ -26,7 +28,16 @@ class Split:
 
     def training(self, fold: int) -> NDArray[np.int64]:
         """The traces to fit this fold on. The fold after the last is the refit on all the data."""
-        return np.flatnonzero(self.fold_of_trace != fold)
+        held_out = self.fold_of_trace == fold
+        others = np.flatnonzero(~held_out)
+        return (
+            others if self.copies is None else without_copies(others, np.flatnonzero(held_out), self.copies)
+        )
+
+
+def without_copies(training: NDArray, held_out: NDArray, copies: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The training traces that share no number in `copies` with a held-out one."""
+    return training[~np.isin(copies[training], copies[held_out])]
 
 
 def grouped_folds(labels: NDArray, groups: NDArray, folds: int, seed: int) -> NDArray[np.int64]:
