@@ -3,6 +3,9 @@ defaults:
   - model: crf
   - data: sample
   - split: holdout
+  - trainer: default
+  - callbacks: default
+  - logger: tensorboard
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
@@ -12,9 +15,8 @@ seed: 0
 error_names: false
 # The share of normal traces that may raise an alarm, such as 0.01; null keeps the model's own threshold.
 alarm_budget: null
-
-trainer:
-  accelerator: auto  # auto, cpu or cuda
+# A checkpoint of model=crf to resume from, such as RUN/fold_0/checkpoints/last.ckpt.
+ckpt_path: null
 
 split:
   folds: 10

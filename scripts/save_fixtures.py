@@ -5,13 +5,12 @@ Run it when the format version rises. The fixtures of a released version are nev
 
 import json
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 
 from tracecrf.datasets.loading import load_dataset
 from tracecrf.detection.storage import FORMAT_VERSION
-from tracecrf.models import crf
+from tracecrf.packaged import packaged_config
 from tracecrf.training.fitting import Fitter
 
 FOLDER = Path(__file__).parents[1] / "tests/detection/saved"
@@ -22,8 +21,8 @@ def main() -> None:
     train, test = np.arange(0, len(data.labels), 4), np.arange(1, len(data.labels), 15)
     scores = {"traces": test.tolist()}
 
-    def save(label: str, model: str, ngram: int) -> None:
-        fitter = Fitter(data, model={"name": model}, ngram=ngram, error_names=model == "markov")
+    def save(label: str, model: str, ngram: int, **options: object) -> None:
+        fitter = Fitter(data, model={"name": model, **options}, ngram=ngram, error_names=model == "markov")
         detector = fitter.fit(train)
         fitter.prepare_to_watch(detector, train)
         detector.save(FOLDER / f"{label}-{FORMAT_VERSION}.safetensors")
@@ -31,9 +30,12 @@ def main() -> None:
 
     for model in ("crf", "crf_copied", "nb", "svm", "markov", "stide"):
         save(model, model, 3)
-    # The chain is enough for the sample, so a profile has to be forced.
-    with patch.multiple(crf, _TOLERATED_ERRORS=-np.inf, _worth_keeping=lambda *_: True):
-        save("profile", "crf", 2)
+    # The chain is enough for the sample, and would be left to work alone.
+    poolings = [packaged_config("model", "pooling", name) for name in ("mix", "marginals", "attention")]
+    pooling = {name: part for parts in poolings for name, part in parts.items() if name != "stretch"}
+    save("poolings", "crf", 2, embedding_size=4, pooling=pooling)
+    for name in ("gru", "lstm", "transformer", "none"):
+        save(name, "crf", 2, embedding_size=4, encoder=packaged_config("model", "encoder", name))
     (FOLDER / f"scores-{FORMAT_VERSION}.json").write_text(json.dumps(scores) + "\n")
 
 

@@ -8,7 +8,7 @@ import pytest
 import tracecrf
 
 PACKAGE = Path(tracecrf.__file__).parent
-PLUMBING = {"errors", "escaping", "terminal", "atomic", "jit", "hashing"}
+PLUMBING = {"errors", "escaping", "terminal", "atomic", "jit", "hashing", "packaged"}
 MAY_IMPORT = {
     **dict.fromkeys(PLUMBING, frozenset()),
     "traces": set(),

@@ -231,3 +231,21 @@ def test_exponentiate_is_exact_to_the_last_digits():
     exponentiate(scores, mantissas)
     np.testing.assert_allclose(mantissas, np.exp(scores), rtol=1e-15)
     assert mantissas[-1] == 1
+
+
+@pytest.mark.parametrize("num_tags", [2, 3])
+@pytest.mark.parametrize("packed", [False, True])
+def test_marginals_have_the_gradient_that_finite_differences_give(fast_device, num_tags, packed):
+    layer = CRF(num_tags).double().to(fast_device)
+    mask = (torch.arange(7)[:, None] < torch.tensor([7, 1, 4])).to(fast_device)
+    emissions = 2 * torch.randn((12, num_tags) if packed else (7, 3, num_tags)).double()
+    layout = {"offsets": torch.tensor([0, 7, 8, 12])} if packed else {"mask": mask}
+    for parameter in layer.parameters():
+        torch.nn.init.normal_(parameter)
+
+    def marginals(emissions, *_):
+        return layer.marginals(emissions, **layout)
+
+    inputs = (emissions.to(fast_device).requires_grad_(), *layer.parameters())
+    assert torch.autograd.gradcheck(marginals, inputs)
+    assert torch.autograd.gradgradcheck(marginals, inputs, fast_mode=True)

@@ -150,7 +150,7 @@ def test_forked_workers_after_threads_have_run(monkeypatch):
     layer, batches = CRF(2), list(torch.randn(2, 20, 4, 2))
 
     def label(emissions):
-        return layer.decode(emissions), layer.marginals(emissions)
+        return layer.decode(emissions), layer.marginals(emissions).detach()
 
     expected = [label(batch) for batch in batches]
     loader = torch.utils.data.DataLoader(

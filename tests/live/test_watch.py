@@ -4,7 +4,17 @@ import sys
 
 import numpy as np
 import pytest
-from examples import ATTACK, MODELS, TRACECRF, fitted, normal_calls, shifted_mix, strace_log, synthetic
+from examples import (
+    ATTACK,
+    ENCODERS,
+    MODELS,
+    TRACECRF,
+    fitted,
+    normal_calls,
+    shifted_mix,
+    strace_log,
+    synthetic,
+)
 from watching import replay
 
 from tracecrf import read_traces
@@ -12,9 +22,9 @@ from tracecrf.detection.monitor import Monitor
 from tracecrf.readers.streaming import StreamReader
 
 
-@pytest.mark.parametrize("model", [*MODELS, "profile"])
+@pytest.mark.parametrize("model", [*MODELS, *ENCODERS[1:], "attention", "mix"])
 def test_final_scores_are_those_of_scan_and_intrusions_alert(model, tmp_path):
-    processes = list((shifted_mix if model == "profile" else synthetic)(3, 6, 3).traces)
+    processes = list((shifted_mix if model == "mix" else synthetic)(3, 6, 3).traces)
     processes += [processes[0] * 20, processes[1] * 9 + processes[-1] * 9]
     (tmp_path / "log").write_text(text := strace_log(processes))
     fitted(model).save(tmp_path / "detector")

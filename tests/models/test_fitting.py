@@ -49,9 +49,9 @@ def test_a_fit_frees_its_training_data_at_once(model):
         gc.enable()
 
 
-@pytest.mark.parametrize("model", [*MODELS, "profile"])
+@pytest.mark.parametrize("model", [*MODELS, "mix"])
 def test_held_out_traces_and_labels_change_nothing(model):
-    data, name = (shifted_mix(), "crf") if model == "profile" else (synthetic(), model)
+    data, name = (shifted_mix(), "crf") if model == "mix" else (synthetic(), model)
     count = len(data.labels)
     train = np.flatnonzero(np.arange(count) % 5 != 0)
     sequences = list(data.traces)
@@ -62,10 +62,10 @@ def test_held_out_traces_and_labels_change_nothing(model):
     flipped = np.where(np.arange(count) % 5, data.labels, 1 - data.labels)
     changed = type(data).from_labels(Traces.from_calls(sequences), flipped)
     first, second = (
-        fit(version, name, 1 if model == "profile" else 3, train, alarm_budget=0.05)
+        fit(version, name, 1 if model == "mix" else 3, train, alarm_budget=0.05)
         for version in (data, changed)
     )
-    assert first.model.index.vocabulary == second.model.index.vocabulary
+    assert first.model.vocabulary == second.model.vocabulary
     assert (first.threshold, first.alert_margin) == (second.threshold, second.alert_margin)
     torch.testing.assert_close(first.model.state_dict(), second.model.state_dict(), rtol=0, atol=0)
 
@@ -90,7 +90,7 @@ def test_a_budget_that_the_data_cannot_support_is_noted():
 
 def test_a_supervised_model_without_intrusions_names_stide():
     with pytest.raises(TracecrfError, match="model=stide"):
-        fit(synthetic(attacks=0), "crf")
+        fit(synthetic(attacks=0), "svm")
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,13 @@ def test_a_supervised_model_without_intrusions_names_stide():
     [
         ("nb", {"alpha": 0}, "above 0"),
         ("stide", {"frame": 1.5}, "whole number"),
-        ("crf", {"x": 1}, "'x'"),
+        ("nb", {"alfa": 1}, "the nearest is model.alpha"),
+        ("crf", {"embeding": 1}, "the nearest is model.embedding_size"),
+        ("crf", {"priors": {"enter": 3}}, "mean, standard deviation"),
+        ("crf", {"lr": -1}, "above 0"),
+        ("crf", {"lr": 1e30}, "lower model.lr"),
+        ("crf", {"encoder": {"_target_": "absent.Encoder"}}, "cannot import"),
+        ("crf_format1", {}, "no way to be fitted"),
         ("os.system", {}, "no installed"),
     ],
 )
@@ -122,12 +128,14 @@ def test_error_names_tell_apart_what_bare_calls_cannot(tmp_path):
     assert (detector.score(data.traces) > 0).tolist() == (data.labels == 1).tolist()
     with pytest.raises(TracecrfError, match="no error names"):
         detector.score(Traces.from_calls(runs))
+    with pytest.raises(TracecrfError, match="error_names=true, but <memory> has no error names"):
+        fit(synthetic(), error_names=True)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("model", [*MODELS, "profile"])
+@pytest.mark.parametrize("model", [*MODELS, "mix"])
 def test_cuda_gives_the_verdicts_of_the_cpu(model):
-    make, name, n = (shifted_mix, "crf", 1) if model == "profile" else (synthetic, model, 4)
+    make, name, n = (shifted_mix, "crf", 1) if model == "mix" else (synthetic, model, 4)
     test = make(seed=1).traces
     verdicts = fit(make(), name, n, device="cuda").score(test) > 0
     assert verdicts.tolist() == (fitted(model).score(test) > 0).tolist()

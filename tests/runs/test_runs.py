@@ -15,7 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tracecrf import Detector, Traces, read_traces
 from tracecrf.evaluation.results import load_finished
-from tracecrf.runs.experiment import choose_device
+from tracecrf.training.devices import choose_device
 from tracecrf.training.fitting import Fitter
 
 FIELDS = """model ngram data split seed traces true_positives false_positives true_negatives false_negatives
@@ -122,9 +122,17 @@ def test_a_users_own_data_set_and_model_config(train, small):
         ("seed=x", "seed must be"),
         ("split.folds=1", "split.folds must be"),
         ("alarm_budget=5", "alarm_budget must be"),
-        ("trainer.accelerator=tpu", "auto, cpu or cuda"),
+        ("trainer.accelerator=tpu", "auto, cpu or gpu"),
         ("model=tree", "stide"),
-        ("ngrams=3", "ngrams"),
+        ("ngrams=3", "no option ngrams; the nearest is ngram"),
+        ("+lr=10", "no option lr; the nearest is model.lr"),
+        ("+data.normals=x", "the nearest is data.normal"),
+        ("model.lr=1", "an option of model=crf"),
+        ("model/encoder=gru", "an option of model=crf"),
+        ("+trainer.max_epoch=2", "the nearest is trainer.max_epochs"),
+        ("callbacks.early_stopping.patients=2", "the nearest is callbacks.early_stopping.patience"),
+        ("trainer.precision=bf16-true", "bf16-mixed"),
+        ("ckpt_path=normal.int", "not a checkpoint"),
         ("split=given", "needs test data"),
         ("data.normal=absent", "absent"),
         ("data.normal=null", "no normal traces"),
@@ -138,14 +146,18 @@ def test_a_bad_option_gets_one_line(train, small, option, message):
     [line] = result.err.splitlines()
     assert result.code != 0
     assert message in line
+    assert "+" not in line
 
 
 def test_jobs_take_the_gpus_in_turn_and_cuda_needs_one(train, small, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    if not torch.cuda.is_available():
+        assert choose_device("auto").type == "cpu"  # Listed, but of no use to this build of torch.
+    monkeypatch.setattr("tracecrf.training.devices._fault_of", lambda device: "")
     assert [choose_device("auto", job).index for job in range(3)] == [0, 1, 0]
     assert choose_device("cpu", 0).type == "cpu"
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
-    result = train(*small, "trainer.accelerator=cuda")
+    result = train(*small, "trainer=gpu")
     [line] = result.err.splitlines()
     assert result.code != 0
     assert "no GPU" in line
@@ -161,7 +173,7 @@ def test_tensorboard_has_the_losses_results_and_pictures_of_the_last_run_alone(t
     assert len(results.PluginTagToContent("hparams")) == 2
     [fold] = Path("run").glob("*fold_0")
     assert fold.name.startswith("crf_n2")
-    assert len(EventAccumulator(str(fold)).Reload().Scalars("loss")) > 1
+    assert len(EventAccumulator(str(fold)).Reload().Scalars("train/loss")) > 1
 
 
 @pytest.mark.parametrize("writes_allowed", range(4))

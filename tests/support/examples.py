@@ -13,9 +13,12 @@ from tracecrf import Traces
 from tracecrf.datasets.labelled import LabelledTraces
 from tracecrf.datasets.loading import load_dataset
 from tracecrf.datasets.splits import grouped_holdout
+from tracecrf.packaged import packaged_config
 from tracecrf.training.fitting import Fitter
 
 MODELS = ["crf", "crf_copied", "nb", "svm", "markov", "stide"]
+ENCODERS = ["conv", "gru", "lstm", "transformer", "none"]
+POOLINGS = ["stretch", "marginals", "damped_mean", "attention", "tfidf", "kernel"]
 TRACECRF = str(Path(sys.executable).with_name("tracecrf"))
 JOBS = [
     ["openat", "fstat", "read", "read", "close"],
@@ -69,8 +72,22 @@ def fit(data, model="crf", ngram=4, chosen=None, options=None, **settings):
 
 
 @cache
-def fitted(model):
-    return fit(shifted_mix(), ngram=1) if model == "profile" else fit(synthetic(), model)
+def fitted(variant):
+    """A model, an encoder or pooling of the tagger, or its `mix` on data that the chain cannot tell apart."""
+    if variant in MODELS:
+        return fit(synthetic(), variant)
+    return fit(
+        data_for(variant), ngram=4 if variant in ENCODERS else 1 + (variant != "mix"), options=part(variant)
+    )
+
+
+def part(variant):
+    group = "encoder" if variant in ENCODERS else "pooling"
+    return {group: packaged_config("model", group, variant)}
+
+
+def data_for(variant, *arguments):
+    return (shifted_mix if variant == "mix" else synthetic)(*arguments)
 
 
 def sample_holdout(seed):

@@ -10,10 +10,11 @@ import torchcrf
 from torch import Tensor
 
 from tracecrf.crf import reference
-from tracecrf.crf.autograd import ForwardBackward, Totals, on_triton, result_type, uncompiled
+from tracecrf.crf.autograd import ForwardBackward, Totals, on_triton, uncompiled
 from tracecrf.crf.batch import Batch, Packed, Padded
 from tracecrf.crf.cpu import passes as cpu
 from tracecrf.crf.cpu import viterbi
+from tracecrf.crf.marginals import Marginals
 
 
 class CRF(torchcrf.CRF):
@@ -54,23 +55,15 @@ class CRF(torchcrf.CRF):
     def marginals(
         self, emissions: Tensor, mask: Tensor | None = None, *, offsets: Tensor | None = None
     ) -> Tensor:
-        """The probability of each tag at each position, shaped like `emissions`; 0 on padding.
-
-        The result carries no gradient. For one that does, differentiate `log_partition` with `create_graph`.
-        """
-        parameters = self._scores()
-        if self.num_tags == 2:
-            passes = _BatchPass(self._batch(emissions, None, mask, offsets), emissions, None)
-            with torch.no_grad():
-                marginals, _ = passes.backward(torch.ones_like(passes.forward(emissions, parameters)))
-        else:
-            # Autograd cannot use tensors made in inference mode, hence the copies.
-            with torch.inference_mode(False), torch.enable_grad():
+        """The probability of each tag at each position, shaped like `emissions`; 0 on padding."""
+        if self.num_tags != 2:
+            # Autograd cannot use tensors made in inference mode, hence the copy.
+            with torch.inference_mode(False):
                 batch = self._batch(emissions, None, None if mask is None else mask.clone(), offsets)
-                scores = [score.detach().to(torch.float64, copy=True) for score in (emissions, *parameters)]
-                log_z = reference.totals(batch, None, scores[0].requires_grad_(), *scores[1:])
-                (marginals,) = torch.autograd.grad(log_z.sum(), scores[0])
-        return marginals.to(emissions.device, result_type(emissions, *parameters))
+            return reference.marginals(batch, emissions, *self.scores())
+        batch = self._batch(emissions, None, mask, offsets)
+        plain = partial(reference.marginals, batch)
+        return Marginals.apply(batch, _BatchPass(batch, emissions, None), plain, emissions, *self.scores())
 
     @overload
     def decode(self, emissions: Tensor, mask: Tensor | None = None) -> list[list[int]]: ...
@@ -88,21 +81,22 @@ class CRF(torchcrf.CRF):
             from tracecrf.crf.triton.passes import decode
         else:
             decode = viterbi.decode
-        tags = decode(batch.pack(emissions.detach()), batch.offsets, self._scores())
+        tags = decode(batch.pack(emissions.detach()), batch.offsets, self.scores())
         if offsets is not None:
             return tags.to(emissions.device)
         flat = cpu.as_array(tags)
         return [flat[start:stop].tolist() for start, stop in pairwise(batch.offsets.tolist())]
 
-    def _scores(self) -> tuple[Tensor, Tensor, Tensor]:
+    def scores(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The start, transition and end scores. A subclass may tie or constrain them here."""
         return self.start_transitions, self.transitions, self.end_transitions
 
     def _totals(self, batch: Batch, emissions: Tensor, tags: Tensor | None) -> Tensor:
         """Log Z of each sequence, less the score of `tags` if there are any."""
         plain = partial(reference.totals, batch, tags)
         if self.num_tags != 2:
-            return plain(emissions, *self._scores())
-        return Totals.apply(_BatchPass(batch, emissions, tags), plain, emissions, *self._scores())
+            return plain(emissions, *self.scores())
+        return Totals.apply(_BatchPass(batch, emissions, tags), plain, emissions, *self.scores())
 
     def _batch(
         self, emissions: Tensor, tags: Tensor | None, mask: Tensor | None, offsets: Tensor | None

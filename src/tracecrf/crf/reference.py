@@ -27,6 +27,16 @@ def totals(batch: Batch, tags: Tensor | None, emissions: Tensor, *parameters: Te
     return result.to(result_type(emissions, *parameters))
 
 
+def marginals(batch: Batch, *scores: Tensor) -> Tensor:
+    """The gradient of log Z with respect to the emissions, which are the first of the scores."""
+    tracked = torch.is_grad_enabled() and any(score.requires_grad for score in scores)
+    with torch.inference_mode(False), torch.enable_grad():
+        copies = [(score if tracked else score.detach()).to(torch.float64, copy=True) for score in scores]
+        log_z = totals(batch, None, copies[0].requires_grad_(), *copies[1:])
+        (result,) = torch.autograd.grad(log_z.sum(), copies[0], create_graph=tracked)
+    return result.to(result_type(*scores))
+
+
 def _at_last(values: Tensor, last: Tensor) -> Tensor:
     return values.gather(0, last.unsqueeze(2).expand(-1, -1, values.size(2))).squeeze(0)
 

@@ -16,7 +16,7 @@ from tracecrf.detection.spans import Span, find_spans
 from tracecrf.errors import TracecrfError
 from tracecrf.features.vocabulary import Vocabulary, with_error_names
 from tracecrf.models.base import Model, batches
-from tracecrf.models.registry import check_options, find_model
+from tracecrf.models.registry import find_model
 from tracecrf.traces import Traces
 
 
@@ -36,6 +36,13 @@ def finding(trace: str, calls: int, score: float) -> Finding:
     )
 
 
+def _compact(array: NDArray) -> NDArray:
+    """In 32 bits where that loses nothing, as with weights that were trained in them."""
+    with np.errstate(over="ignore"):
+        narrow = array.astype(np.float32) if array.dtype == np.float64 else array
+    return narrow if np.array_equal(narrow, array) else array
+
+
 @dataclass(eq=False)
 class Detector:
     model: Model
@@ -49,7 +56,8 @@ class Detector:
     architectures: tuple[str, ...] = ()
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Detector":
+    def load(cls, path: str | os.PathLike[str], device: torch.device | str = "cpu") -> "Detector":
+        """`device` is where the model scores, if it can use a GPU for that."""
         path = Path(path).expanduser()
         description, arrays = storage.read(path)
         try:
@@ -60,7 +68,6 @@ class Detector:
                 int(description["longest_skip"]),
             )
             name, options = description["model"], description["options"]
-            check_options(name, options)
             features = {key: array for key, array in arrays.items() if not key.startswith("model.")}
             model = find_model(name).for_saved(vocabulary, features, **options)
             weights = {
@@ -85,6 +92,8 @@ class Detector:
             detector.score(Traces.from_calls([vocabulary.names[:8]]), check=False)
         except (KeyError, ValueError, TypeError, IndexError, RuntimeError, OverflowError) as error:
             raise storage.DamagedError(path, repr(error)) from error
+        if model.scores_on_device:
+            model.to(device)
         return detector
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -102,7 +111,7 @@ class Detector:
             "architectures": self.architectures,
         }
         weights = {
-            f"model.{key}": tensor.contiguous().numpy(force=True)
+            f"model.{key}": _compact(tensor.contiguous().numpy(force=True))
             for key, tensor in self.model.state_dict().items()
         }
         storage.write(Path(path), description, weights | self.model.saved_features())

@@ -10,6 +10,7 @@ def migrated(description: dict[str, Any], version: int) -> dict[str, Any]:
     if version < 2:
         model = description["model"]
         description = description | {
+            "model": "crf_format1" if model == "crf" else model,
             "longest_skip": 8,
             "options": _CONSTANTS_OF_FORMAT_1.get(model, {}) | description["options"],
         }

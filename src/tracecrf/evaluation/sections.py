@@ -9,7 +9,7 @@ from typing import Any
 from tracecrf.evaluation.paper import follows_paper
 from tracecrf.evaluation.results import Run, Sweep
 
-_SHOWN_ELSEWHERE = ("data", "split", "ngram", "seed", "model.name")
+_SHOWN_ELSEWHERE = ("data", "split", "ngram", "seed", "model.name", "model.encoder.name")
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def describe_split(split: Mapping[str, Any]) -> str:
 
 def _rows(runs: Sequence[Run]) -> list[Row]:
     several_seeds = len({str(run.config["seed"]) for run in runs}) > 1
-    options = [dict(_flatten(run.config)) for run in runs]
+    options = [dict(flat_options(run.config)) for run in runs]
     rows = []
     for run, own in zip(runs, options, strict=True):
         siblings = [
@@ -71,7 +71,7 @@ def _rows(runs: Sequence[Run]) -> list[Row]:
         shown = " ".join(
             f"{key.removeprefix('model.')}={value}"
             for key, value in own.items()
-            if any(key in other.overridden or theirs.get(key) != value for other, theirs in siblings)
+            if any(key in other.overridden or theirs.get(key, value) != value for other, theirs in siblings)
         )
         seed = f"seed={run.config['seed']}" if several_seeds else ""
         rows.append(Row(run, shown, " ".join(filter(None, [run.model, shown, seed]))))
@@ -86,12 +86,16 @@ def in_order(value: Any) -> tuple[float, str]:
     return (value, "") if isinstance(value, int) else (float("inf"), str(value))
 
 
-def _flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+def flat_options(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
     for name, value in config.items():
         key = f"{prefix}{name}"
-        if key in _SHOWN_ELSEWHERE:
+        if key in _SHOWN_ELSEWHERE or name == "_target_":
             continue
+        if key == "model.encoder" and isinstance(value, Mapping):
+            yield key, str(value.get("name") or value.get("_target_")).rpartition(".")[2]
+        if key == "model.pooling" and isinstance(value, Mapping):
+            yield key, "+".join(value)
         if isinstance(value, Mapping):
-            yield from _flatten(value, f"{key}.")
+            yield from flat_options(value, f"{key}.")
         else:
             yield key, value if isinstance(value, str) else json.dumps(value)

@@ -188,6 +188,12 @@ def locate(
 
 
 @kernel
+def mark(values: NDArray, used: NDArray) -> None:
+    for value in values:
+        used[np.uint32(value)] = True
+
+
+@kernel
 def translate(values: NDArray, table: NDArray) -> None:
     for position in range(len(values)):
         values[position] = table[np.uint32(values[position])]

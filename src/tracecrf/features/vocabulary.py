@@ -30,6 +30,16 @@ class Vocabulary:
     def unknown(self) -> int:
         return len(self.names)
 
+    @property
+    def padding(self) -> int:
+        """The token that fills a short window, and that stands for a gap."""
+        return len(self.names) + 1
+
+    @cached_property
+    def own_tokens(self) -> NDArray[np.int64]:
+        """Like `kernel_tokens`, for calls that are tokens already."""
+        return np.append(np.arange(self.padding), GAP_TOKEN)
+
     @cached_property
     def calls(self) -> frozenset[str]:
         """The names, without error names."""

@@ -1,7 +1,7 @@
 """What every detector provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
@@ -35,9 +35,6 @@ class Solver(Protocol):
     def report(self, loss: float) -> None:
         """Records a step of a model's own optimiser."""
 
-    def folds(self, labels: NDArray, groups: NDArray[np.int64], count: int) -> NDArray[np.int64]:
-        """Seeded, grouped folds, for a model that validates itself inside its training data."""
-
 
 class Model(nn.Module, ABC):
     """Scores processes as their calls arrive. Higher is more intrusive, and 0 is the model's own threshold.
@@ -54,6 +51,9 @@ class Model(nn.Module, ABC):
 
     iterative: ClassVar[bool] = False
     """Whether fitting passes over the data many times, and so can repay starting a GPU."""
+
+    scores_on_device: ClassVar[bool] = False
+    """Whether it can score on a GPU too. If not, it is moved to the CPU once it is fitted."""
 
     monotone: ClassVar[bool] = False
     """Whether a process's score is never below a level that it reached earlier."""
@@ -76,13 +76,18 @@ class Model(nn.Module, ABC):
         """What the constructor needs from the training data, apart from the vocabulary."""
         return {}
 
+    def saved_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """The constructor's options as the detector file keeps them: JSON, with no import path."""
+        return dict(options)
+
     @property
     @abstractmethod
     def state_type(self) -> np.dtype:
         """All that is kept per process, as a structured type. Zeros are a fresh start."""
 
-    @abstractmethod
-    def fit(self, corpus: Corpus, solver: Solver) -> None: ...
+    def fit(self, corpus: Corpus, solver: Solver) -> None:
+        """Sets the weights, on `solver.device`. The tagger is trained by Lightning instead."""
+        raise TracecrfError(f"{type(self).__name__} has no way to be fitted")
 
     @abstractmethod
     def advance(self, states: NDArray, traces: Traces) -> NDArray[np.float64]:
@@ -132,6 +137,7 @@ class WholeTraceModel(Model):
 
     state_type = np.dtype([("pieces", object)])
     monotone = True
+    scores_on_device = True
 
     @abstractmethod
     def forward(self, tokens: Tensor) -> Tensor:
@@ -171,7 +177,9 @@ def batches(offsets: NDArray[np.int64]) -> list[slice]:
     return parts
 
 
-def require_positive(option: str, value: float) -> float:
-    if not isinstance(value, int | float) or not 0 < value < np.inf:
-        raise TracecrfError(f"model.{option} must be a number above 0, not {value!r}")
+def require_positive(option: str, value: Any, kind: type = float, most: float = np.inf) -> Any:
+    if type(value) not in (int, kind) or not 0 < value < np.inf or value > most:
+        wanted = "a whole number" if kind is int else "a number"
+        bounds = "above 0" if most == np.inf else f"from 1 to {most}"
+        raise TracecrfError(f"model.{option} must be {wanted} {bounds}, not {value!r}")
     return value

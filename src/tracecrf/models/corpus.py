@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
 from tracecrf.features import ngram_kernels
+from tracecrf.features.frames import ranks_within
 from tracecrf.features.ngrams import NgramIndex, Windows, count_windows
 from tracecrf.traces import Traces, offsets_of, take_sequences
 
@@ -142,7 +143,7 @@ class Corpus:
         piece = max(_SHORTEST_PIECE, lengths[cuttable].sum() // _PIECES)
         pieces = np.where(cuttable, np.maximum(lengths // piece, 1), 1)
         owner = np.repeat(np.arange(len(lengths)), pieces)
-        starts = offsets[owner] + lengths[owner] * _counting(pieces) // pieces[owner]
+        starts = offsets[owner] + lengths[owner] * ranks_within(pieces) // pieces[owner]
         whole = self.sequences.traces()
         cut = replace(
             whole,
@@ -155,7 +156,7 @@ class Corpus:
 
         per_trace = pieces[self.sequence_ids]
         trace = np.repeat(np.arange(len(normal)), per_trace)
-        sequence_ids = offsets_of(pieces)[self.sequence_ids[trace]] + _counting(per_trace)
+        sequence_ids = offsets_of(pieces)[self.sequence_ids[trace]] + ranks_within(per_trace)
         return Corpus(
             sequences=sequences,
             sequence_ids=sequence_ids,
@@ -163,11 +164,6 @@ class Corpus:
             groups=np.where(normal[trace], self.groups.max() + 1 + sequence_ids, self.groups[trace]),
             captures=self.captures[trace],
         )
-
-
-def _counting(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
-    """`range(length)` for each length, end to end."""
-    return np.arange(lengths.sum()) - np.repeat(offsets_of(lengths)[:-1], lengths)
 
 
 def _renumber(values: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

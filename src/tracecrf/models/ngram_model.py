@@ -13,6 +13,12 @@ from tracecrf.models.corpus import Corpus
 from tracecrf.traces import Traces
 
 
+def checked_index(vocabulary: Vocabulary, features: dict[str, NDArray]) -> NgramIndex:
+    index = NgramIndex(vocabulary, features["index.parents"], features["index.tokens"])
+    index.check()
+    return index
+
+
 class IndexedModel(Model):
     """Is built on the index of its training traces, and saves it."""
 
@@ -26,9 +32,7 @@ class IndexedModel(Model):
 
     @classmethod
     def for_saved(cls, vocabulary: Vocabulary, features: dict[str, NDArray], **options: Any) -> Self:
-        index = NgramIndex(vocabulary, features["index.parents"], features["index.tokens"])
-        index.check()
-        return cls(index, **options)
+        return cls(checked_index(vocabulary, features), **options)
 
     def saved_features(self) -> dict[str, NDArray]:
         return {"index.parents": self.index.parents, "index.tokens": self.index.tokens}

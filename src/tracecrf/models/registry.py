@@ -1,29 +1,96 @@
-"""Finds a model by the name under which a package registered it."""
+"""Finds models and their parts by the names under which packages registered them."""
 
+from collections.abc import Callable, Iterable, Mapping
+from difflib import get_close_matches
 from functools import cache
-from importlib.metadata import entry_points
-from inspect import signature
+from importlib.metadata import EntryPoints, entry_points
+from inspect import Parameter, signature
+from pkgutil import resolve_name
 from typing import Any
+
+from torch import nn
 
 from tracecrf.errors import TracecrfError
 from tracecrf.models.base import Model
 
-ENTRY_POINT_GROUP = "tracecrf.models"
+MODELS, ENCODERS, POOLINGS = "tracecrf.models", "tracecrf.encoders", "tracecrf.poolings"
 
 
 @cache
-def find_model(name: str) -> type[Model]:
-    registered = entry_points(group=ENTRY_POINT_GROUP)
-    if name not in registered.names:
+def _registered(group: str) -> EntryPoints:
+    return entry_points(group=group)
+
+
+def find(group: str, name: str) -> Any:
+    if name not in (registered := _registered(group)).names:
+        kind = group.removeprefix("tracecrf.").removesuffix("s")
         raise TracecrfError(
-            f"no installed package registers a model named {name!r} under the entry point group "
-            f"{ENTRY_POINT_GROUP}; there are {', '.join(sorted(registered.names))}"
+            f"no installed package registers a{'n' * (kind[0] == 'e')} {kind} named {name!r} under the entry "
+            f"point group {group}; there are {', '.join(sorted(registered.names))}"
         )
     return registered[name].load()
 
 
-def check_options(name: str, options: dict[str, Any]) -> None:
+def find_model(name: str) -> type[Model]:
+    return find(MODELS, name)
+
+
+def build_part(group: str, option: str, config: Mapping[str, Any], *arguments: Any) -> nn.Module:
+    """`config` has an entry point's `name` or, in training, a class as its `_target_`."""
+    options = {key: value for key, value in config.items() if key not in ("name", "_target_")}
+    part = config.get("_target_") or find(group, config["name"])
+    check_options(option, part, options, len(arguments))
     try:
-        signature(find_model(name)).bind(None, **options)
-    except TypeError as error:
-        raise TracecrfError(f"the options of model {name} are wrong: {error}") from error
+        return part(*arguments, **options)
+    except (TypeError, ValueError, RuntimeError, AssertionError) as error:
+        raise TracecrfError(f"the options of {option} are wrong: {error}") from error
+
+
+def portable_part(group: str, config: Mapping[str, Any]) -> dict[str, Any]:
+    """A part's config for a detector file. A class that is not registered yet goes by its own name."""
+    config = dict(config)
+    if part := config.pop("_target_", None):
+        own = f"{part.__module__}:{part.__qualname__}"
+        names = (entry.name for entry in _registered(group) if entry.value == own)
+        config["name"] = next(names, config.get("name", part.__name__))
+    return config
+
+
+def is_registered(group: str, config: Mapping[str, Any]) -> bool:
+    return portable_part(group, config)["name"] in _registered(group).names
+
+
+def with_classes(config: Any) -> Any:
+    """Imports each `_target_`. Only a training config goes through this, never a detector file."""
+    if not isinstance(config, Mapping):
+        return config
+    imported = {key: with_classes(value) for key, value in config.items()}
+    if isinstance(target := config.get("_target_"), str):
+        try:
+            imported["_target_"] = resolve_name(target)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise TracecrfError(f"cannot import the _target_ {target}: {error}") from error
+    return imported
+
+
+def check_names(option: str, given: Iterable[str], known: Iterable[str]) -> None:
+    for key in sorted(set(given) - set(known)):
+        nearest = [f"; the nearest is {option}.{name}" for name in get_close_matches(key, known, 1, 0)]
+        raise TracecrfError(f"there is no option {option}.{key}{''.join(nearest)}")
+
+
+def check_options(option: str, build: Callable[..., Any], options: Iterable[str], positional: int) -> None:
+    """`build` takes some positional arguments, and then the options."""
+    parameters = list(signature(build).parameters.values())[positional:]
+    known = {
+        parameter.name: parameter for parameter in parameters if parameter.kind != Parameter.VAR_POSITIONAL
+    }
+    if not any(parameter.kind == Parameter.VAR_KEYWORD for parameter in parameters):
+        check_names(option, options, known)
+    for name, parameter in known.items():
+        if (
+            parameter.default is Parameter.empty
+            and parameter.kind != Parameter.VAR_KEYWORD
+            and name not in options
+        ):
+            raise TracecrfError(f"{option}.{name} is not set")

@@ -5,7 +5,6 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from tracecrf.errors import TracecrfError
 from tracecrf.features.ngrams import NgramIndex, Windows
 from tracecrf.jit import kernel
 from tracecrf.models.base import INCIDENTAL_CALLS, Solver, require_positive
@@ -30,8 +29,7 @@ class Stide(NgramModel):
 
     def __init__(self, index: NgramIndex, frame: int = 128, spread_frames: float = 4) -> None:
         super().__init__(index)
-        if not isinstance(frame, int) or not 1 <= frame <= _MAX_FRAME:
-            raise TracecrfError(f"model.frame must be a whole number from 1 to {_MAX_FRAME}, not {frame!r}")
+        require_positive("frame", frame, int, _MAX_FRAME)
         self.frame, self.spread_frames = frame, require_positive("spread_frames", spread_frames)
 
     @property

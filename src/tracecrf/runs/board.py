@@ -23,6 +23,7 @@ from tracecrf.errors import TracecrfError
 from tracecrf.evaluation.formats import markdown_table
 from tracecrf.evaluation.pictures import PICTURE_SIZE, matrix_picture
 from tracecrf.evaluation.results import Run
+from tracecrf.evaluation.sections import flat_options
 from tracecrf.evaluation.tables import Table
 
 _METRICS = (
@@ -64,10 +65,14 @@ class Board:
     def __init__(self, folder: Path, run: Run) -> None:
         self._folder = folder
         self._prefix = "" if run.name in folder.name else f"{run.name}_"
-        self._file_name = f"events.out.tfevents.{int(time.time())}.tracecrf-{secrets.token_hex(4)}"
+        self.suffix = f".tracecrf-{secrets.token_hex(4)}"
+        self._file_name = f"events.out.tfevents.{int(time.time())}{self.suffix}"
+
+    def folder_of(self, fit: str) -> Path:
+        return self._folder / (self._prefix + fit.replace(" ", "_"))
 
     def fit(self, name: str) -> AbstractContextManager[EventLog]:
-        return self._open(self._folder / (self._prefix + name.replace(" ", "_")))
+        return self._open(self.folder_of(name))
 
     @contextmanager
     def summarised(self, run: Run, detector: Detector) -> Iterator[None]:
@@ -78,7 +83,7 @@ class Board:
         except BaseException:
             (self._folder / self._file_name).unlink(missing_ok=True)
             raise
-        self._remove_earlier_events()
+        self._remove_earlier_events(resumed=bool(run.config["ckpt_path"]))
 
     def _summarise(self, run: Run, detector: Detector) -> None:
         metrics = run.metrics
@@ -108,11 +113,12 @@ class Board:
         except OSError as error:
             raise TracecrfError(f"cannot write {error.filename or path}: {error.strerror}") from error
 
-    def _remove_earlier_events(self) -> None:
+    def _remove_earlier_events(self, resumed: bool) -> None:
+        """The curves of a resumed run go on from the earlier ones."""
         pattern = "events.out.tfevents.*.tracecrf-*"
-        for glob in (pattern, f"*fold_*/{pattern}", f"*all_data/{pattern}"):
+        for glob in (pattern, f"*fold_*/{pattern}", f"*all_data/{pattern}")[: 1 if resumed else None]:
             for path in list(self._folder.glob(glob)):
-                if path.name != self._file_name:
+                if not path.name.endswith(self.suffix):
                     path.unlink()
                     with suppress(OSError):
                         path.parent.rmdir()
@@ -121,7 +127,11 @@ class Board:
 def _settings(run: Run) -> dict[str, str | float]:
     """The same names for every model, since TensorBoard takes the columns from any one run."""
     options = run.config
-    model_options = {key: value for key, value in options["model"].items() if key != "name"}
+    model_options = {
+        key.removeprefix("model."): value
+        for key, value in flat_options({"model": options["model"]})
+        if key.count(".") == 1 or key in run.overridden
+    }
     return {
         **{key: run.metrics[key] for key in _MAIN_SETTINGS},
         "error_names": options["error_names"],

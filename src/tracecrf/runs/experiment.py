@@ -1,11 +1,13 @@
 """Fits and scores every fold of a run."""
 
 import platform
+import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +22,11 @@ from tracecrf.errors import TracecrfError
 from tracecrf.evaluation.metrics import Predictions
 from tracecrf.evaluation.results import Run
 from tracecrf.runs import display
-from tracecrf.runs.board import Board
+from tracecrf.runs.board import Board, EventLog
 from tracecrf.runs.outputs import predictions_csv, save_outputs
+from tracecrf.training.checkpoints import fingerprint_of, remove_earlier_checkpoints
+from tracecrf.training.context import FitContext
+from tracecrf.training.devices import choose_device
 from tracecrf.training.fitting import Fitter
 
 _LIBRARIES = (
@@ -44,16 +49,18 @@ def run_experiment(
         alarm_budget=options["alarm_budget"],
         seed=options["seed"] % 2**32,
     )
-    accelerator = options["trainer"]["accelerator"]
-    if accelerator != "auto" or fitter.is_heavy:
-        fitter.device = choose_device(accelerator, job_number or 0)
+    trainer = options["trainer"]
+    if trainer["accelerator"] != "auto" or fitter.repays_a_gpu:
+        fitter.device = choose_device(trainer["accelerator"], job_number or 0, trainer["devices"])
     device = fitter.device
-    display.introduce(data, in_sweep=job_number is not None)
     board = Board(folder, run)
     held_out = np.flatnonzero(split.fold_of_trace != NEVER_HELD_OUT)
     refit = split.refit or len(held_out) == len(data.labels)
-    with display.progress(run, split.fold_count + refit, job_number is None, owns_terminal) as update:
-        scores, detector = _fit_folds(fitter, data, split, refit, board, update)
+    trainings = [split.training(fold) for fold in range(split.fold_count + refit)]
+    contexts = _contexts(run, fitter, trainings)
+    display.introduce(data, in_sweep=job_number is not None)
+    with display.progress(run, len(trainings), job_number is None, owns_terminal) as update:
+        scores, detector = _fit_folds(fitter, data, split, trainings, contexts, board, update)
 
     predictions = Predictions(data.labels[held_out], scores[held_out])
     metrics, curve = _measure(run, data, held_out, predictions, fitter.alarm_budget)
@@ -71,35 +78,62 @@ def run_experiment(
         return save_outputs(folder, run, detector, table)
 
 
-def choose_device(accelerator: str, job_number: int) -> torch.device:
-    """The jobs of a sweep take the GPUs in turn."""
-    gpus = 0 if accelerator == "cpu" else torch.cuda.device_count()
-    if accelerator == "cuda" and not gpus:
-        raise TracecrfError("trainer.accelerator=cuda, but torch finds no GPU: use auto or cpu")
-    return torch.device("cuda", job_number % gpus) if gpus else torch.device("cpu")
+def _contexts(run: Run, fitter: Fitter, trainings: list[NDArray[np.int64]]) -> list[FitContext]:
+    """One per fit. A checkpoint goes to the fit that wrote it: any other would learn its held-out traces."""
+    options = run.config
+    context = FitContext(
+        device=fitter.device,
+        trainer=options["trainer"],
+        callbacks=options["callbacks"],
+        loggers=options["logger"],
+    )
+    for_lightning = [
+        key for key in run.overridden if re.match(r"trainer\.(?!accelerator)|callbacks|logger", key)
+    ]
+    if for_lightning or fitter.settings:
+        from tracecrf.training.trainer import check_trainer
+
+        check_trainer(context)
+    if for_lightning and not fitter.settings:
+        fitter.notes.append(
+            f"model={run.model} is fitted without Lightning, and has no use for {for_lightning[0]}."
+        )
+    if options["ckpt_path"] is None:
+        return [context] * len(trainings)
+    checkpoint = Path(options["ckpt_path"]).expanduser()
+    wanted = fingerprint_of(checkpoint)
+    matches = [fitter.fingerprint(train) == wanted for train in trainings]
+    if not any(matches):
+        raise TracecrfError(
+            f"{checkpoint} was trained on other data, or with other options: only those of the trainer, "
+            "callbacks and logger may change"
+        )
+    return [replace(context, checkpoint=checkpoint if match else None) for match in matches]
 
 
 def _fit_folds(
     fitter: Fitter,
     data: LabelledTraces,
     split: Split,
-    refit: bool,
+    trainings: list[NDArray[np.int64]],
+    contexts: list[FitContext],
     board: Board,
     update: Callable[[int, str, str], None],
 ) -> tuple[NDArray[np.float64], Detector]:
     """The held-out scores, and the detector to keep."""
     scores = np.full(len(data.labels), np.nan)
-    for fold in range(split.fold_count + refit):
+    for fold, (train, context) in enumerate(zip(trainings, contexts, strict=True)):
         name = f"fold {fold}" if fold < split.fold_count else "all data"
         update(fold, name, "")
         with board.fit(name) as log:
-
-            def on_step(step: int, loss: float, fold: int = fold, name: str = name) -> None:
-                log.scalars({"loss": loss}, step)
-                update(fold, name, f"step {step}, loss {loss:.4g}")
-
-            train = split.training(fold)
-            detector = fitter.fit(train, on_step)
+            report, folder = partial(update, fold, name), board.folder_of(name)
+            if fitter.settings and not context.checkpoint:
+                remove_earlier_checkpoints(folder / "checkpoints")
+            on_loss = partial(_log_loss, log, report, count())
+            detector = fitter.fit(
+                train,
+                replace(context, folder=folder, event_suffix=board.suffix, on_loss=on_loss, on_epoch=report),
+            )
             if len(test := np.flatnonzero(split.fold_of_trace == fold)):
                 scores[test] = detector.score(data.traces.take(test), check=split.is_given)
                 rates = Predictions(data.labels[test], scores[test]).rates()
@@ -108,6 +142,12 @@ def _fit_folds(
                 )
     fitter.prepare_to_watch(detector, train)
     return scores, detector
+
+
+def _log_loss(log: EventLog, report: Callable[[str], None], steps: Iterator[int], loss: float) -> None:
+    step = next(steps)
+    log.scalars({"loss": loss}, step)
+    report(f"step {step}, loss {loss:.4g}")
 
 
 def _measure(

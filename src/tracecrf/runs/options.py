@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from difflib import SequenceMatcher
+from functools import cache
 from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
@@ -9,9 +11,11 @@ from omegaconf import DictConfig, OmegaConf
 from tracecrf.errors import TracecrfError
 from tracecrf.evaluation.results import Run
 from tracecrf.hashing import hash_values
+from tracecrf.packaged import dotted_keys, packaged_config
 
+_GROUPS = ("model/encoder", "model/pooling")
 _SPLITS = ("holdout", "cv", "paper", "given")
-_ACCELERATORS = ("auto", "cpu", "cuda")
+_ACCELERATORS = ("auto", "cpu", "gpu", "cuda")
 
 
 def plan_run(config: DictConfig, overrides: Sequence[str] = ()) -> Run:
@@ -25,8 +29,43 @@ def plan_run(config: DictConfig, overrides: Sequence[str] = ()) -> Run:
     for group in ("model", "data", "split"):
         if not isinstance(section := options.get(group), dict) or "name" not in section:
             raise TracecrfError(f"the {group} config needs a name, as in `name: mine`")
-    overridden = [override.partition("=")[0].lstrip("+") for override in overrides]
+    _refuse_unread(options, OmegaConf.to_yaml(config))
+    options |= {group: options.get(group) or {} for group in ("callbacks", "logger")}
+    overridden = [override.partition("=")[0].lstrip("+").replace("/", ".") for override in overrides]
     return Run(_name(options), options, overridden)
+
+
+def _refuse_unread(options: Mapping[str, Any], unresolved: str) -> None:
+    """The model, the trainer, callbacks and loggers check their own. A key that others refer to is read."""
+    known = _defaults()
+    unknown = [key for key in options if key not in known]
+    unknown += [
+        f"{group}.{key}" for group in ("data", "split") for key in options[group] if key not in known[group]
+    ]
+    for key in unknown:
+        if not re.search(rf"\$\{{\.*({re.escape(key)}|{re.escape(key.split('.')[-1])})\b", unresolved):
+            raise TracecrfError(describe_unknown(key))
+
+
+@cache
+def _defaults() -> dict[str, Any]:
+    return {key: value for key, value in packaged_config("config").items() if key != "hydra"}
+
+
+def describe_unknown(key: str) -> str:
+    """Names the real option that is nearest, by its whole name or by its last part."""
+    real, wanted = [*dotted_keys(_defaults()), *_GROUPS], key.lower()
+    if key in real:
+        return f"{key} is an option of model=crf, and the config that is chosen has none of that name"
+    last = re.split(r"[./]", wanted)[-1]
+
+    def similarity(option: str) -> float:
+        pairs = ((wanted, option), (last, re.split(r"[./]", option)[-1]))
+        return sum(
+            SequenceMatcher(None, *pair).ratio() * weight for pair, weight in zip(pairs, (1, 2), strict=True)
+        )
+
+    return f"there is no option {key}; the nearest is {max(real, key=similarity)}"
 
 
 def _name(options: Mapping[str, Any]) -> str:
@@ -48,7 +87,9 @@ def check_options(options: Mapping[str, Any]) -> None:
     require("seed", seed, type(seed) is int, "a whole number")
     require("split.name", split, split in _SPLITS, f"one of {', '.join(_SPLITS)}")
     require("split.folds", folds, type(folds) is int and folds >= 2, "a whole number, 2 or more")
-    require("trainer.accelerator", accelerator, accelerator in _ACCELERATORS, "auto, cpu or cuda")
+    require("trainer.accelerator", accelerator, accelerator in _ACCELERATORS, "auto, cpu or gpu")
     require("error_names", error_names, type(error_names) is bool, "true or false")
+    checkpoint = options["ckpt_path"]
+    require("ckpt_path", checkpoint, checkpoint is None or isinstance(checkpoint, str), "a path")
     is_share = type(budget) in (int, float) and 0 <= budget < 1
     require("alarm_budget", budget, budget is None or is_share, "a fraction below 1, such as 0.01")

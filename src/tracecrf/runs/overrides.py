@@ -1,18 +1,41 @@
-"""Quotes the paths on a command line, since Hydra's grammar rejects `~`, `=`, commas and accents."""
+"""Turns a command line as users type it into one that Hydra takes."""
 
 import glob
 import os
+import re
 from collections.abc import Sequence
+from itertools import pairwise
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
 from tracecrf.datasets.recipes import ROLE_LABELS
 
-_DATA_OPTIONS = {f"data.{role}" for role in ROLE_LABELS}
+_FILE_OPTIONS = {f"data.{role}" for role in ROLE_LABELS} | {"ckpt_path"}
 _FOLDER_OPTIONS = {"hydra.run.dir", "hydra.sweep.dir"}
+_FLAGS_WITH_A_VALUE = {
+    *("--cfg", "-c", "--package", "-p", "--config-path", "-cp", "--config-name", "-cn"),
+    *("--config-dir", "-cd", "--experimental-rerun"),
+}
+_OPEN_OPTION = re.compile(r"^\+*(?=(trainer|callbacks\.\w+|logger\.\w+|data\.members)\.\w+=)")
+
+
+def for_hydra(arguments: Sequence[str]) -> list[str]:
+    """Hydra wants all overrides in one run, as in `model=nb ngram=1,2 -m`.
+
+    Lightning's arguments that the config leaves out need no `+`: they are checked against its classes.
+    """
+    overrides, flags = list[str](), list[str]()
+    for before, argument in pairwise(["", *quote_paths(arguments)]):
+        is_override = not argument.startswith("-") and ("=" in argument or argument.startswith("~"))
+        if is_override and before not in _FLAGS_WITH_A_VALUE:
+            overrides.append(_OPEN_OPTION.sub("++", argument))
+        else:
+            flags.append(argument)
+    return [*overrides, *flags]
 
 
 def quote_paths(arguments: Sequence[str]) -> list[str]:
+    """Hydra's grammar rejects `~`, `=`, commas and accents."""
     sweeping = not {"-m", "--multirun", "hydra.mode=MULTIRUN"}.isdisjoint(arguments)
     return [_quote_argument(argument, sweeping) for argument in arguments]
 
@@ -20,7 +43,7 @@ def quote_paths(arguments: Sequence[str]) -> list[str]:
 def _quote_argument(argument: str, sweeping: bool) -> str:
     key, _, value = argument.partition("=")
     option = key.lstrip("+")
-    if option not in _DATA_OPTIONS | _FOLDER_OPTIONS or value in ("", "null"):
+    if option not in _FILE_OPTIONS | _FOLDER_OPTIONS or value in ("", "null"):
         return argument
     if _exists(value):
         return f"{key}={_quote(value)}"
@@ -45,7 +68,7 @@ def _quote_each(paths: str) -> str:
 
 
 def _quote(path: str) -> str:
-    text = path.replace("${", r"\${") if _exists(path) else path
+    text = re.sub(r"(\\*)\$\{", r"\1\1\\${", path) if _exists(path) else path
     return QuotedString(os.path.expanduser(text), Quote.single).with_quotes()  # noqa: PTH111
 
 

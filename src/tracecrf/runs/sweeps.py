@@ -4,11 +4,11 @@ import re
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import hydra
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -44,10 +44,18 @@ def _plan(config: DictConfig, config_name: str) -> Iterator[Run]:
     sweeper_options = config.hydra.sweeper.get("params") or {}
     arguments = [*(f"{key}={value}" for key, value in sweeper_options.items()), *config.hydra.overrides.task]
     parser = OverridesParser.create(GlobalHydra.instance().config_loader())
-    [jobs] = BasicSweeper.split_arguments(parser.parse_overrides(arguments), max_batch_size=None)
+    choices = {}  # A later override of a key replaces an earlier one, as in Hydra's own sweeper.
+    for override in parser.parse_overrides(arguments):
+        key = override.get_key_element()
+        values = (
+            override.sweep_string_iterator()
+            if override.is_sweep_override()
+            else [override.get_value_element_as_str()]
+        )
+        choices[key] = [f"{key}={value}" for value in values]
     # Composing is slow, so jobs that differ only in n or seed share one composition.
     composed: dict[tuple[str, ...], DictConfig] = {}
-    for overrides in jobs:
+    for overrides in product(*choices.values()):
         numbers = {text: text.split("=") for text in overrides if re.fullmatch(r"(ngram|seed)=-?\d+", text)}
         others = tuple(text for text in overrides if text not in numbers)
         if others not in composed:

@@ -1,8 +1,9 @@
 """From labelled traces to a detector."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
-from itertools import count
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,16 +11,32 @@ import torch
 from numpy.typing import NDArray
 
 from tracecrf.datasets.labelled import LabelledTraces
+from tracecrf.detection.compatibility import _WITHOUT_ERRORS as WITHOUT_ERRORS
 from tracecrf.detection.detector import Detector
 from tracecrf.errors import TracecrfError
 from tracecrf.features.vocabulary import with_error_names
+from tracecrf.hashing import hash_values
 from tracecrf.models.base import Model
 from tracecrf.models.corpus import Corpus, Sequences
-from tracecrf.models.registry import check_options, find_model
-from tracecrf.training.lightning import train
+from tracecrf.models.registry import (
+    ENCODERS,
+    POOLINGS,
+    check_names,
+    check_options,
+    find_model,
+    is_registered,
+    portable_part,
+    with_classes,
+)
+from tracecrf.models.tagger.model import Tagger
+from tracecrf.traces import Traces
+from tracecrf.training.context import FitContext
+from tracecrf.training.settings import Settings, with_defaults
+from tracecrf.training.solver import FullBatchSolver
 from tracecrf.training.thresholds import DEFAULT_BUDGET, fit_within_budget
 
 _HEAVY_INDEX = 100_000
+_CHECKED_CALLS = 500
 
 
 class Fitter:
@@ -38,41 +55,81 @@ class Fitter:
     ) -> None:
         self.options = dict(model)
         self.name = self.options.pop("name")
-        check_options(self.name, self.options)
         self.model_class = find_model(self.name)
+        self.notes: list[str] = []
+        self._identity = (data.digest, dict(model), ngram, error_names, alarm_budget, seed)
+        self.settings: Settings | None = None
+        if issubclass(self.model_class, Tagger):
+            self._read_tagger_options()
+        else:
+            check_options("model", self.model_class, self.options, 1)
         self._check_classes(data.labels)
         self.alarm_budget = self._named_budget = alarm_budget
         if alarm_budget is None and not self.model_class.supervised:
             self.alarm_budget = DEFAULT_BUDGET
         self.data, self.seed, self.device = data, seed, torch.device(device)
-        self.notes: list[str] = []
         self._is_recording = np.array([source.capture is not None for source in data.traces.sources])
 
-        self.error_names = error_names and data.traces.errors is not None
+        if error_names:
+            _require_error_names(data.traces)
+        self.error_names = error_names
         traces = with_error_names(data.traces) if self.error_names else data.traces
         _, distinct = np.unique(traces.sequence_ids, return_index=True)
         sequences = Sequences.of(traces.take(distinct), ngram, self.model_class.incidental)
         self.corpus = Corpus(sequences, traces.sequence_ids, data.labels, data.groups, data.captures)
 
+    def _read_tagger_options(self) -> None:
+        self.options = with_classes(with_defaults(self.options))
+        known = with_defaults({})
+        for section in ("priors", "guard"):
+            check_names(f"model.{section}", self.options[section], known[section])
+        check_names("model", self.options, known)
+        self.settings = Settings.taken_from(self.options)
+        if not all(
+            isinstance(part, Mapping) and "weight" in part for part in self.options["pooling"].values()
+        ):
+            raise TracecrfError("each entry of model.pooling needs a _target_ and a weight")
+        parts = [
+            (ENCODERS, self.options["encoder"]),
+            *((POOLINGS, p) for p in self.options["pooling"].values()),
+        ]
+        for group, part in parts:
+            if "_target_" in part and not is_registered(group, part):
+                name, target = portable_part(group, part)["name"], part["_target_"]
+                self.notes.append(
+                    f"The saved detector opens only where a package has the entry point "
+                    f'{name} = "{target.__module__}:{target.__qualname__}" in the group {group}.'
+                )
+
     @property
-    def is_heavy(self) -> bool:
-        """Repetitive traces have few distinct n-grams, and fit on a CPU before CUDA has started."""
-        return self.model_class.iterative and self.corpus.index.size >= _HEAVY_INDEX
+    def repays_a_gpu(self) -> bool:
+        """A full-batch fit on few distinct n-grams ends before CUDA has started."""
+        model = self.model_class
+        return model.scores_on_device or (model.iterative and self.corpus.index.size >= _HEAVY_INDEX)
 
-    def fit(self, chosen: NDArray[np.int64], on_step: Callable[[int, float], None] | None = None) -> Detector:
-        steps = count()
+    def fingerprint(self, chosen: NDArray[np.int64]) -> str:
+        return hash_values(*self._identity, chosen)
 
-        def report(loss: float) -> None:
-            if on_step:
-                on_step(next(steps), loss)
-
+    def fit(self, chosen: NDArray[np.int64], context: FitContext | None = None) -> Detector:
+        """The seed and device are the fitter's own, whatever the context has."""
+        context = replace(
+            context or FitContext(),
+            seed=self.seed,
+            device=self.device,
+            fingerprint=self.fingerprint(chosen),
+            note=self.notes.append,
+        )
         corpus = self._training_corpus(chosen)
         self._check_classes(corpus.labels)
         if self.alarm_budget is None:
-            model, threshold = self._train(corpus, report), 0.0
+            model, threshold = self._train(corpus, context), 0.0
         else:
             model, threshold = fit_within_budget(
-                corpus, partial(self._train, report=report), self._named_budget, self.seed, self.notes.append
+                corpus,
+                partial(self._train, context=context),
+                self._named_budget,
+                self.seed,
+                self.notes.append,
             )
         sources = [
             self.data.traces.sources[source] for source in np.unique(self.data.traces.source_ids[chosen])
@@ -81,7 +138,7 @@ class Fitter:
         return Detector(
             model,
             name=self.name,
-            options=self.options,
+            options=model.saved_options(self.options),
             threshold=threshold,
             error_names=self.error_names,
             architectures=tuple(sorted(architectures)) if all(s.architectures for s in sources) else (),
@@ -90,6 +147,9 @@ class Fitter:
     def prepare_to_watch(self, detector: Detector, chosen: NDArray[np.int64]) -> None:
         """A running sum may pass the threshold and fall back. Finds how high normal traces get on the way."""
         model = detector.model
+        _check_streaming(
+            model, detector.tokenised(self.data.traces.take(chosen[:: max(len(chosen) // 8, 1)]))
+        )
         if model.monotone:
             return
         normal = chosen[self.data.labels[chosen] == 0]
@@ -119,8 +179,37 @@ class Fitter:
         kept = normal | ~innocent
         return self.corpus.take(chosen[kept] if (kept > normal).any() else chosen)[0]
 
-    def _train(self, corpus: Corpus, report: Callable[[float], None]) -> Model:
+    def _train(self, corpus: Corpus, context: FitContext) -> Model:
+        if self.settings and issubclass(self.model_class, Tagger):
+            from tracecrf.training.tagger_fit import fit_tagger
+
+            return fit_tagger(self.model_class, self.options, self.settings, corpus, context)
         torch.manual_seed(self.seed)
-        model = self.model_class.for_corpus(corpus, **self.options)
-        train(model, corpus, seed=self.seed, device=self.device, on_step=report)
-        return model
+        model = self.model_class.for_corpus(corpus, **self.options).to(self.device)
+        model.fit(corpus, FullBatchSolver(self.device, context.on_loss))
+        return model.to(self.device if model.scores_on_device else "cpu").eval().requires_grad_(False)
+
+
+def _require_error_names(traces: Traces) -> None:
+    """Otherwise the lack of errors in some files would pass for a feature of their class."""
+    sources = [traces.sources[source] for source in np.unique(traces.source_ids)]
+    lacking = [source for source in sources if traces.errors is None or source.kind in WITHOUT_ERRORS]
+    if lacking:
+        raise TracecrfError(
+            f"error_names=true, but {lacking[0].path} has no error names: leave the option out"
+        )
+
+
+def _check_streaming(model: Model, traces: Traces) -> None:
+    """`watch` gives a model each process in pieces. That must not change its score."""
+    for start, stop in pairwise(traces.offsets):
+        calls = [traces.vocabulary[call] for call in traces.calls[start:stop][:_CHECKED_CALLS]]
+        whole, states = model.score_whole(Traces.from_calls([calls])), np.zeros(1, model.state_type)
+        for piece in (calls[: len(calls) // 2], calls[len(calls) // 2 :]):
+            if piece:
+                model.advance(states, Traces.from_calls([piece]))
+        if not np.allclose(model.score(states), whole, rtol=1e-3, atol=1e-3, equal_nan=True):
+            raise TracecrfError(
+                f"{type(model).__name__} scores a trace differently when it arrives in pieces, so watch would "
+                "disagree with scan: keep all that it needs in its state, or subclass WholeTraceModel"
+            )

@@ -1,7 +1,6 @@
-"""The profile: judges a frame of calls as a whole, for attacks that show in the mix of calls alone.
+"""The kernel SVM of format 1, over the calls, pairs of calls and length of each frame.
 
-A frame's calls and pairs of calls are embedded and summed, with repeats damped. Each dimension of the
-embedding is the likeness to one training frame, a prototype. A frame unlike all of them scores as normal.
+Format 1 did not store these constants, so they can never change.
 """
 
 from dataclasses import dataclass
@@ -20,11 +19,11 @@ from tracecrf.jit import kernel
 from tracecrf.traces import offsets_of
 
 FRAME = 2048
-MAX_PROTOTYPES = 2048
+MAX_SUPPORT_VECTORS = 2048
 MAX_FEATURES = 8192
-STATE = [("frame", np.int32, FRAME), ("framed", np.int64), ("best_frame", np.float64)]
+PROFILE_STATE = [("frame", np.int32, FRAME), ("framed", np.int64), ("best_frame", np.float64)]
 
-# How sharply likeness falls with a difference in each part of a frame's description.
+# How sharply similarity falls with a difference in each part of a frame's description.
 _DAMPED_CALLS, _DAMPED_PAIRS, _PLAIN_CALLS, _LENGTH = 1.5, 1.5, 1.0, 0.3
 _FRAMES_AT_ONCE = 512
 
@@ -41,14 +40,14 @@ class Frames:
         return Frames(self.features[chosen], self.log_lengths[chosen])
 
 
-class Prototypes:
+class SupportVectors:
     def __init__(self, frames: Frames) -> None:
         self.columns = np.unique(frames.features.indices)
         self.embedding = torch.from_numpy(frames.features[:, self.columns].T.toarray(order="C"))
         self.log_lengths = torch.from_numpy(frames.log_lengths)
 
-    def likeness(self, frames: Frames) -> Tensor:
-        """A Gaussian kernel on the features and the log of the length, frames by prototypes."""
+    def similarity(self, frames: Frames) -> Tensor:
+        """A Gaussian kernel on the features and the log of the length, frames by support vectors."""
         known = frames.features[:, self.columns]
         ids, starts = torch.from_numpy(known.indices), torch.from_numpy(known.indptr[:-1])
         pooled = embedding_bag(
@@ -65,18 +64,19 @@ class Prototypes:
         totals = np.empty(len(frames))
         for first in range(0, len(frames), _FRAMES_AT_ONCE):
             part = slice(first, first + _FRAMES_AT_ONCE)
-            totals[part] = self.likeness(frames[part]).double() @ votes
+            totals[part] = self.similarity(frames[part]).double() @ votes
         return totals
 
 
 class Profile(nn.Module):
-    """Scores each whole frame, and the last `FRAME` calls of a process. With no prototypes it is unused."""
+    """Scores each whole frame, and the last `FRAME` calls of a process. With no support vectors it is unused."""
 
     features: Tensor
     columns: Tensor
     starts: Tensor
     log_lengths: Tensor
     votes: Tensor
+    """The dual coefficients."""
     bias: Tensor
 
     def __init__(self, index: NgramIndex) -> None:
@@ -84,33 +84,23 @@ class Profile(nn.Module):
         self.index = index
         self._pairs = index.level(min(index.n, 2)).stop
         self._calls = index.level(1).stop
-        self.adopt(self.describe(np.zeros(0, np.int32), np.zeros(1, np.int64)), np.zeros(0), 0.0)
+        types = {"features": torch.float32, "columns": torch.int32, "starts": torch.int32}
+        for name, dtype in (types | {"log_lengths": torch.float32, "votes": torch.float64}).items():
+            self.register_buffer(name, torch.zeros(0, dtype=dtype))
+        self.register_buffer("bias", torch.zeros((), dtype=torch.float64))
         self.register_load_state_dict_pre_hook(_take_saved_shapes)
-
-    def adopt(self, prototypes: Frames, votes: NDArray[np.float64], bias: float) -> None:
-        matrix = prototypes.features
-        arrays = {
-            "features": matrix.data,
-            "columns": matrix.indices.astype(np.int32),
-            "starts": matrix.indptr.astype(np.int32),
-            "log_lengths": prototypes.log_lengths,
-            "votes": votes,
-            "bias": np.array(bias),
-        }
-        for name, values in arrays.items():
-            self.register_buffer(name, torch.from_numpy(values))
 
     def __len__(self) -> int:
         return len(self.votes)
 
     @cached_property
-    def _prototypes(self) -> Prototypes:
+    def _support_vectors(self) -> SupportVectors:
         shape = (len(self), 2 * self._calls + self._pairs)
         matrix = csr_array((self.features.numpy(), self.columns.numpy(), self.starts.numpy()), shape)
         matrix.check_format()
-        if len(self) > MAX_PROTOTYPES or len(np.unique(matrix.indices)) > MAX_FEATURES:
+        if len(self) > MAX_SUPPORT_VECTORS or len(np.unique(matrix.indices)) > MAX_FEATURES:
             raise ValueError("the profile is too large")
-        return Prototypes(Frames(matrix, self.log_lengths.numpy().reshape(len(self))))
+        return SupportVectors(Frames(matrix, self.log_lengths.numpy().reshape(len(self))))
 
     @cached_property
     def _pair_of_row(self) -> NDArray[np.int32]:
@@ -121,9 +111,6 @@ class Profile(nn.Module):
         calls = self.index.longest_suffix(self.index.orders <= 1)[: self._pairs]
         steps = np.arange(self._pairs + 1, dtype=np.int32)
         return csr_array((np.ones(self._pairs, np.float32), calls, steps), (self._pairs, self._calls))
-
-    def pairs(self, rows: NDArray[np.int32]) -> NDArray[np.int32]:
-        return self._pair_of_row[rows]
 
     def describe(self, pairs: NDArray[np.int32], offsets: NDArray[np.int64]) -> Frames:
         counts, columns, starts = count_windows(pairs, offsets, self._pairs)
@@ -155,7 +142,7 @@ class Profile(nn.Module):
         return self.describe(_pack(states["frame"], offsets), offsets)
 
     def judge(self, frames: Frames) -> NDArray[np.float64]:
-        return self._prototypes.vote(frames, self.votes) + float(self.bias)
+        return self._support_vectors.vote(frames, self.votes) + float(self.bias)
 
     def advance(self, states: NDArray, windows: Windows, levels: NDArray[np.float64]) -> None:
         """Raises `levels` at the end of each whole frame to that frame's score."""

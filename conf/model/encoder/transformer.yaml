@@ -1,0 +1,5 @@
+name: transformer
+_target_: tracecrf.models.tagger.encoders.Transformer
+hidden_size: 32  # of the feed-forward layer
+layers: 1
+heads: 2

@@ -1,0 +1,96 @@
+"""Stretches of calls in which each distinct window is held once, so that it is encoded once."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.sparse import csr_array
+
+from tracecrf.features import ngram_kernels
+from tracecrf.features.ngrams import count_windows, spell_out
+from tracecrf.features.vocabulary import Vocabulary
+from tracecrf.jit import kernel
+from tracecrf.traces import offsets_of
+
+
+@dataclass(frozen=True, eq=False)
+class Frames:
+    """The window that ends at position `t` is `windows[ids[t]]`, and `offsets` divide the positions."""
+
+    windows: NDArray[np.int32]
+    """Distinct windows by `ngram` tokens. One that is short, at a start or after a gap, is padded in front."""
+    ids: NDArray[np.int32]
+    offsets: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, tokens: NDArray[np.uint16], offsets: NDArray[np.int64], vocabulary: Vocabulary) -> "Frames":
+        n = vocabulary.ngram
+        nodes, parents, last_tokens, _ = ngram_kernels.collect(tokens, offsets, vocabulary.own_tokens, n, 0)
+        return cls(
+            spell_out(_renumber(nodes, len(parents)), parents, last_tokens, vocabulary), nodes, offsets
+        )
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        return np.diff(self.offsets)
+
+    def cut(self, starts: NDArray[np.int64], stops: NDArray[np.int64]) -> "Frames":
+        """A frame for each range of positions, with just the windows that they use."""
+        ids = take_ranges(self.ids, starts, stops)
+        return Frames(self.windows[_renumber(ids, len(self.windows))], ids, offsets_of(stops - starts))
+
+    def take(self, chosen: NDArray[np.int64]) -> "Frames":
+        return self.cut(self.offsets[chosen], self.offsets[chosen + 1])
+
+    @cached_property
+    def counts(self) -> csr_array:
+        """Frames by windows."""
+        counts, columns, starts = count_windows(self.ids, self.offsets, len(self.windows))
+        return csr_array((counts.astype(np.float64), columns, starts), (len(self), len(self.windows)))
+
+    def counts_of(self, features: NDArray[np.integer], width: int) -> csr_array:
+        """Frames by features, from the features of each window. A negative one is absent."""
+        present = features >= 0
+        by_window = (np.ones(present.sum()), features[present], offsets_of(present.sum(axis=1)))
+        return self.counts @ csr_array(by_window, (len(features), width))
+
+
+def frame_ranges(offsets: NDArray[np.int64], frame: int) -> tuple[NDArray[np.int64], ...]:
+    """The start, stop and trace of each frame. A trace's last frame reaches back to be a whole one."""
+    counts = -(-np.diff(offsets) // frame)
+    traces = np.repeat(np.arange(len(counts)), counts)
+    stops = np.minimum(offsets[traces] + frame * (1 + ranks_within(counts)), offsets[traces + 1])
+    return np.maximum(stops - frame, offsets[traces]), stops, traces
+
+
+def ranks_within(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+    """`range(length)` for each length, end to end."""
+    return np.arange(lengths.sum()) - np.repeat(offsets_of(lengths)[:-1], lengths)
+
+
+def take_ranges(values: NDArray, starts: NDArray[np.int64], stops: NDArray[np.int64]) -> NDArray:
+    taken = np.empty((stops - starts).sum(), values.dtype)
+    _copy_ranges(values, starts, stops, taken)
+    return taken
+
+
+@kernel
+def _copy_ranges(values: NDArray, starts: NDArray, stops: NDArray, taken: NDArray) -> None:
+    written = np.uint64(0)
+    for number in range(len(starts)):
+        start, length = np.uint64(starts[number]), np.uint64(stops[number] - starts[number])
+        for step in range(length):
+            taken[written + step] = values[start + step]
+        written += length
+
+
+def _renumber(ids: NDArray[np.int32], size: int) -> NDArray[np.int64]:
+    """Numbers the ids that occur from 0, in place, and gives their old numbers."""
+    used = np.zeros(size, bool)
+    ngram_kernels.mark(ids, used)
+    ngram_kernels.translate(ids, np.cumsum(used, dtype=np.int32) - 1)
+    return np.flatnonzero(used)

@@ -1,0 +1,85 @@
+"""Turns calls into tokens as they arrive, and keeps each process's latest in a ring."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracecrf.features.ngram_kernels import GAP_TOKEN, token_at
+from tracecrf.features.vocabulary import Vocabulary
+from tracecrf.jit import kernel
+from tracecrf.traces import Traces, offsets_of
+
+
+def history_type(length: int) -> np.dtype:
+    """`count` tokens so far, the last `length` of them, and the incidental calls since."""
+    return np.dtype([("count", np.int64), ("skipped", np.int64), ("ring", np.uint16, (max(length, 1),))])
+
+
+def tokenise(
+    traces: Traces, vocabulary: Vocabulary, skipped: NDArray[np.int64] | None = None
+) -> tuple[NDArray[np.uint16], NDArray[np.int64], NDArray[np.bool_]]:
+    """The tokens of the calls that windows do not pass over, their offsets, and which calls those are.
+
+    A gap becomes padding. `skipped` holds each trace's run of incidental calls so far, and is moved on.
+    """
+    tokens, kept = np.empty(len(traces.calls), np.uint16), np.empty(len(traces.calls), bool)
+    offsets = traces.offsets.copy()
+    runs = np.zeros(len(traces), np.int64) if skipped is None else skipped.copy()
+    table = vocabulary.kernel_tokens(traces.vocabulary)
+    _tokenise(traces.calls, offsets, table, vocabulary.longest_skip, vocabulary.padding, runs, tokens, kept)
+    if skipped is not None:
+        skipped[:] = runs
+    return tokens[: offsets[-1]], offsets, kept
+
+
+def extend(
+    histories: NDArray, recalled: NDArray[np.int64], tokens: NDArray[np.uint16], offsets: NDArray[np.int64]
+) -> tuple[NDArray[np.uint16], NDArray[np.int64]]:
+    """Each process's last `recalled` tokens, then its new ones. The new ones also enter its history."""
+    joined_offsets = offsets_of(recalled + np.diff(offsets))
+    joined = np.empty(joined_offsets[-1], np.uint16)
+    _extend(histories["ring"], histories["count"].copy(), recalled, tokens, offsets, joined)
+    histories["count"] += np.diff(offsets)
+    return joined, joined_offsets
+
+
+@kernel
+def _tokenise(
+    calls: NDArray,
+    offsets: NDArray,
+    token_of_call: NDArray,
+    longest_skip: int,
+    padding: int,
+    runs: NDArray,
+    tokens: NDArray,
+    kept: NDArray,
+) -> None:
+    start = written = 0
+    for trace in range(len(runs)):
+        run = runs[trace]
+        for position in range(np.uint64(start), np.uint64(offsets[trace + 1])):
+            token, run = token_at(token_of_call[calls[position]], run, longest_skip)
+            tokens[np.uint64(written)] = padding if token == GAP_TOKEN else token
+            kept[position] = token >= GAP_TOKEN
+            written += token >= GAP_TOKEN
+        start, offsets[trace + 1], runs[trace] = offsets[trace + 1], written, run
+
+
+@kernel
+def _extend(
+    rings: NDArray, counts: NDArray, recalled: NDArray, tokens: NDArray, offsets: NDArray, joined: NDArray
+) -> None:
+    size, written = rings.shape[1], 0
+    for trace in range(len(counts)):
+        count, first, stop = counts[trace], offsets[trace], offsets[trace + 1]
+        place = (count - recalled[trace]) % size
+        for _ in range(recalled[trace]):
+            joined[np.uint64(written)] = rings[trace, place]
+            written, place = written + 1, place + 1 if place + 1 < size else 0
+        for position in range(np.uint64(stop - first)):
+            joined[np.uint64(written) + position] = tokens[np.uint64(first) + position]
+        written += stop - first
+        latest = max(first, stop - size)
+        place = (count + latest - first) % size
+        for position in range(latest, stop):
+            rings[trace, place] = tokens[np.uint64(position)]
+            place = place + 1 if place + 1 < size else 0

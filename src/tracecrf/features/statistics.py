@@ -1,0 +1,61 @@
+"""What the training data says of each n-gram, before anything is fitted."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracecrf.features.ngrams import NgramIndex
+
+
+@dataclass(frozen=True, eq=False)
+class NgramStatistics:
+    index: NgramIndex
+    normal: NDArray[np.int32]
+    """Per node, in how many groups of normal traces it occurs."""
+    intrusive: NDArray[np.int32]
+
+    def check(self) -> None:
+        for counts in (self.normal, self.intrusive):
+            if counts.shape != (self.index.size,) or counts.min() < 0:
+                raise ValueError("the n-gram counts do not fit the index")
+
+    def suffixes(self, rows: NDArray[np.int32]) -> NDArray[np.int32]:
+        """Windows by `ngram`: the known suffix of each length from 1 up, or node 0."""
+        nodes, table = rows % self.index.size, np.zeros((len(rows), self.index.n), np.int32)
+        for order in range(self.index.n, 0, -1):
+            reached = self.index.orders[nodes] == order
+            table[:, order - 1] = nodes * reached
+            nodes = np.where(reached, self.index.suffixes[nodes], nodes)
+        return table
+
+    def familiar_orders(self, rows: NDArray[np.int32], own_group: bool = False) -> NDArray[np.int64]:
+        """The length of each window's longest suffix that normal traces have; `ngram` if they have all of it.
+
+        With `own_group`, the windows are from a normal training trace, which must not make them familiar.
+        """
+        return self._familiar_orders[int(own_group), rows].astype(np.int64)
+
+    @cached_property
+    def _familiar_orders(self) -> NDArray[np.uint8]:
+        index, tables = self.index, []
+        for groups in (0, 1):
+            longest = index.longest_suffix(self.normal > groups)
+            orders = index.orders[longest]
+            tables.append(np.append(np.where(longest == np.arange(index.size), index.n, orders), orders))
+        return np.array(tables, np.uint8)
+
+    @cached_property
+    def contrast(self) -> NDArray[np.float64]:
+        """From 0 to 1: high for an n-gram that is common in intrusions and rare otherwise."""
+        normal, intrusive = (
+            np.log1p(counts) / np.log1p(counts.max(initial=1)) for counts in (self.normal, self.intrusive)
+        )
+        return intrusive * (1 - normal) ** 2
+
+    @cached_property
+    def inverse_frequencies(self) -> NDArray[np.float64]:
+        """Smoothed idf, with a group as the document."""
+        groups = self.normal.astype(np.int64) + self.intrusive
+        return 1 + np.log((1 + groups.max()) / (1 + groups))

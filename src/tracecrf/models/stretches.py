@@ -1,0 +1,48 @@
+"""The best intrusive stretch of a trace, in a chain whose tags are normal (0) and intrusive (1).
+
+The all-normal tagging scores 0. A stretch scores the sum of its calls' gains, less a cost for opening it.
+"""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn.functional import pad
+
+from tracecrf.crf.layer import CRF
+from tracecrf.jit import kernel
+
+STRETCH = np.dtype([("open", np.float64), ("peak", np.float64), ("calls", np.int64)])
+
+
+def best_stretches(
+    states: NDArray, gains: NDArray[np.float64], ids: NDArray[np.int32], offsets: NDArray[np.int64]
+) -> NDArray[np.float64]:
+    """At each call, the sum of the best stretch that ends there. Call `t` gains `gains[ids[t]]`."""
+    moved, levels = states.copy(), np.empty(len(ids))
+    _advance(moved, gains, ids, offsets, levels)
+    states[:] = moved
+    return levels
+
+
+def intrusive_tags(gains: NDArray[np.float64], offsets: NDArray[np.int64], cost: float) -> NDArray[np.bool_]:
+    """The Viterbi tags, from each call's gain."""
+    with torch.random.fork_rng([]):
+        layer = CRF(2).double().requires_grad_(False)
+    for scores in layer.parameters():
+        scores.zero_()
+    layer.start_transitions[1] = layer.transitions[0, 1] = -max(cost, 0.0)
+    emissions = pad(torch.from_numpy(gains)[:, None], (1, 0))
+    return layer.decode(emissions, offsets=torch.from_numpy(np.unique(offsets))).numpy().astype(bool)
+
+
+@kernel
+def _advance(states: NDArray, gains: NDArray, ids: NDArray, offsets: NDArray, levels: NDArray) -> None:
+    # Viterbi's recurrence for the intrusive tag: open[t] = max(open[t - 1], 0) + gain[t]
+    for trace in range(len(states)):
+        state = states[trace]
+        stretch, peak = state.open, state.peak if state.calls else -np.inf
+        for position in range(np.uint64(offsets[trace]), np.uint64(offsets[trace + 1])):
+            stretch = max(stretch, 0.0) + gains[np.uint32(ids[position])]
+            levels[position], peak = stretch, max(peak, stretch)
+        state.calls += offsets[trace + 1] - offsets[trace]
+        state.open, state.peak = stretch, peak if state.calls else 0.0

@@ -1,0 +1,1 @@
+"""The default detector: embedded calls, an encoder, a CRF, and poolings."""

@@ -1,0 +1,246 @@
+"""`model=crf`: the network as a detector, which scores processes as their calls arrive."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tracecrf.errors import TracecrfError
+from tracecrf.features.frames import Frames, ranks_within
+from tracecrf.features.history import extend, history_type, tokenise
+from tracecrf.features.ngrams import NgramIndex
+from tracecrf.features.statistics import NgramStatistics
+from tracecrf.features.vocabulary import Vocabulary
+from tracecrf.models.base import INCIDENTAL_CALLS, require_positive
+from tracecrf.models.corpus import Corpus
+from tracecrf.models.ngram_model import IndexedModel, checked_index
+from tracecrf.models.registry import ENCODERS, POOLINGS, portable_part
+from tracecrf.models.stretches import STRETCH, best_stretches, intrusive_tags
+from tracecrf.models.tagger.guard import Guard
+from tracecrf.models.tagger.network import Network
+from tracecrf.models.tagger.poolings import AnyStretch
+from tracecrf.traces import Traces
+
+_LONGEST_FRAME = 1 << 15
+_TOKENS_AT_ONCE = 1 << 18
+_WINDOWS_AT_ONCE = 1 << 12
+_FRAMES_AT_ONCE = 512
+
+
+class Tagger(IndexedModel):
+    """The `stretch` pooling scores a process by its best intrusive stretch. The others judge each frame,
+    and the last `frame` calls, and the worst frame counts. So length neither alarms nor hides an attack.
+
+    The chain alone gives its score as it is. Beside other poolings it is compressed, since it has no bound.
+    """
+
+    incidental = INCIDENTAL_CALLS
+    iterative = True
+    monotone = True
+    scores_on_device = True
+    threshold: Tensor
+
+    def __init__(
+        self,
+        statistics: NgramStatistics,
+        embedding_size: int,
+        frame: int,
+        encoder: Mapping[str, Any],
+        pooling: Mapping[str, Mapping[str, Any]],
+        priors: Mapping[str, Sequence[float]],
+        guard: Mapping[str, Any],
+    ) -> None:
+        super().__init__(statistics.index)
+        self.statistics, self.frame = statistics, int(require_positive("frame", frame, int, _LONGEST_FRAME))
+        self.weights = {name: float(config["weight"]) for name, config in pooling.items() if config["weight"]}
+        if not self.weights or not all(0 < weight < np.inf for weight in self.weights.values()):
+            raise TracecrfError("model.pooling needs weights of 0 or more, and at least one above 0")
+        parts = {name: {k: v for k, v in pooling[name].items() if k != "weight"} for name in self.weights}
+        self.network = Network(statistics, embedding_size, encoder, parts, priors)
+        self.guard = Guard(statistics, **guard)
+        self.register_buffer("threshold", torch.zeros((), dtype=torch.float64))
+
+    @classmethod
+    def for_corpus(cls, corpus: Corpus, **options: Any) -> Self:
+        normal, intrusive = (corpus.group_frequencies(corpus.labels == label) for label in (0, 1))
+        return cls(NgramStatistics(corpus.index, normal, intrusive), **options)
+
+    @classmethod
+    def for_saved(cls, vocabulary: Vocabulary, features: dict[str, NDArray], **options: Any) -> Self:
+        index: NgramIndex = checked_index(vocabulary, features)
+        statistics = NgramStatistics(index, features["groups.normal"], features["groups.intrusive"])
+        statistics.check()
+        return cls(statistics, **options).double()
+
+    def saved_features(self) -> dict[str, NDArray]:
+        counts = {"groups.normal": self.statistics.normal, "groups.intrusive": self.statistics.intrusive}
+        return super().saved_features() | counts
+
+    def saved_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        pooling = {
+            name: portable_part(POOLINGS, options["pooling"][name]) | {"weight": weight}
+            for name, weight in self.weights.items()
+        }
+        return {**options, "encoder": portable_part(ENCODERS, options["encoder"]), "pooling": pooling}
+
+    @property
+    def chain_name(self) -> str | None:
+        return next(
+            (name for name in self.weights if isinstance(self.network.pooling(name), AnyStretch)), None
+        )
+
+    @property
+    def frame_poolings(self) -> list[str]:
+        return [name for name in self.weights if name != self.chain_name]
+
+    def keep_chain_alone(self) -> None:
+        for name in self.frame_poolings:
+            del self.weights[name], self.network.poolings[name]
+
+    def finish(self) -> None:
+        """Scoring is in float64, so that how the calls were cut into pieces does not show in a score."""
+        self.double().eval().requires_grad_(False)
+        for name in self.weights:
+            self.network.pooling(name).finish()
+
+    def mixed(self, chain: Any, frames: Any) -> Any:
+        """A score from the chain's log-odds and the weighted sum of the other poolings'."""
+        if not self.frame_poolings:
+            return chain
+        compress = torch.asinh if isinstance(chain, Tensor) else np.arcsinh
+        return frames + self.weights.get(self.chain_name or "", 0.0) * compress(chain)
+
+    def weighted_sum(self, log_odds: Mapping[str, Tensor]) -> Any:
+        total = sum(self.weights[name] for name in self.frame_poolings)
+        return sum(log_odds[name] * (self.weights[name] / total) for name in self.frame_poolings)
+
+    @property
+    def state_type(self) -> np.dtype:
+        recalled = self.vocabulary.ngram - 1 + (self.frame if self.frame_poolings else 0)
+        return np.dtype(
+            [
+                ("history", history_type(recalled)),
+                ("chain", STRETCH),
+                ("guard", self.guard.state_type),
+                ("worst_frame", np.float64),
+            ]
+        )
+
+    def advance(self, states: NDArray, traces: Traces) -> NDArray[np.float64]:
+        tokens, offsets, kept = tokenise(traces, self.vocabulary, states["history"]["skipped"])
+        levels = [self._advance(states[part], *piece) for part, *piece in _pieces(tokens, offsets)]
+        return _per_call(levels, kept, -np.inf)
+
+    def score(self, states: NDArray) -> NDArray[np.float64]:
+        chain, frames = self.log_odds(states)
+        scores = self.mixed(chain, frames) - float(self.threshold)
+        return np.maximum(scores, self.guard.score(states["guard"]))
+
+    def log_odds(self, states: NDArray) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """By the chain, and by the other poolings together."""
+        history, enter, stay = states["history"], *self._transitions()
+        chain = np.where(states["chain"]["calls"] > 0, states["chain"]["peak"] - stay, 0.0) + enter
+        worst = np.where(history["count"] < self.frame, -np.inf, states["worst_frame"])
+        if self.frame_poolings and len(unjudged := np.flatnonzero(history["count"] % self.frame)):
+            lengths = np.minimum(history["count"][unjudged], self.frame)
+            recalled = np.minimum(history["count"][unjudged], self.frame + self.vocabulary.ngram - 1)
+            nothing = np.zeros(0, np.uint16), np.zeros(len(unjudged) + 1, np.int64)
+            recent = Frames.of(*extend(history[unjudged], recalled, *nothing), self.vocabulary)
+            last = self._judge(recent, recent.offsets[1:] - lengths, recent.offsets[1:])
+            worst[unjudged] = np.maximum(worst[unjudged], last)
+        return chain, np.where(history["count"] > 0, worst, enter)
+
+    def evidence(self, traces: Traces) -> NDArray[np.float64]:
+        gains, _, kept = self._gains_of_calls(traces)
+        return _per_call([np.where(gains[-1] > 0, gains.max(axis=0), gains[0])], kept, 0.0)
+
+    def tags(self, traces: Traces, threshold: float) -> NDArray[np.bool_]:
+        """Viterbi's, with each stretch of the chain paying the threshold, and those that the guard finds."""
+        gains, offsets, kept = self._gains_of_calls(traces)
+        enter, stay = self._transitions()
+        raised = 0.0 if self.frame_poolings else threshold + float(self.threshold)
+        costs = [stay - enter + raised, *self.guard.costs(threshold)]
+        tags = [intrusive_tags(row, offsets, cost) for row, cost in zip(gains, costs, strict=True)]
+        return _per_call([np.any(tags, axis=0)], kept, False)
+
+    def transitions(self) -> NDArray[np.float64]:
+        return self.network.crf.scores()[1].numpy(force=True)
+
+    def ngram_evidence(self, nodes: NDArray[np.int32]) -> NDArray[np.float64]:
+        return self.gains(self.index.windows_of(nodes), nodes)
+
+    @torch.no_grad()
+    def gains(self, windows: NDArray[np.int32], rows: NDArray[np.int32]) -> NDArray[np.float64]:
+        """What an intrusive stretch gains by going on over each of these windows."""
+        network, emissions = self.network, np.empty(len(rows))
+        for first in range(0, len(rows), _WINDOWS_AT_ONCE):
+            part = slice(first, first + _WINDOWS_AT_ONCE)
+            tokens, *features = network.tensors([windows[part], *network.emissions.features(rows[part])])
+            emissions[part] = network.encode(tokens, features)[1].numpy(force=True)
+        if np.isnan(emissions).any():  # The maximum over stretches would pass them by.
+            raise TracecrfError("the model scored some calls as NaN")
+        return emissions + self._transitions()[1]
+
+    def _transitions(self) -> list[float]:
+        return self.transitions()[:, 1].tolist()
+
+    def _advance(self, states: NDArray, tokens: NDArray, offsets: NDArray[np.int64]) -> NDArray[np.float64]:
+        before, added = states["history"]["count"].copy(), np.diff(offsets)
+        begun = before % self.frame
+        filled = (begun + added) // self.frame * bool(self.frame_poolings)
+        recalled = np.minimum(before, self.vocabulary.ngram - 1 + np.where(filled, begun, 0))
+        joined = Frames.of(*extend(states["history"], recalled, tokens, offsets), self.vocabulary)
+        new = joined.cut(joined.offsets[:-1] + recalled, joined.offsets[1:]) if recalled.any() else joined
+        rows, (enter, stay) = self.index.rows_of(new.windows), self._transitions()
+        levels = best_stretches(states["chain"], self.gains(new.windows, rows), new.ids, offsets)
+        levels += enter - stay - float(self.threshold)
+        if self.frame_poolings:
+            traces = np.repeat(np.arange(len(states)), filled)
+            stops = self.frame * (1 + ranks_within(filled)) - begun[traces]
+            ends = joined.offsets[traces] + recalled[traces] + stops
+            judged = self._judge(joined, ends - self.frame, ends)
+            states["worst_frame"][before < self.frame] = -np.inf
+            np.maximum.at(states["worst_frame"], traces, judged)
+            last_calls = offsets[traces] + stops - 1
+            chain, levels = levels[last_calls] + float(self.threshold), np.full(len(levels), -np.inf)
+            levels[last_calls] = self.mixed(chain, judged) - float(self.threshold)
+        self.guard.advance(states["guard"], rows, new, levels)
+        return levels
+
+    @torch.no_grad()
+    def _judge(self, positions: Frames, starts: NDArray, stops: NDArray) -> NDArray[np.float64]:
+        scores = np.empty(len(starts))
+        for first in range(0, len(starts), _FRAMES_AT_ONCE):
+            part = slice(first, first + _FRAMES_AT_ONCE)
+            inputs = self.network.prepare(positions.cut(starts[part], stops[part]), self.frame_poolings)
+            scores[part] = self.weighted_sum(self.network(inputs)).numpy(force=True)
+        return scores
+
+    def _gains_of_calls(self, traces: Traces) -> tuple[NDArray[np.float64], NDArray, NDArray[np.bool_]]:
+        """The chain's and then the guard's, per token. Also the tokens' offsets, and which calls they are."""
+        tokens, offsets, kept = tokenise(traces, self.vocabulary)
+        frames = Frames.of(tokens, offsets, self.vocabulary)
+        rows = self.index.rows_of(frames.windows)
+        gains = np.vstack([self.gains(frames.windows, rows), self.guard.gains(rows)])
+        return gains.take(frames.ids, axis=1), offsets, kept
+
+
+def _pieces(
+    tokens: NDArray[np.uint16], offsets: NDArray[np.int64]
+) -> Iterator[tuple[slice, NDArray, NDArray]]:
+    """Runs of traces with their tokens and offsets, cut anywhere, so that memory stays bounded."""
+    for start in range(0, len(tokens), _TOKENS_AT_ONCE):
+        stop = min(start + _TOKENS_AT_ONCE, len(tokens))
+        first, last = np.searchsorted(offsets, [start, stop - 1], side="right") - 1
+        yield slice(first, last + 1), tokens[start:stop], offsets[first : last + 2].clip(start, stop) - start
+
+
+def _per_call(pieces: list[NDArray], kept: NDArray[np.bool_], otherwise: float) -> NDArray:
+    if pieces and kept.all():
+        return np.concatenate(pieces)
+    values = np.full(len(kept), otherwise)
+    values[kept] = np.concatenate([values[:0], *pieces])
+    return values

@@ -1,0 +1,109 @@
+"""The tagger's network, from the calls of some frames to each pooling's log-odds."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from tracecrf.crf.lookup import Chains
+from tracecrf.errors import TracecrfError
+from tracecrf.features.frames import Frames
+from tracecrf.features.statistics import NgramStatistics
+from tracecrf.models.base import require_positive
+from tracecrf.models.registry import ENCODERS, POOLINGS, build_part
+from tracecrf.models.tagger.chain import IntrusionCRF
+from tracecrf.models.tagger.emissions import Emissions, Gaussian
+from tracecrf.models.tagger.poolings import Pooling, Tagging
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Packed frames, on the network's device. They hold no padding, and each distinct window once."""
+
+    windows: Tensor
+    emission_features: list[Tensor]
+    chains: Chains
+    pooling_features: dict[str, list[Tensor]]
+
+
+class Network(nn.Module):
+    def __init__(
+        self,
+        statistics: NgramStatistics,
+        embedding_size: int,
+        encoder: Mapping[str, Any],
+        poolings: Mapping[str, Mapping[str, Any]],
+        priors: Mapping[str, Sequence[float]],
+    ) -> None:
+        super().__init__()
+        self.index, vocabulary = statistics.index, statistics.index.vocabulary
+        require_positive("embedding_size", embedding_size, int, 4096)
+        for name, prior in priors.items():
+            if np.shape(prior) != (2,) or not all(type(x) in (int, float) and np.isfinite(x) for x in prior):
+                raise TracecrfError(f"model.priors.{name} must be [mean, standard deviation], not {prior!r}")
+        # No training call is unknown, so that embedding stays 0, and novelty speaks for it.
+        self.embedding = nn.Embedding(vocabulary.padding + 1, embedding_size, padding_idx=vocabulary.unknown)
+        self.encoder = build_part(ENCODERS, "model.encoder", encoder, embedding_size, vocabulary.ngram)
+        with torch.no_grad():
+            _, width = self.encoder.eval()(torch.zeros(2, vocabulary.ngram, embedding_size)).shape
+        self.emissions = Emissions(statistics, width, priors)
+        self.crf = IntrusionCRF(priors)
+        self.poolings = nn.ModuleDict(
+            {
+                name: build_part(POOLINGS, f"model.pooling.{name}", config, statistics, width)
+                for name, config in poolings.items()
+            }
+        )
+        self.train()
+
+    def pooling(self, name: str) -> Pooling:
+        return self.poolings[name]  # type: ignore[return-value]
+
+    def forward(self, inputs: Inputs) -> dict[str, Tensor]:
+        return self.pool(self.tag(inputs), inputs)
+
+    def tag(self, inputs: Inputs) -> Tagging:
+        return Tagging(*self.encode(inputs.windows, inputs.emission_features), inputs.chains, self.crf)
+
+    def pool(self, tagging: Tagging, inputs: Inputs) -> dict[str, Tensor]:
+        return {name: self.poolings[name](tagging, *given) for name, given in inputs.pooling_features.items()}
+
+    def encode(self, windows: Tensor, features: list[Tensor]) -> tuple[Tensor, Tensor]:
+        """Each window's vector and emission."""
+        vectors = self.encoder(self.embedding(windows))
+        return vectors, self.emissions(vectors, *features).flatten()
+
+    def penalty(self) -> Tensor:
+        """Minus the log of the priors' density."""
+        priors = [module.deviations for module in self.modules() if isinstance(module, Gaussian)]
+        return torch.stack([deviations.square().sum() for deviations in priors]).sum() / 2
+
+    def prepare(
+        self,
+        frames: Frames,
+        poolings: Sequence[str],
+        labels: NDArray[np.int8] | None = None,
+        groups: NDArray[np.int64] | None = None,
+    ) -> Inputs:
+        """Give the labels and groups of training frames, so that none is familiar on its own account."""
+        rows, ids = self.index.rows_of(frames.windows), frames.ids
+        if labels is not None:
+            ids = ids + np.repeat(np.int32(len(rows)) * (labels == 0), frames.lengths)
+        return Inputs(
+            *self.tensors([frames.windows]),
+            self.tensors(self.emissions.features(rows, training=labels is not None)),
+            Chains(ids, frames.offsets),
+            {name: self.tensors(self.pooling(name).features(frames, rows, groups)) for name in poolings},
+        )  # type: ignore[call-arg]
+
+    def tensors(self, arrays: Sequence[NDArray | Tensor]) -> list[Tensor]:
+        """On the network's device, and with its type of float."""
+        like = self.embedding.weight
+        return [
+            tensor.to(like if tensor.is_floating_point() else like.device)  # type: ignore[call-overload]
+            for tensor in map(torch.as_tensor, arrays)
+        ]

@@ -1,0 +1,164 @@
+"""Poolings turn the positions of a frame into the log-odds that it holds an intrusion."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.sparse import csr_array
+from torch import Tensor, nn
+from torch.nn.functional import dropout, embedding_bag, pad
+
+from tracecrf.crf.lookup import Chains, log_partition
+from tracecrf.features.frames import Frames
+from tracecrf.features.statistics import NgramStatistics
+from tracecrf.models.tagger.chain import IntrusionCRF
+
+_USUAL_LOG_LENGTH = 5.5
+"""Only centres an input."""
+
+
+@dataclass(frozen=True)
+class Tagging:
+    """What the network made of some frames."""
+
+    vectors: Tensor
+    """One per distinct window."""
+    emissions: Tensor
+    """Of the intrusive tag. `chains` say which belongs to each position."""
+    chains: Chains
+    crf: IntrusionCRF
+
+
+class Pooling(nn.Module):
+    """Built as `Pooling(statistics, width, **options)`, where `width` is that of the encoder's vectors."""
+
+    supervised: ClassVar[bool] = True
+    """Whether it learns what attacks look like. If not, it is there for new kinds, and keeps its weight."""
+
+    def start(self, frames: Frames, labels: NDArray[np.int8], groups: NDArray[np.int64]) -> None:
+        """Sees the training frames, before the first step."""
+
+    def finish(self) -> None:
+        """Drops what only training needs."""
+
+    def features(self, frames: Frames, rows: NDArray[np.int32], groups: NDArray | None) -> list[NDArray]:
+        """The part of the work that no step changes. `groups` are those of training frames."""
+        return []
+
+
+class AnyStretch(Pooling):
+    """The chance that some call has the intrusive tag."""
+
+    def __init__(self, statistics: NgramStatistics, width: int) -> None:
+        super().__init__()
+
+    def forward(self, tagging: Tagging) -> Tensor:
+        table = pad(tagging.emissions.double()[:, None], (1, 0))
+        log_z = log_partition(table, tagging.chains, *tagging.crf.scores()).clamp(min=1e-100)
+        return (log_z + torch.log(-torch.expm1(-log_z))).to(tagging.emissions.dtype)
+
+
+class MeanMarginal(Pooling):
+    """The share of calls that the CRF expects to be intrusive."""
+
+    def __init__(self, statistics: NgramStatistics, width: int, floor: float) -> None:
+        super().__init__()
+        self.floor, self.bias = floor, nn.Parameter(torch.zeros(()))
+
+    def features(self, frames: Frames, rows: NDArray[np.int32], groups: NDArray | None) -> list[NDArray]:
+        return [np.repeat(np.arange(len(frames)), frames.lengths), frames.lengths.astype(np.float64)]
+
+    def forward(self, tagging: Tagging, owners: Tensor, lengths: Tensor) -> Tensor:
+        rows = torch.from_numpy(tagging.chains.rows).to(owners.device)
+        emissions = pad(tagging.emissions.index_select(0, rows)[:, None], (1, 0))
+        marginals = tagging.crf.marginals(emissions, offsets=torch.from_numpy(tagging.chains.offsets))
+        shares = torch.zeros_like(lengths).index_add(0, owners, marginals[:, 1].to(lengths.dtype)) / lengths
+        # Half way between the floor and 1, on a log scale, is even odds.
+        return 2 * (shares + self.floor).log() - np.log(self.floor) + self.bias
+
+
+class DampedMean(Pooling):
+    """The mean of the encoder's vectors, with a repeated window counted 1 + log(count) times.
+
+    A hidden layer reads it, beside the log of the frame's length.
+    """
+
+    def __init__(self, statistics: NgramStatistics, width: int, hidden_size: int, dropout: float) -> None:
+        super().__init__()
+        self.dropout = dropout
+        self.classifier = nn.Sequential(
+            nn.Linear(width + 1, hidden_size), nn.ReLU(), nn.Linear(hidden_size, 1)
+        )
+
+    def features(self, frames: Frames, rows: NDArray[np.int32], groups: NDArray | None) -> list[NDArray]:
+        return [
+            *_as_bags(normalised(damped(frames.counts), 1)),
+            np.log(frames.lengths)[:, None] - _USUAL_LOG_LENGTH,
+        ]
+
+    def forward(
+        self, tagging: Tagging, windows: Tensor, starts: Tensor, weights: Tensor, lengths: Tensor
+    ) -> Tensor:
+        means = self.mean(tagging.vectors, windows, starts, dropout(weights, self.dropout, self.training))
+        return self.classifier(torch.cat([means, lengths], 1))[:, 0]
+
+    def mean(self, vectors: Tensor, windows: Tensor, starts: Tensor, weights: Tensor) -> Tensor:
+        return _weighted_sums(vectors, windows, starts, weights)
+
+
+class Attention(DampedMean):
+    """The same, with each window's weight scaled by a learned gate."""
+
+    def __init__(self, statistics: NgramStatistics, width: int, hidden_size: int, dropout: float) -> None:
+        super().__init__(statistics, width, hidden_size, dropout)
+        self.gate = nn.Linear(width, 1)
+
+    def mean(self, vectors: Tensor, windows: Tensor, starts: Tensor, weights: Tensor) -> Tensor:
+        # Bounded, so that the softmax needs no maximum per frame.
+        gates = (8 * torch.tanh(self.gate(vectors).to(weights.dtype) / 8)).exp()
+        sums = _weighted_sums(torch.cat([gates * vectors, gates], 1), windows, starts, weights)
+        return sums[:, :-1] / (sums[:, -1:] + 1e-9)
+
+
+class TfIdf(Pooling):
+    """The linear path: a weight per short n-gram, on sublinear tf-idf."""
+
+    def __init__(
+        self, statistics: NgramStatistics, width: int, longest: int, scale: float, dropout: float
+    ) -> None:
+        super().__init__()
+        self.statistics, self.scale, self.dropout = statistics, scale, dropout
+        self.longest = min(longest, statistics.index.n)
+        self.weights = nn.Parameter(torch.zeros(statistics.index.level(self.longest).stop, 1))
+        self.bias = nn.Parameter(torch.zeros(()))
+
+    def features(self, frames: Frames, rows: NDArray[np.int32], groups: NDArray | None) -> list[NDArray]:
+        nodes = self.statistics.suffixes(rows)[:, : self.longest]
+        values = damped(frames.counts_of(np.where(nodes, nodes, -1), len(self.weights)))
+        values.data *= self.statistics.inverse_frequencies[values.indices]
+        return _as_bags(normalised(values, 2))
+
+    def forward(self, tagging: Tagging, ngrams: Tensor, starts: Tensor, values: Tensor) -> Tensor:
+        values = dropout(values, self.dropout, self.training)
+        return self.scale * _weighted_sums(self.weights, ngrams, starts, values)[:, 0] + self.bias
+
+
+def damped(counts: csr_array) -> csr_array:
+    return csr_array((1 + np.log(counts.data), counts.indices, counts.indptr), counts.shape)
+
+
+def normalised(matrix: csr_array, power: int) -> csr_array:
+    """With rows of length 1, in the norm of this power."""
+    owners = np.repeat(np.arange(matrix.shape[0]), np.diff(matrix.indptr))
+    norms = np.bincount(owners, matrix.data**power) ** (1 / power)
+    return csr_array((matrix.data / norms[owners], matrix.indices, matrix.indptr), matrix.shape)
+
+
+def _as_bags(matrix: csr_array) -> list[NDArray]:
+    return [matrix.indices.astype(np.int32), matrix.indptr[:-1].astype(np.int32), matrix.data]
+
+
+def _weighted_sums(table: Tensor, rows: Tensor, starts: Tensor, weights: Tensor) -> Tensor:
+    return embedding_bag(rows, table.to(weights.dtype), starts, mode="sum", per_sample_weights=weights)

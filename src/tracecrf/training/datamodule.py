@@ -1,0 +1,97 @@
+"""Packed mini-batches for the tagger."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pytorch_lightning import LightningDataModule
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+
+from tracecrf.models.tagger.network import Network
+from tracecrf.training.examples import Examples
+from tracecrf.training.settings import Settings
+
+
+class Batch:
+    """Row `i` of `frames` lists the frames of example `i`, the last one repeated to fill it."""
+
+    def __init__(self, examples: Examples, network: Network, training: bool) -> None:
+        own = (examples.per_frame(examples.labels), examples.per_frame(examples.groups)) if training else ()
+        self.inputs = network.prepare(examples.frames, list(network.poolings), *own)
+        starts, stops = examples.offsets[:-1, None], examples.offsets[1:, None]
+        frames = np.minimum(starts + np.arange((stops - starts).max()), stops - 1)
+        arrays = [frames, examples.labels.astype(np.int64), examples.weights]
+        self.frames, self.labels, self.weights = network.tensors(arrays)
+
+
+class Batches(Dataset[Batch]):
+    """Each is built on first use and stays on the device, since building one costs more than a step."""
+
+    def __init__(self, members: list[NDArray[np.int64]], build: Callable[[NDArray[np.int64]], Batch]) -> None:
+        self._members, self._build = members, build
+        self._built: dict[int, Batch] = {}
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def __getitem__(self, number: int) -> Batch:
+        if number not in self._built:
+            self._built[number] = self._build(self._members[number])
+        return self._built[number]
+
+
+class TraceDataModule(LightningDataModule):
+    """The examples are dealt into batches once, and each epoch takes those in a new order."""
+
+    def __init__(self, train: Examples, validation: Examples | None, settings: Settings, seed: int) -> None:
+        super().__init__()
+        self.seed = seed
+        normal, intrusive = np.bincount(train.labels, train.weights, 2)
+        importance = (normal / intrusive) ** settings.balance
+        # Repeats spread the rare intrusions over the batches, and weights make up the rest.
+        repeats = max(round(importance), 1)
+        self.train = _reweighted(train, importance / repeats)
+        self.validation = validation and _reweighted(validation, importance)
+        self.total_weight = float(normal + importance * intrusive)
+
+        one_pass = np.repeat(np.arange(len(train)), np.where(train.labels, repeats, 1))
+        count, generator = math.ceil(len(one_pass) / settings.batch_size), np.random.default_rng(seed)
+        self.train_batches = [
+            members
+            for _ in range(math.ceil(settings.min_batches / count))
+            for members in np.array_split(generator.permutation(one_pass), count)
+        ]
+        size = len(validation or ())
+        self.validation_batches = np.array_split(np.arange(size), max(size // (4 * settings.batch_size), 1))
+
+    def train_dataloader(self) -> DataLoader[Batch]:
+        return self._loader(self.train, self.train_batches, training=True)
+
+    def val_dataloader(self) -> DataLoader[Batch] | list[DataLoader[Batch]]:
+        return (
+            self._loader(self.validation, self.validation_batches, training=False) if self.validation else []
+        )
+
+    def transfer_batch_to_device(self, batch: Any, *_: Any, **__: Any) -> Any:
+        return batch
+
+    def _loader(
+        self, examples: Examples, members: list[NDArray[np.int64]], training: bool
+    ) -> DataLoader[Batch]:
+        assert self.trainer is not None
+        network, ranks = (
+            self.trainer.lightning_module.get_submodule("tagger.network"),
+            self.trainer.world_size,
+        )
+        assert isinstance(network, Network)
+        batches = Batches(members, lambda chosen: Batch(examples.take(chosen), network, training))
+        # Its order follows from the seed and the epoch, so a resumed run takes the same steps.
+        sampler = DistributedSampler[int](batches, ranks, self.trainer.global_rank, training, self.seed)
+        return DataLoader(batches, batch_size=None, sampler=sampler)
+
+
+def _reweighted(examples: Examples, factor: float) -> Examples:
+    return replace(examples, weights=examples.weights * np.where(examples.labels, factor, 1))

@@ -1,0 +1,72 @@
+"""A corpus as the tagger trains on it: labelled bags of a few frames each."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracecrf.features.frames import Frames, frame_ranges, ranks_within, take_ranges
+from tracecrf.features.history import tokenise
+from tracecrf.models.corpus import Corpus
+from tracecrf.models.stretches import STRETCH, best_stretches
+from tracecrf.models.tagger.model import Tagger
+from tracecrf.traces import offsets_of
+from tracecrf.training.bags import Bags
+
+
+@dataclass(frozen=True, eq=False)
+class Examples:
+    """Example `i` is the frames from `offsets[i]` to `offsets[i + 1]`. The other arrays are per example."""
+
+    frames: Frames
+    offsets: NDArray[np.int64]
+    labels: NDArray[np.int8]
+    weights: NDArray[np.float64]
+    groups: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, corpus: Corpus, tagger: Tagger, max_frames: int) -> "Examples":
+        """All frames of a normal trace are normal, so a long one gives several examples. An intrusion gives
+        one, of the frames where the untrained chain finds most."""
+        bags = Bags.of(corpus)
+        tokens, offsets, _ = tokenise(corpus.traces, tagger.vocabulary)
+        whole = Frames.of(tokens, offsets, tagger.vocabulary)
+        starts, stops, sequences = frame_ranges(offsets, tagger.frame)
+        counts = np.bincount(sequences, minlength=len(whole))
+        members, firsts = bags.contents.indices, offsets_of(counts)
+        frames = take_ranges(np.arange(len(starts)), firsts[members], firsts[members + 1])
+        sizes = (bags.contents @ counts).astype(np.int64)
+        owners, ranks = np.repeat(np.arange(len(bags)), sizes), ranks_within(sizes)
+
+        peaks = np.zeros(len(frames))
+        if (crowded := (bags.intrusive & (sizes > max_frames))[owners]).any():
+            judged = whole.cut(starts[frames[crowded]], stops[frames[crowded]])
+            states = np.zeros(len(judged), STRETCH)
+            gains = tagger.gains(judged.windows, tagger.index.rows_of(judged.windows))
+            best_stretches(states, gains, judged.ids, judged.offsets)
+            peaks[crowded] = states["peak"]
+        frames = frames[np.lexsort((-peaks, owners))]
+        kept = ~bags.intrusive[owners] | (ranks < max_frames)
+        frames, owners, ranks = frames[kept], owners[kept], ranks[kept]
+        opening = np.flatnonzero(ranks % max_frames == 0)
+        owners = owners[opening]
+        return cls(
+            whole.cut(starts[frames], stops[frames]),
+            np.append(opening, len(frames)),
+            bags.intrusive[owners].astype(np.int8),
+            bags.weights[owners] / np.sqrt(np.bincount(owners)[owners]),
+            bags.groups[owners],
+        )
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def per_frame(self, values: NDArray) -> NDArray:
+        return np.repeat(values, np.diff(self.offsets))
+
+    def take(self, chosen: NDArray[np.int64]) -> "Examples":
+        frames = take_ranges(np.arange(len(self.frames)), self.offsets[chosen], self.offsets[chosen + 1])
+        offsets = offsets_of(np.diff(self.offsets)[chosen])
+        return Examples(
+            self.frames.take(frames), offsets, self.labels[chosen], self.weights[chosen], self.groups[chosen]
+        )

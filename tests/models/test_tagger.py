@@ -1,0 +1,169 @@
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from examples import (
+    ATTACK,
+    ENCODERS,
+    POOLINGS,
+    attacked_calls,
+    data_for,
+    fit,
+    fitted,
+    foreign_marks,
+    labelled,
+    normal_calls,
+    part,
+    sample_holdout,
+    shifted_mix,
+    synthetic,
+)
+
+from tracecrf import Detector, Traces
+from tracecrf.features.frames import Frames
+from tracecrf.features.history import tokenise
+
+
+@pytest.mark.parametrize("model", ["crf", "stide"])
+def test_length_neither_raises_an_alarm_nor_hides_a_late_attack(model):
+    short = Traces.from_calls([normal_calls(np.random.default_rng(1), 250), ATTACK])
+    body, attack = np.split(short.calls, short.offsets[1:2])
+    long = np.tile(body, 10_000_000 // len(body))
+    calls = np.concatenate([long, long, attack])
+    traces = replace(short, calls=calls, offsets=np.array([0, len(long), len(calls)]))
+    assert (fitted(model).score(traces) > 0).tolist() == [False, True]
+
+
+def test_calls_that_training_never_saw_count_as_evidence():
+    assert fitted("crf").score(Traces.from_calls([["ptrace"] * 30])) > 0
+
+
+def test_a_heap_layout_that_only_the_attacks_had_is_no_evidence():
+    generator = np.random.default_rng(0)
+    usual, shifted = (
+        ["mmap", "brk", "lseek", "ioctl", "mmap"],
+        ["mmap", "lseek", "brk", "ioctl", "brk", "mmap"],
+    )
+    normal = [usual + normal_calls(generator) for _ in range(30)]
+    detector = fit(labelled(normal, [shifted + attacked_calls(generator) for _ in range(30)]))
+    calls = shifted + normal_calls(generator)
+    assert (detector.score(Traces.from_calls([calls, calls + ["brk"] * 60])) > 0).tolist() == [False, True]
+
+
+@pytest.mark.parametrize("model", ["crf", "svm", "nb", "markov"])
+def test_innocent_processes_of_an_intrusive_capture_teach_nothing(model):
+    generator = np.random.default_rng(0)
+    captured = [attacked_calls(generator) if at % 10 == 0 else normal_calls(generator) for at in range(100)]
+    data = labelled([normal_calls(generator) for _ in range(100)], captured)
+    captures = np.arange(200) // 10
+    detector = fit(replace(data, groups=captures, captures=captures), model, 3)
+    test = synthetic(seed=9)
+    assert (detector.score(test.traces) > 0).tolist() == (test.labels == 1).tolist()
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_spans_find_the_foreign_stretch_of_held_out_sample_runs(seed):
+    data, train, test = sample_holdout(seed)
+    held_out, marks = data.traces.take(test), foreign_marks()
+    found = []
+    for process, finding in zip(held_out.processes, fit(data, "crf", 6, train).scan(held_out), strict=True):
+        if any(foreign := marks[process]):
+            spanned = [
+                at for span in finding["spans"] for at in range(span["first_call"], span["last_call"] + 1)
+            ]
+            found.append(any(foreign[at] for at in spanned) and len(spanned) <= 2 * sum(foreign))
+    assert len(found) >= 5
+    assert np.mean(found) >= 0.9
+
+
+def test_the_score_is_above_zero_just_where_the_crf_tags_an_intrusion():
+    detector, generator = fit(synthetic(), options={"guard": {"enabled": False}}), np.random.default_rng(5)
+    traces = Traces.from_calls([normal_calls(generator, 9) + ATTACK[:length] for length in range(7)])
+    tagger = detector.model
+    tagger.network.crf.enter.mean -= float(tagger.threshold)
+    tagger.threshold.zero_()
+    inputs = tagger.network.prepare(
+        Frames.of(*tokenise(traces, tagger.vocabulary)[:2], tagger.vocabulary), []
+    )
+    emissions = torch.nn.functional.pad(
+        tagger.network.tag(inputs).emissions[inputs.chains.rows, None], (1, 0)
+    )
+    tags = tagger.network.crf.decode(emissions, offsets=torch.from_numpy(traces.offsets)).numpy()
+    flagged = np.add.reduceat(tags, traces.offsets[:-1]) > 0
+    assert 0 < flagged.sum() < len(traces)
+    assert flagged.tolist() == (detector.score(traces) > 0).tolist()
+    assert tagger.tags(traces, 0.0).tolist() == tags.astype(bool).tolist()
+
+
+def test_one_unknown_call_is_an_intrusion_unless_normal_traces_have_calls_of_their_own():
+    generator = np.random.default_rng(3)
+    calls = normal_calls(generator)
+    stray = Traces.from_calls([[*calls, "setuid", *calls]])
+    [finding] = fitted("crf").scan(stray)
+    assert finding["spans"][0]["first_call"] == len(calls)
+    varied = [[*normal_calls(generator), f"rare{run}"] for run in range(40)]
+    assert fit(labelled(varied, [attacked_calls(generator) for _ in range(12)])).score(stray) < 0
+
+
+def test_the_frame_poolings_are_kept_only_where_the_chain_falls_short():
+    assert not fitted("crf").model.frame_poolings
+    assert {"damped_mean", "tfidf", "kernel"} <= set(fitted("mix").model.frame_poolings)
+    test = shifted_mix(seed=1)
+    assert ((fitted("mix").score(test.traces) > 0) == test.labels).mean() > 0.98
+
+
+def test_every_frame_of_a_long_trace_is_judged():
+    detector = fit(shifted_mix(), ngram=1, options={"frame": 200})
+    usual, odd = shifted_mix(1, 1, 1).traces
+    traces = [usual * 9 + usual[:9], usual * 9 + odd + usual * 9, usual * 9 + usual[:99] + odd]
+    assert (detector.score(Traces.from_calls(traces)) > 0).tolist() == [False, True, True]
+
+
+@pytest.mark.parametrize("variant", ENCODERS + POOLINGS)
+def test_each_encoder_and_pooling_learns_and_is_saved(variant, tmp_path):
+    test, detector = data_for(variant, 1), fitted(variant)
+    assert ((detector.score(test.traces) > 0) == test.labels).mean() > 0.98
+    detector.save(tmp_path / "detector")
+    assert b"tracecrf.models" not in (tmp_path / "detector").read_bytes()
+    assert Detector.load(tmp_path / "detector").scan(test.traces) == detector.scan(test.traces)
+
+
+@pytest.mark.parametrize("variant", [*ENCODERS, "marginals", "attention", "mix"])
+def test_gradient_descent_moves_every_part(variant):
+    short, long = (
+        fit(data_for(variant), options=part(variant) | {"lr": lr, "min_batches": 1, "weight_decay": 0}).model
+        for lr in (1e-12, 1e-2)
+    )
+    before, after = (dict(model.named_parameters()) for model in (short, long))
+    unmoved = {
+        name for name in before.keys() & after.keys() if torch.allclose(before[name], after[name], 0, 1e-7)
+    }
+    assert len(after) > 5
+    # Novelty learns from unfamiliar windows in normal traces, and these have none. Attention needs no chain.
+    idle = "crf|emissions" if variant == "attention" else "novelty|unknown_call"
+    assert not [name for name in unmoved if not re.search(idle, name)]
+
+
+@pytest.mark.parametrize("variant", [*ENCODERS, *POOLINGS, "mix"])
+def test_a_score_does_not_depend_on_how_the_calls_arrive(variant, monkeypatch):
+    generator, tagger = np.random.default_rng(0), fitted(variant).model
+    names = [*tagger.vocabulary.names, "-1", "ptrace", *["futex"] * 30]
+    processes = [generator.choice(names, length).tolist() for length in (0, 1, 3, 500, 9000)]
+    processes += [calls * 25 for calls in data_for(variant, 2, 1, 1).traces]
+    whole = np.zeros(len(processes), tagger.state_type)
+    levels = tagger.advance(whole, Traces.from_calls(processes))
+    monkeypatch.setattr("tracecrf.models.tagger.model._TOKENS_AT_ONCE", 700)
+    states, pieces = np.zeros_like(whole), []
+    cuts = [[0, *np.sort(generator.integers(len(calls) + 1, size=7)), len(calls)] for calls in processes]
+    for step in range(8):
+        piece = Traces.from_calls(
+            [calls[at[step] : at[step + 1]] for calls, at in zip(processes, cuts, strict=True)]
+        )
+        pieces.append(np.split(tagger.advance(states, piece), piece.offsets[1:-1]))
+    np.testing.assert_allclose(tagger.score(states), tagger.score(whole), atol=1e-8)
+    in_order = [piece for process in zip(*pieces, strict=True) for piece in process]
+    np.testing.assert_allclose(np.concatenate(in_order), levels, atol=1e-8)
+    ends = np.cumsum([len(calls) for calls in processes])
+    assert (np.maximum.reduceat(levels, ends[:-1]) <= tagger.score(whole)[1:] + 1e-8).all()
