@@ -90,3 +90,15 @@ def test_a_closed_output_keeps_the_status_and_a_full_disk_is_an_error(detector, 
     result = subprocess.run(["bash", "-c", script], capture_output=True, text=True)
     assert result.stdout.splitlines()[1:] == ["1", "2", "1", "1"]
     assert "Traceback" not in result.stderr
+
+
+def test_spans_quote_the_windows_that_were_scored(calls):
+    padded = [call for next_call in calls[1] for call in ["futex", "futex", "futex", next_call]]
+    plain, found = fitted("stide").scan(Traces.from_calls([calls[1], padded]))
+    [span], [expected] = found["spans"], plain["spans"]
+    assert span["ngrams"] == expected["ngrams"]
+
+
+def test_a_quoted_window_crosses_no_gap(calls):
+    [found] = fitted("stide").scan(Traces.from_calls([[*calls[0], "-1", *ATTACK]]))
+    assert not any("-1" in item["ngram"] for span in found["spans"] for item in span["ngrams"])

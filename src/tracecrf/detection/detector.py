@@ -136,7 +136,7 @@ class Detector:
         waiting = iter(flagged.tolist())
         for batch in self.in_batches(traces.take(flagged)):
             tags = self.model.tags(batch, self.threshold)
-            for spans in find_spans(batch, self.model.evidence(batch), tags, self.model.vocabulary.ngram):
+            for spans in find_spans(batch, self.model.evidence(batch), tags, self.model.vocabulary):
                 findings[next(waiting)]["spans"] = spans
         return findings
 

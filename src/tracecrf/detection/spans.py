@@ -34,17 +34,16 @@ class Span(TypedDict):
 
 
 def find_spans(
-    traces: Traces, evidence: NDArray[np.float64], tags: NDArray[np.bool_], n: int
+    traces: Traces, evidence: NDArray[np.float64], tags: NDArray[np.bool_], vocabulary: Vocabulary
 ) -> Iterator[list[Span]]:
     """Each trace's runs of tagged calls, joined where a window apart; with none, its strongest stretch."""
-    vocabulary = Vocabulary((), n)
-    incidental = is_incidental(traces.vocabulary, vocabulary)
+    n, incidental = vocabulary.ngram, is_incidental(traces.vocabulary, vocabulary)
     for start, stop in pairwise(traces.offsets.tolist()):
         calls, weights = traces.calls[start:stop], evidence[start:stop]
         scored = scored_positions(calls, incidental, vocabulary.longest_skip)
         tagged = np.flatnonzero(tags[start:stop])
         if len(tagged):
-            breaks = np.flatnonzero(np.diff(tagged) > n)
+            breaks = np.flatnonzero(np.diff(np.searchsorted(scored, tagged)) > n)
             bounds = np.stack([tagged[np.append(0, breaks + 1)], tagged[np.append(breaks, -1)]], axis=1)
         else:
             bounds = np.array([_strongest_stretch(weights)])
