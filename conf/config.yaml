@@ -50,6 +50,8 @@ hydra:
     dir: outputs/${launch_id:}_sweep
     subdir: ${run_name:}
   callbacks:
+    check:
+      _target_: tracecrf.runs.ownership.CheckFolder
     plan:
       _target_: tracecrf.runs.sweeps.PlanSweep
   help:

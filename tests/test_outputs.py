@@ -122,3 +122,19 @@ def test_a_report_replaces_only_a_report(train, small, capsys):
         path.write_bytes(ours)
     report(Path("run"))
     assert capsys.readouterr().out.count("Report: ") == 2
+
+
+@pytest.mark.parametrize("name", ["hydra.yaml", "config.yaml", "overrides.yaml"])
+def test_a_run_leaves_the_record_of_another_hydra_program(train, small, name):
+    (path := Path("run/.hydra", name)).parent.mkdir(parents=True)
+    path.write_text(MINE)
+    assert train(*small, "hydra.run.dir=run").code == 2
+    assert (list(Path("run").rglob("*.*")), path.read_text()) == ([path.parent, path], MINE)
+
+
+@pytest.mark.parametrize("name", ["sweep.json", "multirun.yaml", "report.md", "report.html"])
+def test_a_sweep_refuses_its_folder_before_any_job_starts(train, sweep, name):
+    (path := Path("sweep", name)).parent.mkdir()
+    path.write_text(MINE)
+    assert train(*sweep).code == 2
+    assert (list(Path("sweep").iterdir()), path.read_text()) == ([path], MINE)
