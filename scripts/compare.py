@@ -23,8 +23,9 @@ from sklearn.model_selection import PredefinedSplit, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.svm import SVC, LinearSVC
 
+from tracecrf.datasets.grouping import merge
 from tracecrf.datasets.loading import load_dataset
-from tracecrf.datasets.splits import grouped_folds
+from tracecrf.datasets.splits import grouped_folds, without_copies
 from tracecrf.evaluation.metrics import Predictions
 from tracecrf.models import chain_fitting, crf, profile
 from tracecrf.models.calibration import HeldOut
@@ -43,11 +44,10 @@ def sealed(name: str) -> NDArray[np.bool_]:
     data, first = load(name), {}
     if name != "adfa_ld":
         return np.zeros(len(data.labels), bool)
-    for group, trace in zip(data.groups, data.traces.names, strict=True):
+    groups = merge(data.groups, data.traces.sequence_ids)  # No sealed trace has a copy among the rest.
+    for group, trace in zip(groups, data.traces.names, strict=True):
         first[group] = min(first.get(group, "~"), PurePath(trace).name)
-    return np.array(
-        [int(hashlib.sha256(first[group].encode()).hexdigest(), 16) % 5 == 0 for group in data.groups]
-    )
+    return np.array([int(hashlib.sha256(first[group].encode()).hexdigest(), 16) % 5 == 0 for group in groups])
 
 
 def ours(model: str, *changes: tuple[object, str, object], **settings: object) -> Method:
@@ -156,7 +156,10 @@ def divisions(study: str, name: str, seed: int) -> Iterator[tuple[Indices, Indic
         folds = grouped_folds(data.labels[usable], data.groups[usable], FOLDS, seed)
     for fold in np.unique(folds):
         test = usable[folds == fold]
-        yield usable[~np.isin(data.groups[usable], data.groups[test])], test
+        yield (
+            without_copies(usable[~np.isin(data.groups[usable], data.groups[test])], test, data.copies),
+            test,
+        )
 
 
 def measure(method: Method, study: str, name: str, seeds: int) -> str:
