@@ -6,6 +6,7 @@ what the file gives. Interpreted scanners turn a read out of bounds into an exce
 
 import argparse
 import bz2
+import csv
 import gzip
 import io
 import lzma
@@ -22,9 +23,15 @@ from collections import Counter
 from itertools import count
 from pathlib import Path
 
+import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
+from backports import zstd
+
 from tracecrf import TracecrfError, Traces, read_traces
 from tracecrf.readers.scanning import Scanner
 from tracecrf.readers.streaming import StreamReader
+from tracecrf.readers.tables.delimited import Delimited
 
 SAMPLES = {
     path.name: path.read_bytes() for path in (Path(__file__).parents[1] / "tests/readers/logs").iterdir()
@@ -62,9 +69,32 @@ def damage(content: bytes, chance: random.Random) -> bytes:
     return bytes(data[: chance.randint(0, len(data))] if chance.random() < 0.2 else data)
 
 
+def as_table(chance: random.Random) -> bytes:
+    """One of the CSV samples, as Parquet or as a workbook."""
+    names, *rows = csv.reader(io.StringIO(SAMPLES[chance.choice(["table.csv", "rows.csv"])].decode()))
+    buffer = io.BytesIO()
+    if chance.random() < 0.7:
+        table = pa.table(list(map(list, zip(*rows, strict=True))), names)
+        pq.write_table(table, buffer, compression=chance.choice(["none", "snappy"]))
+        return buffer.getvalue()
+    book, parts = openpyxl.Workbook(), io.BytesIO()
+    for row in [names, *rows]:
+        book.active.append(row)
+    book.save(parts)
+    # Damage to the zip itself would only ever fail its checksums.
+    with zipfile.ZipFile(parts) as saved, zipfile.ZipFile(buffer, "w") as damaged:
+        for name in saved.namelist():
+            if not name.startswith("docProps"):  # They hold the time of saving.
+                part = saved.read(name)
+                damaged.writestr(
+                    zipfile.ZipInfo(name), damage(part, chance) if chance.random() < 0.2 else part
+                )
+    return buffer.getvalue()
+
+
 def pack(content: bytes, chance: random.Random) -> bytes:
     buffer = io.BytesIO()
-    match chance.choice(["zip", "tar", "compress"]):
+    match chance.choice(["zip", "tar", "compress", "table"]):
         case "zip":
             with zipfile.ZipFile(buffer, "w") as archive:
                 method = chance.choice([zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_LZMA])
@@ -74,10 +104,12 @@ def pack(content: bytes, chance: random.Random) -> bytes:
                 member = tarfile.TarInfo(chance.choice(["log", "é" * 80]))
                 member.size = len(content)
                 archive.addfile(member, io.BytesIO(content))
+        case "table":
+            return as_table(chance)
         case _:
-            return chance.choice([lambda data: gzip.compress(data, mtime=0), bz2.compress, lzma.compress])(
-                content
-            )
+            return chance.choice(
+                [lambda data: gzip.compress(data, mtime=0), bz2.compress, lzma.compress, zstd.compress]
+            )(content)
     return buffer.getvalue()
 
 
@@ -148,9 +180,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--seed", type=int, default=0, help="the first seed")
-    parser.add_argument("--compiled", action="store_true", help="run the scanners as machine code")
+    parser.add_argument(
+        "--compiled", action="store_true", help="use machine code for scanners, and Arrow for CSV"
+    )
     arguments = parser.parse_args()
-    Scanner.patience = 0 if arguments.compiled else math.inf
+    Scanner.patience = Delimited.patience = 0 if arguments.compiled else math.inf
+    Delimited.smallest_stretch = 0
     warnings.simplefilter("error", RuntimeWarning)
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
     outcomes: Counter[str] = Counter()

@@ -5,6 +5,7 @@ import pytest
 
 from tracecrf.readers.reading import read_traces
 from tracecrf.readers.scanning import Scanner
+from tracecrf.readers.tables.delimited import Delimited
 
 
 @pytest.fixture
@@ -15,6 +16,8 @@ def logs():
 @pytest.fixture(params=["interpreted", "compiled"])
 def engine(request, monkeypatch):
     monkeypatch.setattr(Scanner, "patience", math.inf if request.param == "interpreted" else 0)
+    monkeypatch.setattr(Delimited, "patience", Scanner.patience)
+    monkeypatch.setattr(Delimited, "smallest_stretch", 0)
 
 
 @pytest.fixture
@@ -40,3 +43,9 @@ def spell():
         return [f"{process}: {' '.join(calls[start:stop])}" for process, start, stop in bounds]
 
     return spell
+
+
+@pytest.fixture
+def losses():
+    """The lines of each record of lost calls."""
+    return lambda traces: [skip.lines for skip in traces.skipped if skip.lost_calls]

@@ -15,6 +15,16 @@ EXPECTED = {
     "text.sysdig": ["6: openat!ENOENT exit_group", "71: pread64", "6: close"],
     "json.sysdig": ["6: openat!ENOENT close"],
     "lid.sc": ["81: open!ENOTDIR close", "82: poll"],
+    "perf.trace": ["70: openat!ENOENT vfork wait4 exit_group", "71: execve read!EAGAIN exit_group"],
+    "journal.audit": ["50: openat!ENOENT read exit_group futex!EINTR", "50: execve"],
+    "journal.jsonl": ["50: openat!ENOENT read"],
+    "laurel.jsonl": ["web/50: openat!ENOENT pread64 exit_group", "web/50: execve"],
+    "tracee.jsonl": ["web/901: openat!ENOENT exit", "web/902: read!EPERM", "web/901: close"],
+    "nested.tracee": ["901: openat!ENOENT close"],
+    "current.sysdig": ["6: openat!ENOENT clone read", "7: <unknown>"],
+    "indented.json": ["a: open read", "b: close"],
+    "lines.txt": ["1: 6 6 63 6 42 120", "2: 5 197 192 6", "3: 3 3 4 4 6 91 252"],
+    "rows.csv": ["job-1: open read close", "job-2: socket connect dup2 execve"],
     "pairs.int": ["552: 5 0 -1 3", "553: 90 6"],
     "sequence.txt": [": 6 6 63 6 42 120 6 195 0"],
     "table.csv": ["10: openat!ENOENT pread64!EAGAIN", "11: read exit_group", "11: close"],
@@ -32,20 +42,25 @@ UNTIDY = {
 }
 
 
+def unnumbered(name, traces):
+    """A trace on a line of its own is named after the line."""
+    return [trace.partition(":")[2] for trace in traces] if name == "lines.txt" else traces
+
+
 @pytest.mark.parametrize("untidy", UNTIDY)
 @pytest.mark.parametrize("name", EXPECTED)
 def test_each_format_is_read_however_it_was_saved(name, untidy, engine, logs, read, spell):
     traces = read(UNTIDY[untidy]((logs / name).read_text()))
-    assert spell(traces) == EXPECTED[name]
+    assert unnumbered(name, spell(traces)) == unnumbered(name, EXPECTED[name])
     assert not any(skip.lost_calls for skip in traces.skipped)
 
 
-@pytest.mark.parametrize("name", sorted(set(EXPECTED) - {"table.csv"}))
+@pytest.mark.parametrize("name", sorted(set(EXPECTED) - {"table.csv", "indented.json"}))
 def test_a_damaged_line_is_reported_and_the_rest_is_read(name, logs, read, spell):
     lines = (logs / name).read_bytes().split(b"\n")
     lines.insert(1, b"\x00\xfe%% SECRET?")
     traces = read(b"\n".join(lines))
-    assert spell(traces) == EXPECTED[name]
+    assert unnumbered(name, spell(traces)) == unnumbered(name, EXPECTED[name])
     assert [(skip.count, skip.lines) for skip in traces.skipped if skip.lost_calls] == [(1, (2,))]
     assert "secret" not in repr(traces).lower()
 
@@ -59,6 +74,9 @@ def test_a_damaged_line_is_reported_and_the_rest_is_read(name, logs, read, spell
         ("text.sysdig", "10 10:00:01.000000000 0 job (6) > ope"),
         ("json.sysdig", '{"evt.cpu":0,"evt.dir":">"'),
         ("pairs.int", "552"),
+        ("perf.trace", "  9.100 ( 0.004 ms): job/70 read(fd: 3, SEC"),
+        ("laurel.jsonl", '{"ID":"1700000010.000:5","SYSC'),
+        ("indented.json", "{"),
         ("table.csv", "3,11,,clo"),
     ],
 )
@@ -85,7 +103,13 @@ def test_formats_mix_under_one_vocabulary(logs, spell):
     traces = read_traces(logs)
     assert spell(traces) == [trace for name in sorted(EXPECTED) for trace in EXPECTED[name]]
     assert len(set(traces.vocabulary)) == len(traces.vocabulary)
-    assert {source.kind for source in traces.sources if source.capture} == {"strace", "audit", "sysdig"}
+    assert {source.kind for source in traces.sources if source.capture} == {
+        "strace",
+        "audit",
+        "sysdig",
+        "perf",
+        "tracee",
+    }
 
 
 def test_numbers_are_named_only_under_a_given_architecture(logs, spell):
@@ -156,7 +180,7 @@ def test_a_stray_quote_damages_one_row(read, spell):
     [
         ("% time  seconds  usecs/call  calls  errors syscall\n 50.00 0.01 2 5 read\n", "strace -f -o"),
         (b"\x0a\x0d\x0d\x0a\x1c\0\0\0", "sysdig -r"),
-        (b"\x28\xb5\x2f\xfd\0\0", "zstd -d"),
+        (b"\x28\xb5\x2f\xfd\0\0", "damaged or cut off"),
         ("1700000000,12,read\n1700000001,12,open\n", "no header"),
         ("pid,what\n1,read\n", "no call column"),
         ("event,serial\nSYSCALL,58\nSYSCALL,59\n", "no call column"),

@@ -8,9 +8,11 @@ import subprocess
 import sys
 import tarfile
 import zipfile
+from functools import partial
 from pathlib import Path
 
 import pytest
+from backports import zstd
 
 from tracecrf import TracecrfError, read_traces
 from tracecrf.readers import archives, capture
@@ -58,11 +60,24 @@ def test_folders_globs_and_odd_names_read_each_file_once(tmp_path, monkeypatch):
 def test_nested_archives(tmp_path):
     inner = zip_of({"x/b.bz2": bz2.compress(PAIRS), "x/a.xz": lzma.compress(PAIRS), "__MACOSX/x/a": b"\0"})
     twice = gzip.compress(PAIRS[:9]) + gzip.compress(PAIRS[9:]) + bytes(10)
-    fill(tmp_path, {"all.tgz": gzip.compress(tar_of({"./in.zip": inner, "c.gz": twice}))})
+    fill(
+        tmp_path,
+        {
+            "all.tgz": gzip.compress(
+                tar_of(
+                    {
+                        "./in.zip": inner,
+                        "c.gz": twice,
+                        "d": zstd.compress(PAIRS[:9]) + zstd.compress(PAIRS[9:]),
+                    }
+                )
+            )
+        },
+    )
     traces = read_traces(tmp_path / "all.tgz")
-    members = ["in.zip/x/a.xz", "in.zip/x/b.bz2", "c.gz"]
+    members = ["in.zip/x/a.xz", "in.zip/x/b.bz2", "c.gz", "d"]
     assert traces.names == [f"{tmp_path}/all.tgz/{member}:1000" for member in members]
-    assert traces.lengths.tolist() == [2, 2, 2]
+    assert traces.lengths.tolist() == [2, 2, 2, 2]
 
 
 @pytest.mark.parametrize("format", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
@@ -82,12 +97,13 @@ TAR = tar_of({"a": PAIRS, "b": PAIRS})
         (gzip.compress(PAIRS)[:-4], 2),
         (gzip.compress(PAIRS)[:12], 0),
         (gzip.compress(TAR)[:-2], 4),
+        (zstd.compress(PAIRS)[:7], 0),
         (TAR[:1024], 2),
         (TAR[:1549], 3),
         (TAR[:1030] + b"x" + TAR[1031:], 2),
         (zip_of({"a": PAIRS})[:-30], 0),
     ],
-    ids=["gzip trailer", "gzip data", "tgz trailer", "tar end", "tar member", "tar header", "zip"],
+    ids=["gzip trailer", "gzip data", "tgz trailer", "zstd", "tar end", "tar member", "tar header", "zip"],
 )
 def test_a_broken_archive_is_an_error_and_keeps_what_came_before(content, calls_saved, read):
     with pytest.raises(TracecrfError, match="damaged or cut off"):
@@ -107,11 +123,12 @@ def test_limits(read, monkeypatch):
     with pytest.raises(TracecrfError, match="different calls"):
         read(" ".join(map(str, range(70_000))))
     monkeypatch.setattr(archives, "ALWAYS_ALLOWED", 1000)
-    with pytest.raises(TracecrfError, match="unpacks to more than"):
-        read(bz2.compress(PAIRS * 100_000))
+    for compress in (bz2.compress, partial(zstd.compress, level=12)):
+        with pytest.raises(TracecrfError, match="unpacks to more than"):
+            read(compress(PAIRS * 100_000))
     monkeypatch.setattr(capture, "MAX_LINE_LENGTH", 1000)
     with pytest.raises(TracecrfError, match="line is longer"):
-        read(PAIRS + b"1" * 2000)
+        read(PAIRS * 4 + b"1" * 2000)
 
 
 def test_clutter_is_harmless_and_other_files_are_not(tmp_path, logs):
@@ -120,9 +137,35 @@ def test_clutter_is_harmless_and_other_files_are_not(tmp_path, logs):
     traces = read_traces(tmp_path)
     assert len(traces) == 2
     assert [Path(skip.path).name for skip in traces.skipped if skip.lost_calls] == ["other.log"]
-    assert len(read_traces(tmp_path / "README.md", tmp_path / "run.sc")) == 2
+    assert len(read_traces(tmp_path / ".DS_Store", tmp_path / "run.sc")) == 2
     with pytest.raises(TracecrfError, match="not a capture"):
-        read_traces(tmp_path / "README.md")
+        read_traces(tmp_path / ".DS_Store")
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "README", "attack.md", "._log"])
+def test_a_capture_is_read_whatever_it_is_called(name, tmp_path):
+    fill(tmp_path, {"good": PAIRS, f"log/{name}": b"7 getpid() = 7\n", f"pairs/{name}": PAIRS})
+    for path in (f"log/{name}", "log", f"pairs/{name}"):
+        assert len(read_traces(tmp_path / "good", tmp_path / path)) == 2
+
+
+def test_a_readme_that_quotes_a_log_is_no_capture(tmp_path):
+    fill(tmp_path, {"good": PAIRS, "README.md": b"It prints:\n7 getpid() = 7\n", "notes": b"Ask the lab.\n"})
+    traces = read_traces(tmp_path)
+    assert (len(traces), [skip.lost_calls for skip in traces.skipped]) == (1, [False, False])
+
+
+def test_the_order_of_files_is_not_that_of_the_disk(tmp_path, monkeypatch):
+    fill(tmp_path, dict.fromkeys(["b", "B", "a10", "a9", "d/x", "c/y"], PAIRS))
+    listings = [list_files(tmp_path), list_files(tmp_path / "**/*")]
+    scandir = os.scandir
+
+    class Backwards(list):
+        __enter__, __exit__ = (lambda self: self), (lambda *_: None)
+
+    monkeypatch.setattr(os, "scandir", lambda path: Backwards(reversed(list(scandir(path)))))
+    assert [list_files(tmp_path), list_files(tmp_path / "**/*")] == listings
+    assert [path.name for path in listings[0]] == ["B", "a10", "a9", "b", "y", "x"]
 
 
 def test_each_bad_path_goes_to_the_handler_once(tmp_path):

@@ -4,6 +4,7 @@ import subprocess
 import pytest
 
 from tracecrf import read_traces
+from tracecrf.readers.streaming import StreamReader
 
 SCRIPT = "printf 'half a line'; echo; (cd /no/such/folder); /bin/true; exit 0"
 FLAGS = [
@@ -118,3 +119,78 @@ def test_a_line_cut_short_in_the_middle_is_skipped(read, spell):
 def test_relative_times_add_up(read):
     traces = read("  0.000000 getpid() = 7\n  0.250000 --- SIGALRM {} ---\n  1.500000 getpid() = 7\n")
     assert traces.times.tolist() == [0, 1.75]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("getpid() = 7\npoll(4, ^Cstrace: Process 7 detached\n <detached ...>\n", ": getpid poll"),
+        ("getpid() = 7\nread(0, ^C", ": getpid read"),
+        ("getpid() = 7\n^C--- SIGINT {si_signo=SIGINT} ---\n^Cclose(3) = 0\n^C\n", ": getpid close"),
+        ("7 getpid() = 7\n[2/9] CC a.o\n12 tests passed\n50%\b\b\b\n7 close(3) = 0\n", "7: getpid close"),
+        ("     0 getpid() = 7\n     2 close(3) = 0\n     0 +++ exited with 0 +++\n", ": getpid close"),
+        ("7 getpid() = 7\n    calls syscall\n--------- -------\n        1 getpid\n", "7: getpid"),
+        (
+            "getpid() = 7\nafs_syscall(0) = -1 ENOSYS (Function not implemented)\n",
+            ": getpid afs_syscall!ENOSYS",
+        ),
+    ],
+)
+def test_harmless_lines_are_no_loss(text, expected, engine, read, spell, losses):
+    traces = read(text)
+    assert (spell(traces), losses(traces)) == ([expected], [])
+
+
+def test_a_child_that_is_not_followed_is_a_loss(strace, read, losses, tmp_path):
+    assert len(losses(read(strace()))[0]) == 2
+    strace("-ff", "-o", tmp_path / "run")
+    parent = min(tmp_path.glob("run.*"), key=lambda path: b"vfork(" not in path.read_bytes())
+    assert losses(read_traces(tmp_path / "run.*")) == []
+    assert len(losses(read_traces(parent))) == 1
+
+
+def test_a_stream_tells_of_an_unfollowed_child_while_its_parent_waits(losses):
+    reader = StreamReader("live")
+    reader.feed(b"getpid() = 7\nvfork() = 8\nwait4(-1, ")
+    assert losses(reader) == []
+    reader.flush()
+    assert losses(reader) == [(2,)]
+
+
+def test_children_in_a_pid_namespace_have_files_under_other_numbers(tmp_path, losses):
+    (tmp_path / "run.700").write_text("fork() = 2\n")
+    (tmp_path / "run.701").write_text("getpid() = 2\n")
+    assert losses(read_traces(tmp_path)) == []
+
+
+@pytest.mark.parametrize(
+    "forgery",
+    [
+        "+++ exited with 0 +++\n",
+        "+++ killed by SIGKILL +++\n",
+        "[pid 7] +++ exited with 0 +++\n",
+        '{pid}write(2, "\\n+++ exited with 0 +++\\n", 23\n+++ exited with 0 +++\n) = 23\n',
+    ],
+)
+@pytest.mark.parametrize("pid", ["", "[pid 7] "])
+def test_exits_that_the_program_prints_cut_no_trace(forgery, pid, engine, read):
+    start = "getpid() = 7\n" + "fork() = 8\n[pid 8] getpid() = 8\n" * bool(pid)
+    text = start + f"{pid}dup2(3, 0) = 0\n{forgery.format(pid=pid)}" * 5
+    assert [calls.count("dup2") for calls in read(text)] == [5, 0][: 1 + bool(pid)]
+
+
+def test_a_forged_exit_that_was_believed_is_a_loss(read, losses):
+    forged = 'getpid() = 7\nwrite(2, "x", 9\n) = 9\n+++ exited with 0 +++\nexecve("a") = 0\n) = 9\n'
+    assert losses(read(forged)) == [(6,)]
+    reader = StreamReader("live")
+    reader.feed(b"getpid() = 7\n+++ exited with 0 +++\n")
+    assert reader.flush().ended.tolist() + reader.flush().ended.tolist() == [0]
+    reader.feed(b"dup2(3, 0) = 0\n")
+    assert losses(reader) == [(3,)]
+
+
+def test_runs_in_one_log_and_pids_that_are_given_out_again(read, spell):
+    run = 'execve("a") = 0\nexit_group(0) = ?\n+++ exited with 0 +++\n'
+    assert spell(read(run * 2)) == [": execve exit_group"] * 2
+    child = "[pid 7] fork() = 8\n[pid 8] getpid() = 8\n[pid 8] +++ exited with 0 +++\n"
+    assert spell(read(child * 2)) == ["7: fork fork", "8: getpid", "8: getpid"]

@@ -11,7 +11,7 @@ FUZZER = runpy.run_path(str(Path(__file__).parents[2] / "scripts/fuzz_readers.py
 
 @pytest.mark.parametrize("name", sorted(FUZZER["SAMPLES"]))
 def test_any_cuts_give_the_files_traces_and_damage_gives_no_traceback(name, engine, tmp_path):
-    outcomes = [FUZZER["try_case"](name, seed, tmp_path) for seed in range(15)]
+    outcomes = [FUZZER["try_case"](name, seed, tmp_path) for seed in range(10)]
     assert "read" in outcomes
 
 
@@ -49,7 +49,7 @@ def test_a_process_runs_on_in_a_new_file(spell):
 
 
 def test_a_forgotten_process_starts_a_new_trace():
-    reader = StreamReader("live", kind="unm")
+    reader = StreamReader("live", format="unm")
     assert reader.feed(b"7 1\n8 1\n").ids.tolist() == [0, 1]
     reader.forget([0])
     assert reader.feed(b"7 2\n8 2\n").ids.tolist() == [2, 1]

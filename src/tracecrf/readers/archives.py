@@ -3,21 +3,22 @@
 import bz2
 import lzma
 import os
+import tarfile
 import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import IO, Any
 
+from backports import zstd
 from isal import igzip_lib
 
 from tracecrf.errors import TracecrfError
 from tracecrf.escaping import printable
 from tracecrf.readers.parser import BLOCK_SIZE
 from tracecrf.readers.sources import CLUTTER_FOLDERS, ErrorHandler
-from tracecrf.readers.tar import RECORD, is_tar, walk_tar
 
 MAX_LAYERS = 8
 MAX_EXPANSION = 500
@@ -25,13 +26,19 @@ ALWAYS_ALLOWED = 1 << 30
 """A file may unpack to this many bytes, or to MAX_EXPANSION times its size if that is more."""
 MEMBER_COST = 4096
 
+MAX_TAR_HEADER = 1 << 20
+
+
 DECOMPRESSORS: dict[bytes, Callable[[], Any]] = {
     b"\x1f\x8b": partial(igzip_lib.IgzipDecompressor, flag=igzip_lib.DECOMP_GZIP),
     b"BZh": bz2.BZ2Decompressor,
     b"\xfd7zXZ\x00": partial(lzma.LZMADecompressor, memlimit=1 << 30),
+    b"\x28\xb5\x2f\xfd": zstd.ZstdDecompressor,
+    b"\x50\x2a\x4d\x18": zstd.ZstdDecompressor,  # The skippable frame that pzstd starts with.
 }
 COMPRESSED = tuple(DECOMPRESSORS)
 ZIP = (b"PK\x03\x04", b"PK\x05\x06")
+PARQUET = b"PAR1"
 FAULTS: tuple[Any, ...] = (
     OSError,
     EOFError,
@@ -42,6 +49,8 @@ FAULTS: tuple[Any, ...] = (
     zlib.error,
     igzip_lib.IsalError,
     zipfile.BadZipFile,
+    tarfile.TarError,
+    zstd.ZstdError,
 )
 
 
@@ -75,8 +84,12 @@ class Stream:
 
     def __init__(self, path: str, blocks: Iterator[bytes], charge: Callable[[int], None]) -> None:
         self.path = path
+        self.charge = charge
+        self.container = ""
+        """"xlsx" for a sheet, which is read as CSV."""
+        self.parquet: IO[bytes] | None = None
+        """The file, if it is Parquet, and so not read as a stream."""
         self._blocks = blocks
-        self._charge = charge
         self._block = b""
         self._used = 0
         self._passed = 0
@@ -92,7 +105,7 @@ class Stream:
         except Broken as fault:
             more, self._fault = b"", fault
         if more:
-            self._charge(len(more))
+            self.charge(len(more))
             self._passed += self._used
             self._block, self._used = self._block[self._used :] + more, 0
         return bool(more)
@@ -117,6 +130,10 @@ class Stream:
         if size or (self._fault and size is None):
             raise self._fault or _broken(self.path, EOFError())
 
+    @property
+    def position(self) -> int:
+        return self._passed + self._used
+
     def skip_to(self, position: int) -> None:
         while position > self._passed + len(self._block):
             self._used = len(self._block)
@@ -125,8 +142,39 @@ class Stream:
         self._used = position - self._passed
 
 
+class TarInput:
+    """Lets `tarfile` read the headers in a stream. It takes a damaged or missing one for the end."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self.is_at_end_marker = False
+
+    def read(self, size: int) -> bytes:
+        if not 0 <= size <= MAX_TAR_HEADER:
+            raise ValueError("damaged header")
+        data = self._stream.read(size)
+        self.is_at_end_marker = data == bytes(tarfile.BLOCKSIZE)
+        return data
+
+    def tell(self) -> int:
+        return self._stream.position
+
+    def seek(self, position: int) -> None:
+        if position < self.tell():
+            raise ValueError("damaged header")
+        self._stream.skip_to(position)
+
+
 def _blocks_of(read: Callable[[int], bytes]) -> Iterator[bytes]:
     return iter(partial(read, BLOCK_SIZE), b"")
+
+
+@contextmanager
+def _copy_of(stream: Stream) -> Iterator[IO[bytes]]:
+    with tempfile.SpooledTemporaryFile(16 << 20) as copy:
+        for block in stream.blocks():
+            copy.write(block)
+        yield copy
 
 
 def _decompress(stream: Stream, start: Callable[[], Any]) -> Iterator[bytes]:
@@ -175,34 +223,44 @@ class Unpacker:
             )
 
     def _unpack(self, stream: Stream, layers: int, file: Any = None) -> None:
-        head = stream.peek(RECORD)
-        if not is_tar(head) and not head.startswith(COMPRESSED + ZIP):
+        head = stream.peek(tarfile.BLOCKSIZE)
+        is_tar = head[257:263] in (b"ustar\0", b"ustar ")
+        if not is_tar and not head.startswith((*COMPRESSED, *ZIP, PARQUET)):
             self._visit(stream)
         elif layers >= MAX_LAYERS:
             raise TooLarge(f"{printable(self._path)}: archives are nested more than {MAX_LAYERS} deep")
-        elif is_tar(head):
+        elif is_tar:
             self._untar(stream, layers + 1)
         elif head.startswith(COMPRESSED):
             start = next(start for magic, start in DECOMPRESSORS.items() if head.startswith(magic))
             self._unpack(Stream(stream.path, _decompress(stream, start), self._charge), layers + 1)
-        elif file:
-            self._unzip(stream.path, file, layers + 1)
         else:
-            with _blaming(stream.path), tempfile.SpooledTemporaryFile(16 << 20) as copy:
-                for block in stream.blocks():
-                    copy.write(block)
-                self._unzip(stream.path, copy, layers + 1)
+            with _blaming(stream.path), nullcontext(file) if file else _copy_of(stream) as seekable:
+                if head.startswith(ZIP):
+                    self._unzip(stream.path, seekable, layers + 1)
+                else:
+                    table = Stream(stream.path, iter(()), self._charge)
+                    table.parquet = seekable
+                    self._visit(table)
 
     def _untar(self, stream: Stream, layers: int) -> None:
-        with _blaming(stream.path):
-            for name, size in walk_tar(stream.read, stream.skip_to):
-                self._member(stream.path, name, stream.blocks(size), layers)
+        headers: Any = TarInput(stream)
+        with _blaming(stream.path), tarfile.TarFile(fileobj=headers) as archive:
+            for member in iter(archive.next, None):
+                if member.issparse():
+                    raise NotImplementedError
+                if member.isfile():
+                    self._member(stream.path, member.name, stream.blocks(max(0, member.size)), layers)
         # Reading to the end makes the decompressor verify its checksum.
-        if any(block.strip(b"\0") for block in stream.blocks()):
+        if any(block.strip(b"\0") for block in stream.blocks()) or not headers.is_at_end_marker:
             raise _broken(stream.path, ValueError())
 
     def _unzip(self, path: str, file: Any, layers: int) -> None:
-        with _blaming(path), zipfile.ZipFile(file) as archive:
+        with zipfile.ZipFile(file) as archive:
+            if "xl/workbook.xml" in archive.namelist():
+                self._charge(sum(member.file_size for member in archive.infolist()))
+                self._read_sheets(path, file)
+                return
             for member in sorted(archive.infolist(), key=lambda member: member.filename):
                 if member.filename.endswith("/"):
                     continue
@@ -213,6 +271,14 @@ class Unpacker:
                     continue
                 with inner:
                     self._member(path, member.filename, _blocks_of(inner.read1), layers)
+
+    def _read_sheets(self, path: str, file: IO[bytes]) -> None:
+        from tracecrf.readers.xlsx import read_sheets
+
+        for name, blocks in read_sheets(file):
+            sheet = Stream(f"{path}/{name}" if name else path, blocks, self._charge)
+            sheet.container = "xlsx"
+            self._visit(sheet)
 
     def _member(self, archive: str, name: str, blocks: Iterator[bytes], layers: int) -> None:
         self._charge(MEMBER_COST)

@@ -11,6 +11,7 @@ from tracecrf.readers.parser import (
     ACTION,
     BEGUN,
     CALL,
+    CALLED,
     DAMAGED,
     ENDED,
     ERROR,
@@ -20,7 +21,6 @@ from tracecrf.readers.parser import (
     NO_EVENTS,
     PROCESS,
     RESULT,
-    STRAY_RESULT,
     TIME,
     Events,
     Parser,
@@ -56,10 +56,11 @@ def group(
             if begun >= 0 and events[begun, CALL] == events[row, CALL]:
                 events[begun, ERROR] = events[row, ERROR]
                 fragments[fragment, WAITING] = -1
-            else:
-                events[row, ACTION] = strays
-                skipped += strays > IGNORED
-            continue
+                continue
+            events[row, ACTION] = action = strays
+            if action != CALLED:
+                skipped += action > IGNORED
+                continue
         if fragment < 0 or fragments[fragment, OVER]:
             fragment = count
             count += 1
@@ -114,6 +115,8 @@ class Batch:
     """Fragments of traces, with their calls end to end. Columns that the format lacks are empty."""
 
     serials: list[int]
+    owners: list[int]
+    """The parser's number for each process."""
     processes: list[str]
     lengths: list[int]
     labels: list[int]
@@ -137,8 +140,10 @@ class Assembler:
         self._serials: dict[int, int] = {}
         self._processes: dict[int, int] = {}
         self._wanted = ["calls"]
-        if parser.has_details:
-            self._wanted += ["errors", "times"] if positions else ["errors"]
+        if parser.has_details and parser.has_errors:
+            self._wanted.append("errors")
+        if parser.has_details and positions:
+            self._wanted.append("times")
         if positions:
             self._wanted.append("lines")
 
@@ -151,8 +156,7 @@ class Assembler:
             events = np.concatenate([self.waiting, events])
         slots = np.zeros(2 << len(events).bit_length(), np.int32)
         fragments = np.empty((len(events), CURSOR + 1), np.int64)
-        strays = STRAY_RESULT if parser.reports_stray_results else IGNORED
-        count, skipped = group(events, slots, fragments, parser.has_labels, strays)
+        count, skipped = group(events, slots, fragments, parser.has_labels, parser.stray_results)
         fragments = fragments[:count]
         self.waiting = NO_EVENTS
         if parser.has_details and not final:
@@ -169,7 +173,8 @@ class Assembler:
         return batch, events[events[:, ACTION] >= DAMAGED] if skipped else NO_EVENTS
 
     def _number(self, fragments: NDArray[np.int64]) -> Batch:
-        batch = Batch([], [], [], [], [], NO_COLUMNS.copy())
+        batch = Batch([], [], [], [], [], [], NO_COLUMNS.copy())
+        gone = []
         for process, length, over, waiting, label, _ in fragments.tolist():
             serial = self._serials.get(process)
             if serial is None:
@@ -180,12 +185,17 @@ class Assembler:
                 self.next_serial += 1
             if length:
                 batch.serials.append(serial)
+                batch.owners.append(process)
                 batch.processes.append(self.parser.process_name(process))
                 batch.lengths.append(length)
                 batch.labels.append(label)
             if over:
                 batch.ended.append(serial)
                 del self._serials[process], self._processes[serial]
+                gone.append(process)
+        for process in gone:
+            if process not in self._serials:
+                self.parser.forget(process)
         return batch
 
     def live_serials(self) -> list[int]:
@@ -195,4 +205,5 @@ class Assembler:
         processes = [self._processes.pop(serial) for serial in serials if serial in self._processes]
         for process in processes:
             del self._serials[process]
+            self.parser.forget(process)
         self.waiting = self.waiting[~np.isin(self.waiting[:, PROCESS], processes)]

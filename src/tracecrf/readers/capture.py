@@ -2,13 +2,16 @@
 
 import codecs
 import json
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import IO
 
 import numpy as np
 
 from tracecrf.errors import TracecrfError
 from tracecrf.readers.assembly import Assembler, Batch
+from tracecrf.readers.foreign import MAGIC_SIZE, refuse_binary
+from tracecrf.readers.forms import Maker
 from tracecrf.readers.options import Options
 from tracecrf.readers.parser import (
     ACTION,
@@ -19,19 +22,28 @@ from tracecrf.readers.parser import (
     LINE,
     LINES_READ,
     LOSSES,
+    MAX_LINE_LENGTH,
+    NO_EVENTS,
     SKIP_REASONS,
+    UNFOLLOWED,
     UNTERMINATED,
     Events,
     Parser,
     Vocabulary,
 )
-from tracecrf.readers.recognition import MAGIC_SIZE, Recogniser, formats_of_kind, refuse_binary, undecorate
+from tracecrf.readers.recognition import Recogniser, undecorate
 from tracecrf.traces import Skipped, Source
 
-MAX_LINE_LENGTH = 64 << 20
 LINES_SHOWN = 5
-RECORD_LIKE = re.compile(rb"^\d+(\s|$)|[\x00-\x08]|\) += |\w\(\S|\b(pid|syscall|res)=|evt\.")
-"""Tells a damaged record from a title, above the first line that is recognised."""
+LINES_TO_ATTACH = 20
+
+
+def _skipped(path: str, reason: int, count: int, lines: Iterable[int]) -> Skipped:
+    return Skipped(path, SKIP_REASONS[reason], count, tuple(islice(lines, LINES_SHOWN)), reason in LOSSES)
+
+
+def unfollowed(path: str, children: dict[int, int]) -> Skipped:
+    return _skipped(path, UNFOLLOWED, len(children), children.values())
 
 
 class Text:
@@ -46,7 +58,7 @@ class Text:
     def convert(self, data: bytes, final: bool = False) -> bytes:
         if self._head is not None:
             data = self._head = (self._head + data).lstrip(self._padding)
-            if len(data) < MAGIC_SIZE and not final:
+            if len(data) < MAGIC_SIZE and not final and not data[1:].endswith(b"\n"):
                 return b""
             self._head = None
             refuse_binary(data)
@@ -75,7 +87,7 @@ class CaptureReader:
         self._options = options
         self._first_serial = first_serial
         self._text = Text()
-        self._recogniser = Recogniser(formats_of_kind(options.format))
+        self._recogniser = Recogniser(options)
         self._tail = bytearray()
         self._skips: dict[int, tuple[int, list[int]]] = {}
 
@@ -83,17 +95,15 @@ class CaptureReader:
         text = self._text.convert(data, final)
         if self.assembler:
             yield from self._parse(self.assembler, text)
-        elif parser := self._recogniser.feed(text):
-            yield from self._begin(parser)
-        else:
-            self._check_length(len(self._recogniser.text))
+        elif make := self._recogniser.feed(text):
+            yield from self._begin(make)
 
     def release(self, final: bool, broken: bool = False) -> Iterator[Batch]:
         """What was held back, now that the input is idle or, if `final`, over: perhaps `broken` off."""
         if final:
             yield from self.feed(b"", final=True)
-        if self.assembler is None and (format_ := self._recogniser.settle(final)):
-            yield from self._begin(format_)
+        if self.assembler is None and (make := self._recogniser.settle(final)):
+            yield from self._begin(make)
         if self.assembler is None:
             return
         parser = self.assembler.parser
@@ -101,20 +111,26 @@ class CaptureReader:
             self._drop_tail(parser)
         if final and self._tail:
             parser.state[UNTERMINATED] = 1
-            yield self._assemble(self.assembler, parser.parse(undecorate(bytes(self._tail)) + b"\n"))
+            yield from self._assemble(self.assembler, parser.blocks(undecorate(bytes(self._tail)) + b"\n"))
             self._tail.clear()
-        events = parser.release(final)
-        if len(events) or (final and len(self.assembler.waiting)):
-            yield self._assemble(self.assembler, events, final)
+        yield from self._assemble(self.assembler, parser.released_blocks(final), final)
+        parser.released_at = int(parser.state[LINES_READ])
+
+    def read_parquet(self, file: IO[bytes], charge: Callable[[int], None]) -> Iterator[Batch]:
+        from tracecrf.readers.tables.parquet import Parquet
+
+        parser = Parquet(self._vocabulary, file, charge, self._options)
+        self.assembler = Assembler(parser, self._options.positions, self._first_serial)
+        yield from self._assemble(self.assembler, parser.read())
 
     def restart(self) -> Iterator[Batch]:
         """Goes on in a new file, with the same format and processes."""
         yield from self.release(final=False)
         self._text = Text(padding=b"\0")  # A log that was truncated under its writer starts with a hole.
-        self._recogniser = Recogniser(self._recogniser.candidates)
+        self._recogniser = Recogniser(self._options)
         if self.assembler:
             self._drop_tail(self.assembler.parser)
-            self.assembler.parser.state[LINES_READ] = 0
+            self.assembler.parser.restart()
 
     def _drop_tail(self, parser: Parser) -> None:
         if self._tail.strip():
@@ -127,19 +143,33 @@ class CaptureReader:
             return Source(self.path, "")
         parser = self.assembler.parser
         return Source(
-            self.path, parser.kind, self.path if parser.is_recording else None, parser.architectures()
+            self.path,
+            parser.kind,
+            self.path if parser.is_recording else None,
+            parser.architectures(),
+            parser.form(),
+            parser.columns,
         )
 
     @property
-    def skipped(self) -> list[Skipped]:
-        return [
-            Skipped(self.path, SKIP_REASONS[reason], count, tuple(lines), reason in LOSSES)
-            for reason, (count, lines) in sorted(self._skips.items())
-        ]
+    def skipped_lines(self) -> list[Skipped]:
+        return [_skipped(self.path, reason, *where) for reason, where in sorted(self._skips.items())]
 
-    def _begin(self, format_: type[Parser]) -> Iterator[Batch]:
-        parser = format_(self._vocabulary)
-        parser.options = self._options
+    @property
+    def skipped(self) -> list[Skipped]:
+        """With the children that were not followed, as if no other file could hold them."""
+        skips = self.skipped_lines
+        if self.assembler and (children := self.assembler.parser.seam.unfollowed):
+            parser = self.assembler.parser
+            # Under -f, a few more of the parent's lines may come before the first sign of the child.
+            if next(iter(children.values())) <= max(
+                parser.released_at, parser.state[LINES_READ] - LINES_TO_ATTACH
+            ):
+                skips.append(unfollowed(self.path, children))
+        return skips
+
+    def _begin(self, make: Maker) -> Iterator[Batch]:
+        parser = make(self._vocabulary)
         self.assembler = Assembler(parser, self._options.positions, self._first_serial)
         text, start = bytes(self._recogniser.text), self._recogniser.start
         self._recogniser.text.clear()
@@ -147,8 +177,8 @@ class CaptureReader:
             preamble = text[: start - 1].split(b"\n")
             parser.state[LINES_READ] = len(preamble)
             for number, line in enumerate(preamble, 1):
-                if line.strip(b" \t,;-"):
-                    is_title = line.startswith(b"#") or not RECORD_LIKE.search(line.strip())
+                if line.strip(b' \t,;-"'):
+                    is_title = line.startswith(b"#") or not parser.fragment.search(line.strip())
                     self._skip(COMMENT if is_title else DAMAGED, [number])
         yield from self._parse(self.assembler, text[start:])
 
@@ -160,16 +190,20 @@ class CaptureReader:
             if cut:
                 lines = b"".join([self._tail, block[:cut]]) if self._tail else block[:cut]
                 self._tail.clear()
-                yield self._assemble(assembler, parser.parse(undecorate(lines)))
+                yield from self._assemble(assembler, parser.blocks(undecorate(lines)))
             self._tail += block[cut:]
             self._check_length(len(self._tail))
 
-    def _assemble(self, assembler: Assembler, events: Events, final: bool = False) -> Batch:
-        batch, skips = assembler.assemble(events, final)
-        if len(skips):
-            for reason in np.flatnonzero(np.bincount(skips[:, ACTION])).tolist():
+    def _assemble(
+        self, assembler: Assembler, blocks: Iterable[Events], final: bool = False
+    ) -> Iterator[Batch]:
+        for events in filter(len, blocks):
+            batch, skips = assembler.assemble(events, final=False)
+            for reason in np.unique(skips[:, ACTION]).tolist() if len(skips) else ():
                 self._skip(reason, skips[skips[:, ACTION] == reason, LINE].tolist())
-        return batch
+            yield batch
+        if final and len(assembler.waiting):
+            yield assembler.assemble(NO_EVENTS, final=True)[0]
 
     def _skip(self, reason: int, lines: list[int]) -> None:
         count, first = self._skips.get(reason, (0, []))

@@ -1,26 +1,25 @@
-"""The research formats: UNM's `PID CALL` lines, and one trace per file."""
+"""Files of nothing but calls: UNM's `PID CALL` lines, one trace per file, and one trace per line."""
 
-import re
-
-from tracecrf.readers.calls import KNOWN_CALLS
 from tracecrf.readers.parser import (
     CALLED,
     COMMENT,
     DAMAGED,
+    ENDED,
     LINES_READ,
     OWN_STATE,
     Events,
     Parser,
     State,
-    Unrecognised,
     emit,
     emit_skip,
 )
 from tracecrf.readers.scanning import (
+    DOT,
     HASH,
     MINUS,
     NEWLINE,
     NO_TIME,
+    ZERO,
     Scanner,
     byte_at,
     helper,
@@ -29,20 +28,14 @@ from tracecrf.readers.scanning import (
     is_letter,
     line_end,
     read_number,
+    starts,
     word_end,
 )
-from tracecrf.readers.words import Table, remember_small_number, small_number_word, word_number
+from tracecrf.readers.words import WordIndex, remember_small_number, small_number_word, word_number
 
 MAX_DIGITS = 7
 MAX_NAME_LENGTH = 64
-HIGHEST_COMMON_CALL = 511
-CALL_PATTERN = rf"-1|\d{{1,{MAX_DIGITS}}}|[A-Za-z_]\w{{0,{MAX_NAME_LENGTH - 1}}}"
-SEPARATORS = rb"""[\s,;|"'\[\]]"""
-UNM_LINE = re.compile(rb'"?(\d{1,18})%b+(%b)%b*' % (SEPARATORS, CALL_PATTERN.encode(), SEPARATORS))
-NUMBERS = re.compile(rb"\d{1,3}(?: \d{1,3}){4}")
-FIGURE = re.compile(rb"-?\d[\d.:]*")
-CALL_WORD = re.compile(CALL_PATTERN.encode())
-IS_SEPARATOR = bytes(byte != NEWLINE and bool(re.match(SEPARATORS, bytes([byte]))) for byte in range(256))
+IS_SEPARATOR = bytes(byte in b""" \t\v\f\r,;|"'[]""" for byte in range(256))
 
 REPORTED_LINE, IN_COMMENT = range(OWN_STATE, OWN_STATE + 2)
 
@@ -52,6 +45,12 @@ def skip_separators(text: bytes, at: int) -> int:
     while at < len(text) and IS_SEPARATOR[text[at]]:
         at += 1
     return at
+
+
+@helper
+def skip_zero_fraction(text: bytes, at: int) -> int:
+    """Data frames write 5 as 5.0 in a column that has an empty cell."""
+    return at + 2 if text[at] == DOT and text[at + 1] == ZERO else at
 
 
 @helper
@@ -65,11 +64,24 @@ def call_end(text: bytes, start: int) -> int:
         stop = min(word_end(text, start), start + MAX_NAME_LENGTH)
     elif text[start] == MINUS and text[start + 1] == ord("1"):
         stop = start + 2
-    return stop if text[stop] == NEWLINE or IS_SEPARATOR[text[stop]] else start
+    after = skip_zero_fraction(text, stop) if not is_letter(text[start]) else stop
+    return stop if text[after] == NEWLINE or IS_SEPARATOR[text[after]] else start
+
+
+@helper
+def is_padding(text: bytes, start: int, stop: int) -> bool:
+    """What a data frame fills its short rows with."""
+    if stop - start == 4:
+        return starts(text, start, b"none") or starts(text, start, b"null")
+    return (
+        stop - start <= 3
+        and starts(text, start, b"na")
+        and (stop - start == 2 or starts(text, start, b"nan"))
+    )
 
 
 @Scanner
-def scan_unm(text: bytes, events: Events, state: State, calls: Table) -> int:
+def scan_unm(text: bytes, events: Events, state: State, calls: WordIndex) -> int:
     at = count = 0
     while at < len(text):
         state[LINES_READ] += 1
@@ -86,9 +98,10 @@ def scan_unm(text: bytes, events: Events, state: State, calls: Table) -> int:
                 continue
         first = skip_separators(text, at)
         process, after_process = read_number(text, first)
+        after_process = skip_zero_fraction(text, after_process)
         start = skip_separators(text, after_process)
         stop = call_end(text, start)
-        at = skip_separators(text, stop)
+        at = skip_separators(text, skip_zero_fraction(text, stop))
         if process >= 0 and after_process < start < stop and text[at] == NEWLINE:
             call = word_number(calls, text, start, stop)
             remember_small_number(calls, read_number(text, start)[0], call)
@@ -101,7 +114,8 @@ def scan_unm(text: bytes, events: Events, state: State, calls: Table) -> int:
 
 
 @Scanner
-def scan_sequence(text: bytes, events: Events, state: State, calls: Table) -> int:
+def scan_sequence(text: bytes, events: Events, state: State, calls: WordIndex, per_line: bool) -> int:
+    """With `per_line`, the process is the line's number."""
     count = 0
     at = skip_separators(text, 0)
     while at < len(text):
@@ -111,8 +125,13 @@ def scan_sequence(text: bytes, events: Events, state: State, calls: Table) -> in
             state[LINES_READ] = line
             state[IN_COMMENT] = 0
             stop = at + 1
+            if per_line:
+                count = emit(events, count, ENDED, line, 0, 0, line, NO_TIME)
         elif stop > at and not state[IN_COMMENT]:
-            count = emit(events, count, CALLED, 0, word_number(calls, text, at, stop), 0, line, NO_TIME)
+            if is_digit(text[at]) or not is_padding(text, at, stop):
+                call = word_number(calls, text, at, stop)
+                count = emit(events, count, CALLED, line * per_line, call, 0, line, NO_TIME)
+            stop = skip_zero_fraction(text, stop)
         else:
             if text[at] == HASH and (text[at + 1] == HASH or IS_SEPARATOR[text[at + 1]]):
                 state[IN_COMMENT] = 1
@@ -127,56 +146,48 @@ def scan_sequence(text: bytes, events: Events, state: State, calls: Table) -> in
 
 class Unm(Parser):
     kind = "unm"
-    precedence = 0
-    votes_needed = 2
     has_details = False
-
-    @staticmethod
-    def recognises(line: bytes) -> bool:
-        return UNM_LINE.fullmatch(line) is not None
-
-    @classmethod
-    def settle(cls, lines: list[bytes]) -> type[Parser]:
-        """A file of two small numbers is a trace of two calls."""
-        match = UNM_LINE.fullmatch(lines[0].strip())
-        if match and len(lines) == 1 and match[2].isdigit() and int(match[1]) <= HIGHEST_COMMON_CALL:
-            return Sequence
-        return cls
 
     def parse(self, text: bytes) -> Events:
         events = self.vocabulary.buffer
-        return events[: scan_unm(text, events, self.state, self.calls.table)]
+        return events[: scan_unm(text, events, self.state, self.calls.index)]
 
 
 class Sequence(Parser):
     kind = "sequence"
-    precedence = 3
-    votes_needed = 2
     separators = b"\n \t,;|"
     has_details = False
-
-    @staticmethod
-    def recognises(line: bytes) -> bool:
-        if NUMBERS.match(line):
-            return True
-        words = [word for word in re.split(SEPARATORS, line.lower(), maxsplit=200)[:200] if word]
-        if not words or line.startswith(b"#"):
-            return False
-        names = sum(word.decode("latin-1") in KNOWN_CALLS for word in words)
-        figures = [word for word in words if FIGURE.fullmatch(word)]
-        is_row = 3 <= len(words) <= 5 and figures and names + len(figures) == len(words)
-        if is_row and (names or max(map(len, figures)) > 4):
-            raise Unrecognised("columns with no header; add a first line that names them, as `time,pid,call`")
-        calls = [word for word in words if CALL_WORD.fullmatch(word)]
-        known = names + sum(call in figures for call in calls)
-        # Calls of another system are told from prose by how they repeat.
-        return len(calls) >= 0.75 * len(words) and (
-            known > len(words) / 2 or len(set(calls)) <= len(calls) / 2
-        )
+    per_line = False
 
     def parse(self, text: bytes) -> Events:
         events = self.vocabulary.buffer
-        return events[: scan_sequence(text, events, self.state, self.calls.table)]
+        return events[: scan_sequence(text, events, self.state, self.calls.index, self.per_line)]
+
+    def form(self) -> str:
+        return "one trace"
 
     def process_name(self, process: int) -> str:
         return ""
+
+
+class TracePerLine(Sequence):
+    per_line = True
+
+    def form(self) -> str:
+        return "a trace per line"
+
+    def process_name(self, process: int) -> str:
+        return str(process)
+
+
+class OneLine(TracePerLine):
+    """A file that has shown only one line. That trace goes by the file's name."""
+
+    _first = 0
+
+    def form(self) -> str:
+        return "one trace"
+
+    def process_name(self, process: int) -> str:
+        self._first = self._first or process
+        return "" if process == self._first else str(process)

@@ -1,38 +1,32 @@
-"""sysdig's events, as its text or its JSON, and as LID-DS recorded them.
+"""sysdig's text, and LID-DS's recordings of it. sysdig's JSON is read as a table.
 
-sysdig        NUMBER TIME CPU [CONTAINER (ID)] NAME (THREAD) DIRECTION CALL ARGUMENTS
+sysdig        NUMBER TIME CPU [CONTAINER (ID)] NAME (THREAD) [DIRECTION] CALL ARGUMENTS
 LID-DS 2019   NUMBER TIME CPU UID NAME THREAD DIRECTION CALL ARGUMENTS
 LID-DS 2021   TIME UID PID NAME THREAD CALL DIRECTION ARGUMENTS
+
+Releases that have only exit events print no direction. Under -A, -x and -X, data runs on over more lines.
 """
 
-import json
 import re
-from contextlib import suppress
-from typing import Any
 
-import numpy as np
-
-from tracecrf.readers.calls import KNOWN_CALLS
+from tracecrf.readers.halves import RETURNED_ZERO, Halves
 from tracecrf.readers.parser import (
-    ACTION,
     BEGUN,
-    BLOCK_SIZE,
     CALLED,
-    COLUMNS,
     COMMENT,
     DAMAGED,
+    DROPPED,
     ENDED,
     IGNORED,
     LAST_TIME,
     LINES_READ,
     NO_EVENTS,
-    PROCESS,
+    OWN_STATE,
     RESULT,
     UNTERMINATED,
     Events,
     Parser,
     State,
-    Unrecognised,
     Vocabulary,
     emit,
     emit_skip,
@@ -41,16 +35,20 @@ from tracecrf.readers.parser import (
 from tracecrf.readers.scanning import (
     CLOSE,
     COLON,
+    DOT,
     HASH,
     MINUS,
     NEWLINE,
     NO_TIME,
     OPEN,
     Scanner,
+    ends,
     field_end,
+    has_control_bytes,
     helper,
     is_blank,
     is_digit,
+    is_letter,
     line_end,
     number_before,
     read_number,
@@ -60,15 +58,18 @@ from tracecrf.readers.scanning import (
     trim,
     word_end,
 )
-from tracecrf.readers.times import parse_time
-from tracecrf.readers.words import Table, has_word, known_calls, word_number
+from tracecrf.readers.words import WordIndex, has_word, known_calls, word_number
 
 ENTRY, EXIT = b"><"
+MAX_THREAD = 10**8
 TEXT_LINE = re.compile(
-    rb"\d+\s+(\d{4}-\d\d-\d\d[ T])?\d[\d:.]*\S*\s+\d+\s.*?\d\)?\s+[<>]\s+[\w<]"
-    rb"|\d{18,19}\s+\d+\s+\d+\s.*?\d\s+\w+\s+[<>](\s|$)"
+    rb"\d+\s+(\d{4}-\d\d-\d\d[ T])?\d[\d:.]*\S*\s+\d+\s.*?"
+    rb"((\d|:<NA>)\)?\s+[<>]\s+[\w<]|\s\(([-\d]+[.:]|<NA>\.)?\d+(:<NA>)?\)\s+[a-z]\w+(\s+\w+=|$))"
+    rb"|\d{18,19}\s+\d+\s+\d+\s.*?\d\s+\w+\s+[<>](\s|$)",
+    re.IGNORECASE,
 )
-JSON_ERROR = re.compile(r"\w+=-(?:\d+\((E\w+)\)|(\d{1,4})\b)", re.ASCII)
+HAS_DIRECTIONS, IS_LID_DS, IN_DATA, LAST_NUMBER = range(OWN_STATE, OWN_STATE + 4)
+"""HAS_DIRECTIONS is 1 or -1 once an event has shown which."""
 
 
 @helper
@@ -76,22 +77,27 @@ def read_thread(text: bytes, start: int, stop: int) -> int:
     """The thread in `TID`, `(TID)`, `(PID.TID)` or `(TID:VTID)`, which ends at `stop`; or -1."""
     stop -= text[stop - 1] == CLOSE
     thread, at = number_before(text, start, stop)
-    if at > start and text[at - 1] == MINUS:  # No thread, or no container.
+    if ends(text, start, stop, b"<na>"):
+        at = stop - 4
+    elif at > start and text[at - 1] == MINUS:  # No thread, or no container.
         thread, at = 0, at - 1
     if at > start and text[at - 1] == COLON:
         thread, at = number_before(text, start, at - 1)
-    return thread
+    # A container's ID has letters, or more digits.
+    return -1 if thread >= MAX_THREAD or (at > start and is_letter(text[at - 1])) else thread
 
 
 @helper
-def find_event(text: bytes, start: int, stop: int, call_first: bool) -> tuple[int, int, int]:
-    """The thread, and where the direction and the call stand. A process's name may hold `<` or `>` too."""
+def is_direction(text: bytes, at: int) -> bool:
+    return (text[at] == ENTRY or text[at] == EXIT) and field_end(text, at) == at + 1
+
+
+@helper
+def find_event(text: bytes, start: int, stop: int, call_first: bool, state: State) -> tuple[int, int, int]:
+    """The thread, where the direction stands or -1, and where the call does. A name may hold `<` or `>`."""
+    may_lack_direction = state[HAS_DIRECTIONS] != 1 and not call_first
     for at in range(start + 2, stop):
-        if (
-            (text[at] == ENTRY or text[at] == EXIT)
-            and is_blank(text[at - 1])
-            and field_end(text, at) == at + 1
-        ):
+        if is_direction(text, at) and is_blank(text[at - 1]):
             name, before = skip_blanks(text, at + 1), trim(text, start, at)
             if call_first:
                 name = before
@@ -101,13 +107,19 @@ def find_event(text: bytes, start: int, stop: int, call_first: bool) -> tuple[in
             thread = read_thread(text, start, before) if before > start else -1
             if thread >= 0 and text[name] != NEWLINE:
                 return thread, at, name
+        elif may_lack_direction and text[at - 2] == CLOSE and is_blank(text[at - 1]):
+            thread = read_thread(text, start, at - 1)
+            if thread >= 0 and (is_letter(text[at]) or starts(text, at, b"<unknown>")):
+                return thread, -1, at
     return -1, stop, stop
 
 
 @helper
-def read_error(text: bytes, at: int, errors: Table) -> int:
+def read_error(text: bytes, at: int, errors: WordIndex) -> int:
     """The error in a first argument such as `res=-2(ENOENT)` or `fd=-2`."""
     at = word_end(text, skip_blanks(text, at))
+    if starts(text, at, b"=0") and not is_digit(text[at + 2]):
+        return RETURNED_ZERO
     if not starts(text, at, b"=-") or not is_digit(text[at + 2]):
         return 0
     number, stop = read_number(text, at + 2)
@@ -116,127 +128,96 @@ def read_error(text: bytes, at: int, errors: Table) -> int:
     return word_number(errors, text, at + 2, stop) if 0 < number < 4096 else 0
 
 
+@helper
+def reason_to_skip(text: bytes, start: int, stop: int, state: State) -> int:
+    """IGNORED is for data, and for the figures that -v adds at the end."""
+    if starts(text, start, b"driver drops:"):
+        return DROPPED if read_number(text, skip_blanks(text, start + 13))[0] > 0 else IGNORED
+    if (
+        starts(text, start, b"driver events:")
+        or starts(text, start, b"suppressed by comm:")
+        or starts(text, start, b"elapsed time:")
+        or (starts(text, start, b"^c") and stop == start + 2)
+    ):
+        return IGNORED
+    number, at = read_number(text, start)
+    after_time = read_number(text, skip_blanks(text, at))[1]
+    is_stump = number >= 0 and after_time > at + 1 and (text[after_time] == COLON or text[after_time] == DOT)
+    if state[IN_DATA] and not is_stump and not has_control_bytes(text, start, stop):
+        return IGNORED
+    return COMMENT if text[start] == HASH else DAMAGED
+
+
 @Scanner
-def scan_sysdig(text: bytes, events: Events, state: State, calls: Table, errors: Table, known: Table) -> int:
+def scan_sysdig(
+    text: bytes, events: Events, state: State, calls: WordIndex, errors: WordIndex, known: WordIndex
+) -> int:
     count = next_line = 0
     while next_line < len(text):
         start = skip_blanks(text, next_line)
         next_line = line_end(text, start) + 1
+        stop = trim(text, start, next_line - 1)
         state[LINES_READ] += 1
-        if text[start] == NEWLINE:
+        line = state[LINES_READ]
+        if start == stop:
             continue
-        number, at = read_number(text, start)
+        number, at = read_number(text, start + 2 if starts(text, start, b"^c") else start)
         time_first = number > 10**17
-        thread, direction, name = find_event(text, at, next_line - 1, time_first)
+        thread, direction, name = find_event(text, at, stop, time_first, state)
         name_end = field_end(text, name)
-        cut_off = (
-            state[UNTERMINATED] and text[name_end] == NEWLINE and not has_word(known, text, name, name_end)
-        )
-        if number < 0 or thread < 0 or cut_off:
-            count = emit_skip(events, count, COMMENT if text[start] == HASH else DAMAGED, state)
-        elif starts(text, name, b"procexit"):
-            count = emit(events, count, ENDED, thread, 0, 0, state[LINES_READ], NO_TIME)
-        elif has_word(known, text, name, name_end):
+        is_call = has_word(known, text, name, name_end) or starts(text, name, b"<unknown>")
+        cut_off = state[UNTERMINATED] and text[name_end] == NEWLINE and not is_call
+        is_quoted = state[IN_DATA] and number <= state[LAST_NUMBER]  # Data that looks like an event.
+        if number < 0 or thread < 0 or cut_off or is_quoted:
+            reason = reason_to_skip(text, start, stop, state)
+            if reason != IGNORED:
+                count = emit_skip(events, count, reason, state)
+            continue
+        state[LAST_NUMBER] = number
+        state[IN_DATA] = not time_first and ends(text, name_end, stop, b" data=")
+        if not state[HAS_DIRECTIONS]:
+            state[HAS_DIRECTIONS] = 1 if direction >= 0 else -1
+            is_bare = direction >= 0 and is_digit(text[trim(text, start, direction) - 1])
+            state[IS_LID_DS] = time_first or is_bare
+        if starts(text, name, b"procexit"):
+            count = emit(events, count, ENDED, thread, 0, 0, line, NO_TIME)
+        elif name_end == name + 4 and starts(text, name, b"drop"):
+            count = emit(events, count, DROPPED, 0, 0, 0, line, NO_TIME)
+        elif is_call:
             at = skip_blanks(text, at)
             if text[read_number(text, at)[1]] == MINUS:  # A date.
                 at = skip_blanks(text, field_end(text, at))
             time = state[LAST_TIME] = number if time_first else read_time(text, at, state[LAST_TIME])[0]
-            is_entry = text[direction] == ENTRY
-            error = 0 if is_entry else read_error(text, max(name_end, direction + 1), errors)
-            call = word_number(calls, text, name, name_end)
+            action = CALLED if direction < 0 else BEGUN if text[direction] == ENTRY else RESULT
+            error = 0 if action == BEGUN else read_error(text, max(name_end, direction + 1), errors)
             count = emit(
-                events, count, BEGUN if is_entry else RESULT, thread, call, error, state[LINES_READ], time
+                events, count, action, thread, word_number(calls, text, name, name_end), error, line, time
             )
     return count
 
 
 class Sysdig(Parser):
-    """A call is its entry event. Only in a log of nothing but exit events are those the calls."""
-
     kind = "sysdig"
     is_recording = True
+    stray_results = CALLED
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         super().__init__(vocabulary)
-        self._has_entries: bool | None = None
-        self._held = NO_EVENTS
+        self._halves = Halves(self)
 
     @staticmethod
     def recognises(line: bytes) -> bool:
-        return (b">" in line or b"<" in line) and TEXT_LINE.match(line) is not None
+        return (b">" in line or b"<" in line or b")" in line) and TEXT_LINE.match(line) is not None
 
     def parse(self, text: bytes) -> Events:
-        count = self._scan(text)
-        events = self.vocabulary.buffer[:count]
-        if self._has_entries is None:
-            events = self._held = np.concatenate([self._held, events])
-            self._has_entries = _has_entries(events)
-            if self._has_entries is None:
-                return NO_EVENTS
-            self._held = NO_EVENTS
-        return self._as_calls(events)
+        events = self.vocabulary.buffer
+        count = scan_sysdig(text, events, self.state, self.calls.index, self.errors.index, known_calls())
+        events = events[:count]
+        events = self._halves.pair(follow(events, self.is_call(events, "exit", "exit_group"), ENDED))
+        # LID-DS filtered nothing, and counts entries: a lone exit is of a call before the log.
+        if self.state[IS_LID_DS] and self._halves.has_entries:
+            self.stray_results = IGNORED
+        return events
 
     def release(self, final: bool) -> Events:
-        return self._as_calls(self._held) if final else NO_EVENTS
-
-    def _scan(self, text: bytes) -> int:
-        tables = self.calls.table, self.errors.table, known_calls()
-        return scan_sysdig(text, self.vocabulary.buffer, self.state, *tables)
-
-    def _as_calls(self, events: Events) -> Events:
-        actions = events[:, ACTION]
-        if not self._has_entries:
-            actions[actions == RESULT] = CALLED
-        exits = self.is_call(events, "exit_group") | self.is_call(events, "exit")
-        return follow(events, exits, ENDED)
-
-
-def _has_entries(events: Events) -> bool | None:
-    """Whether an entry comes before any thread has left two calls; None while neither has happened."""
-    left = set()
-    for action, thread in events[events[:, ACTION] < IGNORED][:, [ACTION, PROCESS]].tolist():
-        if action == BEGUN or (action == RESULT and thread in left):
-            return action == BEGUN
-        left.add(thread)
-    return None
-
-
-class SysdigJson(Sysdig):
-    """An event per line, which older releases wrap in an array."""
-
-    @staticmethod
-    def recognises(line: bytes) -> bool:
-        if line.startswith(b'"evt.'):
-            raise Unrecognised("sysdig's JSON, indented; put each event on one line with `jq -c`")
-        return line.startswith((b"{", b"[")) and re.search(rb'"evt\.(cpu|dir|type)"', line) is not None
-
-    def _scan(self, text: bytes) -> int:
-        # One line may hold a whole array, and so more events than a block of lines.
-        if len(self.vocabulary.buffer) < len(text) // 16 + text.count(b"\n"):
-            self.vocabulary.buffer = np.empty((len(text) // 16 + BLOCK_SIZE, COLUMNS), np.int64)
-        events, count = self.vocabulary.buffer, 0
-        for line in text.decode(errors="replace").split("\n")[:-1]:
-            self.state[LINES_READ] += 1
-            if not (record := line.strip("[], \t")):
-                continue
-            with suppress(ValueError, LookupError, TypeError, OverflowError, RecursionError):
-                for event in json.loads(f"[{record}]", strict=False):
-                    count = self._emit(event, events, count)
-                continue
-            count = emit_skip(events, count, DAMAGED, self.state)
-        return count
-
-    def _emit(self, event: dict[str, Any], events: Events, count: int) -> int:
-        name, thread = str(event["evt.type"]).lower(), int(event["thread.tid"] or 0)
-        line = self.state[LINES_READ]
-        if name == "procexit":
-            return emit(events, count, ENDED, thread, 0, 0, line, NO_TIME)
-        if name not in KNOWN_CALLS:
-            return count
-        action = {">": BEGUN, "<": RESULT}[event.get("evt.dir", "<")]
-        failure = JSON_ERROR.match(event.get("evt.info") or "") if action == RESULT else None
-        error = self.errors.number(failure[1] or failure[2]) if failure else 0
-        time = event.get("evt.outputtime", event.get("evt.time", event.get("evt.rawtime")))
-        return emit(
-            events, count, action, thread, self.calls.number(name), error, line, parse_time(str(time))
-        )
+        return self._halves.release() if final else NO_EVENTS

@@ -16,7 +16,7 @@ def join_batches(
     """A trace per serial number, and those numbers. Empties the batches' columns."""
     serials = np.array([serial for batch in batches for serial in batch.serials], np.int64)
     lengths = np.array([length for batch in batches for length in batch.lengths], np.int64)
-    labels = np.array([label for batch in batches for label in batch.labels], np.int8)
+    labels = np.array([label for batch in batches for label in batch.labels], np.int32)
     processes = [process for batch in batches for process in batch.processes]
     source_ids = np.array([batch.source for batch in batches for _ in batch.serials], np.int32)
 
@@ -32,6 +32,8 @@ def join_batches(
     if not is_sorted:
         moves = np.empty_like(lengths)
         moves[order] = offsets[:-1]
+    marks = np.maximum.reduceat(labels[order], bounds[:-1]).clip(-1) if np.any(labels >= 0) else None
+    kinds = ["", "", *vocabulary.kinds]
     traces = Traces(
         **_join_columns(batches, moves, int(offsets[-1])),
         offsets=offsets[bounds],
@@ -41,7 +43,10 @@ def join_batches(
         # The last name is the best: strace may tell its first process's PID only after many calls.
         processes=[processes[last] for last in order[bounds[1:] - 1].tolist()],
         error_names=tuple(vocabulary.errors),
-        labels=np.maximum.reduceat(labels[order], bounds[:-1]) if np.any(labels >= 0) else None,
+        labels=None if marks is None else marks.clip(max=1).astype(np.int8),
+        kinds=[kinds[mark] for mark in marks.clip(0).tolist()]
+        if marks is not None and marks.max() > 1
+        else None,
     )
     return traces, serials[firsts]
 

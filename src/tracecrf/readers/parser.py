@@ -1,6 +1,8 @@
-"""What a format implements. To add one, subclass `Parser` in a new file named `format_*.py`."""
+"""What a format implements. To add one, subclass `Parser` or `RecordParser` in a file named `format_*.py`."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import ClassVar
 
@@ -9,11 +11,11 @@ from numpy.typing import NDArray
 
 from tracecrf.errors import TracecrfError
 from tracecrf.readers.calls import architecture_name, call_name, error_name
-from tracecrf.readers.options import Options
 from tracecrf.readers.scanning import helper
 from tracecrf.readers.words import MAX_WORDS, Words, too_many_words
 
 BLOCK_SIZE = 1 << 18
+MAX_LINE_LENGTH = 64 << 20
 
 Events = NDArray[np.int64]
 """A row per thing that happened. CALL and ERROR are word numbers, TIME is in nanoseconds."""
@@ -23,16 +25,22 @@ NO_EVENTS: Events = np.empty((0, COLUMNS), np.int64)
 
 # Actions. BEGUN is a call whose RESULT may follow; IGNORED rows are for a parser's own use.
 CALLED, BEGUN, RESULT, ENDED, IGNORED = range(5)
-DAMAGED, CUT_OFF, COMMENT, OUTPUT, STRAY_RESULT, ODD_LABEL = range(5, 11)
+DAMAGED, CUT_OFF, COMMENT, OUTPUT, STRAY_RESULT, ODD_LABEL, NOT_A_CALL, DROPPED, UNFOLLOWED, REVIVED = range(
+    5, 15
+)
 SKIP_REASONS = {
     DAMAGED: "damaged",
     CUT_OFF: "cut off",
     COMMENT: "a title or comment",
     OUTPUT: "not written by the tracer",
     STRAY_RESULT: "the end of a call that began before the log",
-    ODD_LABEL: "label left out, as it is neither normal (0) nor intrusion (1)",
+    ODD_LABEL: "label left out, as it is neither normal (0), intrusion (1) nor the name of an attack",
+    NOT_A_CALL: "a marker or an event that is no system call",
+    DROPPED: "the log says here that calls are missing",
+    UNFOLLOWED: "the calls of a child that starts here, which the tracer did not follow (strace needs -f)",
+    REVIVED: "a call after its process's exit, which the program may have printed; record with -o FILE",
 }
-LOSSES = (DAMAGED, CUT_OFF)
+LOSSES = (DAMAGED, CUT_OFF, DROPPED, UNFOLLOWED, REVIVED)
 
 State = NDArray[np.int64]
 """What a scanner remembers between blocks. A format's own slots start at OWN_STATE."""
@@ -68,8 +76,29 @@ def follow(events: Events, chosen: NDArray[np.bool_], action: int) -> Events:
     return np.insert(events, rows + 1, added, axis=0) if len(rows) else events
 
 
+def decode(text: bytes) -> str:
+    """Bytes that are not UTF-8 are spelled out, so that names in another encoding stay apart."""
+    return text.decode(errors="backslashreplace")
+
+
+@dataclass
+class Seam:
+    """What ties a file to the other parts of its recording."""
+
+    unfollowed: dict[int, int] = field(default_factory=dict)
+    """The children whose calls are not in this file, and the line where each starts."""
+    first_stamps: dict[str, list[int]] = field(default_factory=dict)
+    """For each host, audit's serial number and time."""
+    last_stamps: dict[str, list[int]] = field(default_factory=dict)
+    reboots: dict[str, int] = field(default_factory=dict)
+
+
 class Unrecognised(TracecrfError):
     """The text is in no format that we read."""
+
+
+class NoCapture(Unrecognised):
+    """Nor does it look like calls in some other form."""
 
 
 class Vocabulary:
@@ -79,9 +108,16 @@ class Vocabulary:
         self.architecture = architecture_name(architecture) if architecture else None
         self.calls: dict[str, int] = {}
         self.errors: dict[str, int] = {"": 0}
+        self.kinds: dict[str, int] = {}
+        """The names of attacks. As a label, the first is 2."""
+        self.table_bytes = 0
         self.error_words = Words(partial(_identify, self.errors, error_name))
         self.buffer: Events = np.empty((BLOCK_SIZE + 8, COLUMNS), np.int64)
         self._call_words: dict[type[Parser], Words] = {}
+
+    def room_for(self, events: int) -> Events:
+        """The buffer, or a larger one for a very long line."""
+        return self.buffer if events <= len(self.buffer) else np.empty((events, COLUMNS), np.int64)
 
     def call_words(self, parser: type["Parser"]) -> Words:
         if parser not in self._call_words:
@@ -99,19 +135,19 @@ def _identify(ids: dict[str, int], name: Callable[[str], str], word: str) -> int
 class Parser:
     """Turns the text of one file into events, which are the same however the text is cut into blocks."""
 
-    kind: ClassVar[str]
-    precedence: ClassVar[int] = 1
-    """Formats with lower numbers see a line first."""
-    votes_needed: ClassVar[int] = 1
-    """How many lines must be recognised before a file is taken for this format."""
+    kind: str
     separators: ClassVar[bytes] = b"\n"
     """The bytes after which a block may end."""
-    is_recording: ClassVar[bool] = False
+    is_recording = False
     """Whether a file holds innocent processes beside the one that its label is about."""
-    has_details: ClassVar[bool] = True
+    has_details = True
     """Whether calls can have times and errors."""
-    reports_stray_results: ClassVar[bool] = False
-    options = Options()
+    has_errors = True
+    columns: tuple[str, ...] = ()
+    fragment: ClassVar[re.Pattern[bytes]] = re.compile(rb"^\d+(\s|$)|[\x00-\x06]|\) += |\w\(\S|\bres=|evt\.")
+    """Tells a damaged record from a title, above the first line that is recognised."""
+    stray_results = IGNORED
+    """What becomes of a RESULT that follows no BEGUN."""
     has_labels = False
     """Whether EXTRA holds a label."""
 
@@ -120,16 +156,14 @@ class Parser:
         self.calls = vocabulary.call_words(type(self))
         self.errors = vocabulary.error_words
         self.state: State = np.zeros(16, np.int64)
+        self.seam = Seam()
+        self.released_at = -1
+        """How many lines were read when the input last fell idle."""
 
     @staticmethod
     def recognises(line: bytes) -> bool:
         """Whether a line, stripped of blanks, is in this format. May raise `Unrecognised` with advice."""
-        raise NotImplementedError
-
-    @classmethod
-    def settle(cls, lines: list[bytes]) -> type["Parser"]:
-        """The format of a file that ended with these recognised lines, too few to be sure of."""
-        return cls
+        return False
 
     @staticmethod
     def call_name(word: str, architecture: str | None) -> str:
@@ -143,10 +177,38 @@ class Parser:
         """Events held back for later lines, now that the input is idle or, if `final`, over."""
         return NO_EVENTS
 
-    def is_call(self, events: Events, name: str) -> NDArray[np.bool_]:
+    def blocks(self, text: bytes) -> Iterator[Events]:
+        """`parse`, for a format that gives a long line's events a part at a time."""
+        yield self.parse(text)
+
+    def released_blocks(self, final: bool) -> Iterator[Events]:
+        yield self.release(final)
+
+    def restart(self) -> None:
+        """The log goes on in a new file."""
+        self.state[LINES_READ] = 0
+
+    def forget(self, process: int) -> None:
+        """The process has ended, and its name will not be asked for again."""
+
+    def form(self) -> str:
+        """How the file was understood, for a format that has several forms."""
+        return ""
+
+    def stayed_idle(self) -> bool:
+        """Whether no line has come since the last `release`."""
+        return bool(self.released_at == self.state[LINES_READ])
+
+    def names_one_of(self, events: Events, names: Sequence[str]) -> NDArray[np.bool_]:
         self.calls.catch_up()
-        named = self.calls.ids[events[:, CALL].clip(0)] == self.vocabulary.calls.get(name, -1)
-        return named & (events[:, ACTION] <= BEGUN)
+        wanted = np.zeros(len(self.vocabulary.calls) + 1, np.bool_)
+        wanted[[self.vocabulary.calls[name] for name in names if name in self.vocabulary.calls]] = True
+        words = wanted[self.calls.ids[: len(self.calls.spellings)]]
+        words[0] = False
+        return words.take(events[:, CALL], mode="clip")
+
+    def is_call(self, events: Events, *names: str) -> NDArray[np.bool_]:
+        return self.names_one_of(events, names) & (events[:, ACTION] <= BEGUN)
 
     def process_name(self, process: int) -> str:
         return str(process)

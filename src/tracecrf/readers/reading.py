@@ -7,13 +7,21 @@ from tracecrf.errors import TracecrfError
 from tracecrf.escaping import printable
 from tracecrf.readers.archives import Broken, Stream, Unpacker
 from tracecrf.readers.assembly import Batch
-from tracecrf.readers.capture import CaptureReader
+from tracecrf.readers.capture import CaptureReader, unfollowed
 from tracecrf.readers.joining import join_batches
 from tracecrf.readers.options import Columns, Options, parse_columns
-from tracecrf.readers.parser import Unrecognised, Vocabulary
-from tracecrf.readers.recognition import formats_of_kind
-from tracecrf.readers.recordings import link_recordings
-from tracecrf.readers.sources import ErrorHandler, PathLike, by_real_path, find_files, is_clutter, raise_error
+from tracecrf.readers.parser import NoCapture, Seam, Unrecognised, Vocabulary
+from tracecrf.readers.recognition import LINE_SAMPLE, check_format, starts_as_log
+from tracecrf.readers.recordings import find_children, link_recordings
+from tracecrf.readers.sources import (
+    ErrorHandler,
+    PathLike,
+    by_real_path,
+    find_files,
+    is_clutter,
+    is_notes,
+    raise_error,
+)
 from tracecrf.traces import Skipped, Source, Traces
 
 NO_CAPTURE = "not a capture"
@@ -40,7 +48,9 @@ def read_traces(
     """
     if not paths:
         raise TracecrfError("no path to read traces from")
-    reading = Reading(Vocabulary(architecture), Options(format, parse_columns(columns), positions), on_error)
+    reading = Reading(
+        Vocabulary(architecture), Options(check_format(format), parse_columns(columns), positions), on_error
+    )
     for path in paths:
         reading.read_path(path)
     return reading.finish()
@@ -51,9 +61,11 @@ class Reading:
         self.sources: list[Source] = []
         self._vocabulary = vocabulary
         self._options = options
-        formats_of_kind(options.format)
         self._on_error = on_error
         self._batches: list[Batch] = []
+        self._seams: list[Seam] = []
+        self._named = ""
+        """The path being read, as the user gave it."""
         self._skipped: list[Skipped] = []
         self._failures: list[str] = []
         self._gave_calls: dict[str, bool] = {}
@@ -69,6 +81,7 @@ class Reading:
 
     def read_path(self, path: PathLike) -> None:
         first_skip, failures = len(self._skipped), len(self._failures)
+        self._named = os.path.normpath(os.path.expanduser(path))  # noqa: PTH111
         files = by_real_path(find_files(path, self.fail))
         new_files = [(real, file) for real, file in files.items() if real not in self._gave_calls]
         for real, file in new_files:
@@ -77,19 +90,20 @@ class Reading:
             self._gave_calls[real] = len(self.sources) > before
         is_repeat = files and not new_files
         if len(self._failures) == failures and not is_repeat and not any(map(self._gave_calls.get, files)):
-            name = os.path.normpath(os.path.expanduser(path))  # noqa: PTH111
-            self._barren.append((name, range(first_skip, len(self._skipped))))
+            self._barren.append((self._named, range(first_skip, len(self._skipped))))
 
     def _read_file(self, stream: Stream) -> None:
         path = stream.path
-        if is_clutter(path):
-            self._skipped.append(Skipped(path, NO_CAPTURE, 0))
-            return
         reader = CaptureReader(path, self._vocabulary, self._options, first_serial=self._next_serial)
         batches: list[Batch] = []
         fault: Broken | None = None
         try:
+            if self._is_bystander(stream):
+                self._skipped.append(Skipped(path, NO_CAPTURE, 0))
+                return
             try:
+                if stream.parquet:
+                    batches.extend(reader.read_parquet(stream.parquet, stream.charge))
                 for block in stream.blocks():
                     batches.extend(reader.feed(block))
             except Broken as error:
@@ -97,26 +111,45 @@ class Reading:
             batches.extend(reader.release(final=True, broken=fault is not None))
         except Unrecognised as refusal:
             if not fault:
-                self._skipped.append(Skipped(path, str(refusal), 0, lost_calls=True))
+                is_harmless = is_clutter(path) and (isinstance(refusal, NoCapture) or not is_notes(path))
+                self._skipped.append(
+                    Skipped(path, NO_CAPTURE if is_harmless else str(refusal), 0, lost_calls=not is_harmless)
+                )
                 return
         except TracecrfError as error:
             fault = fault or Broken(f"{printable(path)}: {error}")
-        self._keep(reader, batches)
+        self._keep(reader, batches, stream.container)
         if fault:
             raise fault
         if reader.assembler is None:
-            self._skipped.append(Skipped(path, EMPTY, 0))
+            self._skipped.append(Skipped(path, NO_CAPTURE if is_clutter(path) else EMPTY, 0))
         elif not any(batch.serials for batch in batches):
             self._skipped.append(Skipped(path, NO_CALLS, 0))
 
-    def _keep(self, reader: CaptureReader, batches: list[Batch]) -> None:
-        self._skipped += reader.skipped
+    def _is_bystander(self, stream: Stream) -> bool:
+        """A README in a folder may quote a log, but does not start as one. A named file is always read."""
+        if (
+            not is_clutter(stream.path)
+            or is_notes(stream.path)
+            or os.path.normpath(stream.path) == self._named
+        ):
+            return False
+        return not starts_as_log(stream.peek(LINE_SAMPLE))
+
+    def _keep(self, reader: CaptureReader, batches: list[Batch], container: str) -> None:
+        self._skipped += reader.skipped_lines
         if reader.assembler and any(batch.serials for batch in batches):
             self._next_serial = reader.assembler.next_serial
             for batch in batches:
                 batch.source = len(self.sources)
             self._batches += batches
-            self.sources.append(reader.source)
+            source = reader.source
+            if container:
+                source = replace(
+                    source, form=", ".join(filter(None, [container, source.form.split(", ", 1)[-1]]))
+                )
+            self.sources.append(source)
+            self._seams.append(reader.assembler.parser.seam)
 
     def finish(self) -> Traces:
         recordings = {source.path.removesuffix(".sc") for source in self.sources if source.kind == "sysdig"}
@@ -136,9 +169,15 @@ class Reading:
         for skip in skipped.values():
             if skip.reason == EMPTY and self._on_error:
                 self.fail(TracecrfError(f"{printable(skip.path)}: {EMPTY}"))
-        link_recordings(self.sources, self._batches)
+        link_recordings(self.sources, self._seams, self._batches)
+        find_children(self.sources, self._seams, [skip.path for skip in self._skipped if not skip.count])
+        children = [
+            unfollowed(source.path, seam.unfollowed)
+            for source, seam in zip(self.sources, self._seams, strict=True)
+            if seam.unfollowed
+        ]
         traces, _ = join_batches(self._batches, self._vocabulary, tuple(self.sources))
-        return replace(traces, skipped=tuple(skipped.values()))
+        return replace(traces, skipped=(*skipped.values(), *children))
 
 
 def _no_calls(path: str, skips: list[Skipped], is_file: bool) -> TracecrfError:

@@ -1,59 +1,76 @@
-"""Tells a file's format from its first usable lines."""
+"""Tells a file's format from its first lines.
+
+One line is enough to know a tracer's log by. Any other file is judged by a sample, in `forms.py`.
+"""
 
 import pkgutil
 import re
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from pathlib import Path
 
 from tracecrf.errors import TracecrfError
-from tracecrf.readers.parser import Parser, Unrecognised
+from tracecrf.escaping import printable
+from tracecrf.readers import foreign
+from tracecrf.readers.format_plain import OneLine, Unm
+from tracecrf.readers.forms import (
+    PLAIN_FORMS,
+    SAMPLE_ROWS,
+    Maker,
+    choose_form,
+    find_json,
+    is_mostly_calls,
+    is_one_trace,
+)
+from tracecrf.readers.options import Options
+from tracecrf.readers.parser import NoCapture, Parser, Unrecognised, decode
+from tracecrf.readers.tables.header_row import names_calls
 
 MAX_PREAMBLE_LINES = 1000
-SAMPLE_SIZE = 2048
-"""A line is judged by this many bytes."""
-
-BINARY_CAPTURES = {
-    (b"\x0a\x0d\x0d\x0a",): "a binary sysdig or pcapng capture; for sysdig, run `sysdig -r FILE > FILE.txt`",
-    (b"\xd4\xc3\xb2\xa1", b"\xa1\xb2\xc3\xd4", b"\x4d\x3c\xb2\xa1"): (
-        "a packet capture, which holds no system calls; record with `strace -f -o FILE COMMAND`"
-    ),
-    (b"PERFILE2", b"\x17\x08\x44tracing", b"\xc1\x1f\xfc\xc1"): (
-        "a binary perf, ftrace or LTTng capture; record with `strace -f -o FILE COMMAND`"
-    ),
-    (b"LPKSHHRH",): "a binary systemd journal; export the audit log with `ausearch --raw > FILE`",
-    (b"\x28\xb5\x2f\xfd",): "compressed with Zstandard; unpack it with `zstd -d FILE`",
-    (b"7z\xbc\xaf\x27\x1c", b"Rar!\x1a\x07"): "a 7-Zip or RAR archive; unpack it with `7z x FILE`",
-}
-MAGIC_SIZE = 4
-_BINARY_MAGIC = tuple(magic for magics in BINARY_CAPTURES for magic in magics)
+MAX_PREAMBLE_SIZE = 16 << 20
+LINE_SAMPLE = 2048
+"""A log's line is judged by this many bytes."""
+SAMPLE_SIZE = 1 << 20
+MAX_ROW_SIZE = 16 << 20
+"""A longer line is judged by its start, so it can be a trace but have no label after it."""
+ONE_PROCESS = re.compile(rb"(\d{1,9})[ \t]+\d{1,4}[ \t]*\n(?:\1[ \t]+\d{1,4}[ \t]*\n){7}")
+SYSTEM_LOG = re.compile(
+    rb"(<\d+>)?(\[ *\d+\.\d+\] |\[\w{3} \w{3} |\w{3} +\d\d? \d\d:\d\d:\d\d |\d{4}-\d\d-\d\dT\S+ \S+ \S+: )"
+)
+BINARY = re.compile(rb"[\x00-\x06]")
+COMMENTED_HEADER = re.compile(rb"# ?\w+([,;\t]\w+)+")
+"""As NumPy writes one."""
+COMMENT_LINE = re.compile(rb"#(?![,;\t])")
 
 
 @cache
-def formats() -> list[type[Parser]]:
-    parsers = [
+def log_formats() -> list[type[Parser]]:
+    return [
         member
         for module in pkgutil.iter_modules([str(Path(__file__).parent)])
         if module.name.startswith("format_")
         for member in vars(import_module(f"{__package__}.{module.name}")).values()
         if isinstance(member, type) and issubclass(member, Parser) and member.__module__.endswith(module.name)
+        if member.recognises is not Parser.recognises
     ]
-    return sorted(parsers, key=lambda parser: (parser.precedence, parser.__name__))
 
 
-def formats_of_kind(kind: str | None) -> list[type[Parser]]:
-    if kind is None:
-        return formats()
-    chosen = [parser for parser in formats() if parser.kind == kind]
-    if not chosen:
-        kinds = ", ".join(sorted({parser.kind for parser in formats()}))
-        raise TracecrfError(f"unknown format {kind!r}: choose one of {kinds}")
-    return chosen
+def format_names() -> list[str]:
+    return sorted({*(parser.kind for parser in log_formats()), *PLAIN_FORMS, "table", "tracee"})
 
 
-def refuse_binary(head: bytes) -> None:
-    if head.startswith(_BINARY_MAGIC):
-        raise Unrecognised(next(why for magics, why in BINARY_CAPTURES.items() if head.startswith(magics)))
+def check_format(name: str | None) -> str | None:
+    if name is not None and str(name).lower() not in format_names():
+        raise TracecrfError(
+            f"unknown format '{printable(str(name))}': choose one of {', '.join(format_names())}"
+        )
+    return name and name.lower()
+
+
+def starts_as_log(head: bytes) -> bool:
+    line = head.lstrip().partition(b"\n")[0].strip()
+    return any(parser.recognises(line) for parser in log_formats())
 
 
 def undecorate(text: bytes) -> bytes:
@@ -64,84 +81,137 @@ def undecorate(text: bytes) -> bytes:
 
 
 class Recogniser:
-    """Lines vote for the first format that recognises them, until one format has the votes it needs."""
-
-    def __init__(self, candidates: list[type[Parser]]) -> None:
+    def __init__(self, options: Options) -> None:
         self.text = bytearray()
         self.start = 0
-        """Where the first recognised line begins."""
-        self.candidates = candidates
-        self._votes: dict[type[Parser], int] = {}
-        self._ballots: list[bytes] = []
+        """Where the parser's first line begins."""
+        self._options = options
+        self._is_open = options.format is None and not options.columns
         self._next_line = 0
         self._lines = 0
-        self._strangers = 0
-        self._doubts = 0
+        self._sample: list[str] = []
+        self._starts: list[int] = []
+        self._heads: list[bytes] = []
+        """How the first lines begin, to name the tool that wrote them."""
+        self._junk = 0
+        self._has_header = False
+        self._is_judged = False
         self._advice: Unrecognised | None = None
 
-    def feed(self, text: bytes) -> type[Parser] | None:
+    def feed(self, text: bytes) -> Maker | None:
         searched = len(self.text)
         self.text += text
-        while self._next_line < len(self.text):
-            start = self._next_line
-            stop = self.text.find(b"\n", max(start, searched))
-            if stop < 0 and len(self.text) - start <= SAMPLE_SIZE:
-                break
-            parser, votes = self._vote(start, stop if stop >= 0 else len(self.text))
-            if parser and parser.votes_needed == 1:
-                return parser
-            if parser and votes >= parser.votes_needed + self._doubts and not self._advice:
-                return parser
-            if stop < 0:
-                break
-            self._count(parser, start, stop)
+        if (
+            self._is_open and searched < 256 and ONE_PROCESS.match(self.text)
+        ):  # The most common file, at once.
+            return Unm
+        while (stop := self.text.find(b"\n", max(self._next_line, searched))) >= 0:
+            if make := self._take_line(stop):
+                return make
+        if len(self.text) - self._next_line > MAX_ROW_SIZE:
+            return self.settle(final=True)
         return None
 
-    def settle(self, final: bool) -> type[Parser] | None:
-        """The likeliest format, as no more lines are coming for now."""
-        if final and not self.text.endswith(b"\n"):
-            parser = self.feed(b"\n")
-            self.text.pop()
-            if parser:
-                return parser
-        best = max(self._votes, key=self._votes.__getitem__, default=None)
-        if (
-            best is not None
-            and self._votes[best] > self._doubts
-            and self._strangers <= 3
-            and not self._advice
-        ):
-            return best.settle(self._ballots) if final else best
-        if final and self.text.strip():
+    def settle(self, final: bool) -> Maker | None:
+        """The format, if it is clear now that no more lines are coming for a while or, if `final`, at all."""
+        if not final:
+            with suppress(Unrecognised):
+                return self._judge(whole=False)
+            return None
+        is_one_line = self.text.find(b"\n") in (-1, len(self.text) - 1)
+        if self._is_open and is_one_line and is_one_trace(self.text):
+            return OneLine
+        if self._next_line < len(self.text) and (make := self._take_line(len(self.text))):
+            return make
+        if make := self._judge(whole=True):
+            return make
+        if self.text.strip():
             raise self._refusal()
         return None
 
-    def _vote(self, start: int, stop: int) -> tuple[type[Parser] | None, int]:
-        line = undecorate(bytes(self.text[start : min(stop, start + SAMPLE_SIZE)])).strip()
+    def _take_line(self, stop: int) -> Maker | None:
+        start, self._next_line = self._next_line, stop + 1
+        line = undecorate(bytes(self.text[start:stop]))
+        head = line[:LINE_SAMPLE].strip()
+        self._lines += not SYSTEM_LOG.match(head)
+        is_sampling = len(self._sample) > self._junk and not self._is_judged and start < 8 * MAX_PREAMBLE_SIZE
+        if not is_sampling and (self._lines > MAX_PREAMBLE_LINES + 1 or start > MAX_PREAMBLE_SIZE):
+            raise self._refusal()
+        if head.strip(b' \t,;"'):
+            if len(self._heads) < SAMPLE_ROWS:
+                self._heads.append(head)
+            if not self._has_header and (parser := self._recognise(head)):
+                self.start = start
+                return parser
+            if BINARY.search(head):
+                self._junk += 1
+            elif not COMMENT_LINE.match(head) or COMMENTED_HEADER.fullmatch(head):
+                return self._add_to_sample(decode(line), start)
+        return None
+
+    def _recognise(self, line: bytes) -> type[Parser] | None:
+        wanted = self._options.format
         try:
-            for parser in self.candidates:
-                if parser.recognises(line):
-                    if not self._votes or parser.votes_needed == 1:
-                        self.start = start
-                    weight = parser.votes_needed if stop - start > SAMPLE_SIZE else 1
-                    return parser, self._votes.get(parser, 0) + weight
+            parser = next((parser for parser in log_formats() if parser.recognises(line)), None)
         except Unrecognised as advice:
             self._advice = self._advice or advice
-        return None, 0
-
-    def _count(self, parser: type[Parser] | None, start: int, stop: int) -> None:
-        self._next_line = stop + 1
-        self._lines += 1
-        line = bytes(self.text[start:stop])
-        if parser:
-            self._votes[parser] = self._votes.get(parser, 0) + 1
-            self._ballots.append(line)
-        elif line.strip(b" \t,;") and not line.startswith(b"#"):
-            self._strangers += 1
-            self._doubts += bool(self._votes)
-        if self._lines > MAX_PREAMBLE_LINES or self._next_line > 1 << 24:
+            return None
+        if (
+            parser
+            and parser.kind == "strace"
+            and not wanted
+            and any(map(foreign.is_like_strace, self._heads))
+        ):
             raise self._refusal()
+        if parser and wanted not in (None, parser.kind):
+            if wanted in (*PLAIN_FORMS, "table"):
+                raise Unrecognised(f"the format is {parser.kind}, and not {wanted}")
+            return None
+        return parser
+
+    def _add_to_sample(self, line: str, start: int) -> Maker | None:
+        if self._options.format in PLAIN_FORMS and is_mostly_calls(line):
+            self.start = start
+            return PLAIN_FORMS[self._options.format]
+        if (
+            not self._has_header
+            and names_calls(line, self._options.columns)
+            and not (self._sample and find_json(self._sample) is not None)
+        ):
+            self._has_header = len(line.split()) > 1 or not line.strip().isalpha() or not self._sample
+            if self._has_header and (self._is_judged or len(self._sample) > 10):
+                self._sample, self._starts, self._is_judged = [], [], False
+        if self._is_judged:
+            return None
+        self._sample.append(line)
+        self._starts.append(start)
+        is_indented = self._sample[0].strip("[{ \t") == ""
+        has_lines = len(self._sample) >= (10 * SAMPLE_ROWS if is_indented else SAMPLE_ROWS)
+        if has_lines or (len(self._sample) > 3 and self._next_line - self._starts[0] > SAMPLE_SIZE):
+            return self._judge(whole=True)
+        return None
+
+    def _judge(self, whole: bool) -> Maker | None:
+        if self._is_judged or len(self._sample) < max(1, self._junk):
+            return None
+        self._is_judged = whole
+        try:
+            choice = choose_form(self._sample, self._options, whole)
+        except Unrecognised as advice:
+            if not whole:
+                return None
+            choice, self._advice = None, self._advice or advice
+            if self._has_header:
+                raise
+        if choice:
+            self.start = self._starts[choice.first]
+        return choice.make if choice else None
 
     def _refusal(self) -> Unrecognised:
-        kinds = ", ".join(sorted({parser.kind for parser in self.candidates}))
-        return self._advice or Unrecognised(f"no system calls in a format that we read ({kinds})")
+        kinds = self._options.format or ", ".join(format_names())
+        is_users = self._advice and self._options.columns
+        return (
+            (None if is_users else foreign.name_tool(self._heads))
+            or self._advice
+            or NoCapture(f"no system calls in a format that we read ({kinds})")
+        )

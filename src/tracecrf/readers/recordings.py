@@ -1,16 +1,19 @@
 """Finds the files that are parts of one recording: those of `strace -ff`, and rotated audit logs."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 
 from tracecrf.readers.assembly import Batch
+from tracecrf.readers.audit_order import BOOT_SHIFT, SHORTEST_REBOOT, is_behind
+from tracecrf.readers.parser import Seam
 from tracecrf.traces import Source
 
-PART = re.compile(r"(.*?)(?:\.(\d{1,7})|[-.](\d{8,10}|\d{4}-\d\d-\d\d))?(?:\.(?:gz|bz2|xz))?", re.DOTALL)
+PART = re.compile(r"(.*?)(?:\.(\d{1,7})|[-.](\d{8,10}|\d{4}-\d\d-\d\d))?(?:\.(?:gz|bz2|xz|zst))?", re.DOTALL)
 
 
-def link_recordings(sources: list[Source], batches: list[Batch]) -> None:
+def link_recordings(sources: list[Source], seams: list[Seam], batches: list[Batch]) -> None:
     """Gives the parts one capture, and joins the processes that run on from part to part. Works in place."""
     parts: dict[tuple[str, str], list[tuple[str, str, int]]] = defaultdict(list)
     for index, source in enumerate(sources):
@@ -32,7 +35,7 @@ def link_recordings(sources: list[Source], batches: list[Batch]) -> None:
             for place, index in zip(sorted(members), members, strict=True):
                 order[place] = index
             if len(members) > 1:
-                _continue_processes([by_source[index] for index in members])
+                _continue_processes([(seams[index], by_source[index]) for index in members])
         for index in members:
             sources[index] = replace(sources[index], capture=stem)
     batches[:] = [batch for index in order for batch in by_source[index]]
@@ -52,19 +55,50 @@ def _name_processes(files: list[tuple[str, str, int]], by_source: list[list[Batc
     return members
 
 
-def _continue_processes(parts: list[list[Batch]]) -> None:
+def find_children(sources: list[Source], seams: list[Seam], barren: Iterable[str]) -> None:
+    """Strikes the children that have a file of their own off the unfollowed. `barren` files had no calls."""
+    files: dict[str, set[int]] = defaultdict(set)
+    for path in (
+        [*(source.path for source in sources), *barren] if any(seam.unfollowed for seam in seams) else []
+    ):
+        if (match := PART.fullmatch(path)) and match[2]:
+            files[match[1]].add(int(match[2]))
+    recordings: dict[str | None, list[Seam]] = defaultdict(list)
+    for source, seam in zip(sources, seams, strict=True):
+        if seam.unfollowed and source.capture != source.path:
+            recordings[source.capture].append(seam)
+    for capture, parents in recordings.items():
+        pids, children = files[capture or ""], {child for seam in parents for child in seam.unfollowed}
+        # In a PID namespace, a fork returns another number than the child's file has.
+        renamed = len(children - pids) < len(pids - children)
+        for seam in parents:
+            seam.unfollowed = {
+                child: line for child, line in seam.unfollowed.items() if not (renamed or child in pids)
+            }
+
+
+def _continue_processes(parts: list[tuple[Seam, list[Batch]]]) -> None:
     """Renumbers the traces of a log's parts, given oldest first."""
-    unused = iter(sorted({serial for part in parts for batch in part for serial in batch.serials}))
-    live: dict[str, int] = {}
-    for part in parts:
+    unused = iter(sorted({serial for _, part in parts for batch in part for serial in batch.serials}))
+    live: dict[tuple[str, int], int] = {}
+    boots: Counter[str] = Counter()
+    last_stamps: dict[str, list[int]] = {}
+    for seam, part in parts:
+        for host in seam.first_stamps.keys() & last_stamps.keys():
+            (serial, time), (last_serial, last_time) = seam.first_stamps[host], last_stamps[host]
+            boots[host] += is_behind(serial, last_serial) and time - last_time >= SHORTEST_REBOOT
         ended = {serial for batch in part for serial in batch.ended}
-        names = {
-            old: name for batch in part for old, name in zip(batch.serials, batch.processes, strict=True)
+        processes = {
+            old: (name, boots[name.rpartition("/")[0]] + (owner >> BOOT_SHIFT))
+            for batch in part
+            for old, name, owner in zip(batch.serials, batch.processes, batch.owners, strict=True)
         }
         renumbered = {}
-        for old, name in sorted(names.items()):
-            renumbered[old] = live.pop(name) if name in live else next(unused)
+        for old, process in sorted(processes.items()):
+            renumbered[old] = live.pop(process) if process in live else next(unused)
             if old not in ended:
-                live[name] = renumbered[old]
+                live[process] = renumbered[old]
         for batch in part:
             batch.serials = [renumbered[old] for old in batch.serials]
+        boots.update(seam.reboots)
+        last_stamps |= seam.last_stamps

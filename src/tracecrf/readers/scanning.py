@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-TAB, NEWLINE, SPACE, HASH, OPEN, CLOSE, COMMA, MINUS, DOT, ZERO, COLON, EQUALS = b"\t\n #(),-.0:="
+BELL, TAB, NEWLINE, SPACE, HASH, OPEN, CLOSE, COMMA, MINUS, DOT, ZERO, COLON, EQUALS = b"\a\t\n #(),-.0:="
 SECOND = 10**9
 HOUR = 3600 * SECOND
 DAY = 24 * HOUR
@@ -44,6 +44,8 @@ class Scanner:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         self.seen = 0
+        self.weight = 1
+        """What an element of the input costs, in bytes of text."""
 
     @cached_property
     def compiled(self) -> Callable[..., Any]:
@@ -56,7 +58,7 @@ class Scanner:
 
     def __call__(self, *arguments: Any) -> Any:
         if self.seen < self.patience:
-            self.seen += getattr(arguments[0], "size", None) or len(arguments[0])
+            self.seen += self.weight * (getattr(arguments[0], "size", None) or len(arguments[0]))
             if self.seen < self.patience:
                 return self.function(*arguments)
         return self.compiled(*arguments)
@@ -146,6 +148,14 @@ def find(text: bytes, at: int, stop: int, literal: bytes) -> int:
             return at + len(literal)
         at += 1
     return -1
+
+
+@helper
+def has_control_bytes(text: bytes, start: int, stop: int) -> bool:
+    """Leaves aside those that programs print on purpose: bells, backspaces and escapes."""
+    while start < stop and text[start] >= BELL:
+        start += 1
+    return start < stop
 
 
 @helper

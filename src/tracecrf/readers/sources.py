@@ -25,6 +25,11 @@ def is_clutter(path: str) -> bool:
     return path.endswith(".md") or CLUTTER.fullmatch(path, path.rfind("/") + 1) is not None
 
 
+def is_notes(path: str) -> bool:
+    """Clutter by a name that a capture might be given too."""
+    return path.rpartition("/")[2].lower().startswith("note")
+
+
 def raise_error(error: TracecrfError) -> None:
     raise error from None
 

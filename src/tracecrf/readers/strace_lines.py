@@ -11,6 +11,7 @@ from tracecrf.readers.parser import (
     CALLED,
     COMMENT,
     DAMAGED,
+    DROPPED,
     ENDED,
     IGNORED,
     LAST_TIME,
@@ -18,6 +19,7 @@ from tracecrf.readers.parser import (
     OUTPUT,
     OWN_STATE,
     RESULT,
+    UNFOLLOWED,
     Events,
     State,
     emit,
@@ -38,6 +40,7 @@ from tracecrf.readers.scanning import (
     ends,
     field_end,
     find,
+    has_control_bytes,
     helper,
     is_blank,
     is_digit,
@@ -52,7 +55,7 @@ from tracecrf.readers.scanning import (
     trim,
     word_end,
 )
-from tracecrf.readers.words import Table, has_word, word_number
+from tracecrf.readers.words import WordIndex, has_word, word_number
 
 NO_PID = -1
 MAX_PID = 10**8
@@ -60,17 +63,20 @@ LESS, GREATER, BRACKET, QUESTION, BAR, STAR = b"<>[?|*"
 OPEN_LINE, OPEN_PID, OPEN_CALL, OPEN_TIME, OPEN_ROLE = range(OWN_STATE, OWN_STATE + 5)
 PID_COLUMN = OWN_STATE + 5
 """1 if every line starts with a PID, as in a file from `-f -o`; -1 if not; 0 before the first call."""
-IN_SUMMARY, SUPERSEDED, SUSPENDED_LINE, EXPECTS_PID = range(OWN_STATE + 6, OWN_STATE + 10)
+IN_SUMMARY, SUPERSEDED, SUSPENDED_LINE, EXPECTS_PID, HAS_EXITED = range(OWN_STATE + 6, OWN_STATE + 11)
+WHOLE_SECONDS = OWN_STATE + 11
+"""Whether a bare number is the time since the last call, which no PID is if the first is 0."""
 ORDINARY, FORKS, EXITS = range(3)
 
 
 @helper
-def read_prefix(text: bytes, at: int, stop: int, previous: int) -> tuple[int, int, int, bool]:
+def read_prefix(text: bytes, at: int, stop: int, state: State) -> tuple[int, int, int, bool]:
     """The PID, the time, where the rest begins, and whether the PID stood bare."""
-    pid, time = NO_PID, NO_TIME
+    pid, time, previous = NO_PID, NO_TIME, state[LAST_TIME]
     bracketed = starts(text, at, b"[pid ")
     number, after = read_number(text, skip_blanks(text, at + 5) if bracketed else at)
-    if 0 <= number < MAX_PID and text[after] != COLON and text[after] != DOT:
+    may_be_pid = 0 < number < MAX_PID and (bracketed or not state[WHOLE_SECONDS])
+    if may_be_pid and text[after] != COLON and text[after] != DOT:
         if text[after] == LESS:
             after = max(after, find(text, after, stop, b">"))
         after += bracketed and text[after] == ord("]")
@@ -103,7 +109,7 @@ def find_result(text: bytes, start: int, stop: int) -> int:
 
 
 @helper
-def read_error(text: bytes, value: int, errors: Table) -> int:
+def read_error(text: bytes, value: int, errors: WordIndex) -> int:
     if value < 0 or is_digit(text[value]):
         return 0
     start = skip_blanks(text, field_end(text, value))
@@ -129,6 +135,7 @@ def is_remark(text: bytes, at: int, stop: int) -> bool:
     return (
         starts(text, at, b"???")
         or starts(text, at, b"<... ???")
+        or starts(text, at, b"<detached ...>")
         or starts(text, at, b"process ")
         or starts(text, at, b"[ process ")
         or ends(text, at, field_end(text, at), b"strace:")
@@ -136,14 +143,7 @@ def is_remark(text: bytes, at: int, stop: int) -> bool:
 
 
 @helper
-def has_control_bytes(text: bytes, start: int, stop: int) -> bool:
-    while start < stop and text[start] >= TAB:
-        start += 1
-    return start < stop
-
-
-@helper
-def find_glued(text: bytes, start: int, stop: int, known: Table) -> int:
+def find_glued(text: bytes, start: int, stop: int, known: WordIndex) -> int:
     """Where strace's line begins, if output that lacks a line end has run into it; or `start`."""
     at = start
     while at < stop and text[at] != OPEN and text[at] != BRACKET and text[at] >= TAB:
@@ -158,7 +158,7 @@ def find_glued(text: bytes, start: int, stop: int, known: Table) -> int:
 
 
 @helper
-def names_call(text: bytes, body: int, known: Table, plausible: bool) -> bool:
+def names_call(text: bytes, body: int, known: WordIndex, plausible: bool) -> bool:
     """Whether `call(` or `<... call resumed>` stands here. Only a `plausible` line may name a new call."""
     resumed = starts(text, body, b"<... ")
     name = body + 5 if resumed else body
@@ -171,20 +171,38 @@ def names_call(text: bytes, body: int, known: Table, plausible: bool) -> bool:
 
 
 @helper
-def reason_to_skip(text: bytes, start: int, stop: int, finished: bool, state: State) -> int:
-    """Tells a ruined line of strace's from the program's output, which a file from `-o` never holds."""
+def reason_to_skip(text: bytes, start: int, body: int, stop: int, finished: bool, state: State) -> int:
+    """Tells a ruined line of strace's from the program's output."""
     if text[start] == HASH:
         return COMMENT
     if state[OPEN_LINE]:
         return OUTPUT
-    if state[PID_COLUMN] == 1 or starts(text, start, b"[pid ") or has_control_bytes(text, start, stop):
+    if starts(text, start, b"[pid ") or has_control_bytes(text, start, stop):
         return DAMAGED
-    is_formula = is_letter(text[start]) and text[word_end(text, start)] == OPEN
-    return DAMAGED if finished and not is_formula and text[start] != CLOSE else OUTPUT
+    name_end = word_end(text, body)
+    if state[PID_COLUMN] == 1:
+        is_stump = is_digit(text[start]) and (
+            name_end == stop or text[name_end] == OPEN or text[body] == LESS
+        )
+        return DAMAGED if finished or is_stump else OUTPUT
+    if text[start] == CLOSE:  # The end of a call, which the program's output seemed to end before.
+        return DAMAGED if finished and state[HAS_EXITED] else OUTPUT
+    is_formula = body == start and is_letter(text[start]) and text[name_end] == OPEN
+    return DAMAGED if finished and not is_formula else OUTPUT
+
+
+@helper
+def is_interrupted(text: bytes, start: int, stop: int) -> bool:
+    """Whether Ctrl-C, or strace's answer to it, ends the line."""
+    if ends(text, start, stop, b" detached"):
+        return ends(text, start, number_before(text, start, stop - 9)[1], b"process ")
+    return ends(text, start, stop, b"^c")
 
 
 @Scanner
-def scan_strace(text: bytes, events: Events, state: State, calls: Table, errors: Table, known: Table) -> int:
+def scan_strace(
+    text: bytes, events: Events, state: State, calls: WordIndex, errors: WordIndex, known: WordIndex
+) -> int:
     count, next_line = 0, 0
     while next_line < len(text):
         start = skip_blanks(text, next_line)
@@ -192,14 +210,17 @@ def scan_strace(text: bytes, events: Events, state: State, calls: Table, errors:
         stop = trim(text, start, next_line - 1)
         state[LINES_READ] += 1
         line = state[LINES_READ]
+        while starts(text, start, b"^c") and not state[OPEN_LINE]:
+            start = min(stop, skip_blanks(text, start + 2))
         if start == stop:
             continue
         value = find_result(text, start, stop)
-        suspended = ends(text, start, stop, b" ...>")
+        interrupted = value < 0 and is_interrupted(text, start, stop)
+        suspended = interrupted or ends(text, start, stop, b" ...>")
         finished = value >= 0 or suspended
 
         while True:
-            pid, time, body, bare = read_prefix(text, start, stop, state[LAST_TIME])
+            pid, time, body, bare = read_prefix(text, start, stop, state)
             prefixed = pid != NO_PID or time != NO_TIME
             is_call = names_call(text, body, known, prefixed and finished)
             is_exit = starts(text, body, b"+++ ") and ends(text, body, stop, b" +++")
@@ -214,10 +235,13 @@ def scan_strace(text: bytes, events: Events, state: State, calls: Table, errors:
 
         if state[PID_COLUMN] == 0 and (is_call or is_exit):
             state[PID_COLUMN] = 1 if bare else -1
+            state[WHOLE_SECONDS] = starts(text, start, b"0 ")
         lacks_prefix = state[PID_COLUMN] == 1 and not bare
         if not prefixed and not finished:
             lacks_prefix |= state[OPEN_LINE] > 0 or state[EXPECTS_PID] > 0 or state[LAST_TIME] > 0
-        if lacks_prefix and (is_call or is_exit):
+        # strace ends a call's line before it writes of an exit.
+        is_quoted = is_exit and state[OPEN_LINE] > 0 and state[PID_COLUMN] != 1
+        if is_quoted or (lacks_prefix and (is_call or is_exit)):
             is_call = is_exit = is_known = False
         if is_known and time != NO_TIME:
             state[LAST_TIME] = time
@@ -231,20 +255,26 @@ def scan_strace(text: bytes, events: Events, state: State, calls: Table, errors:
 
         if is_call:
             open_call(text, body, pid, time, state, calls)
+            if state[OPEN_ROLE] == FORKS and find(text, body, stop, b"clone_untraced") >= 0:
+                count = emit(events, count, UNFOLLOWED, 0, 0, 0, line, 0)
         elif is_exit:
             if starts(text, body, b"+++ superseded"):
                 # A thread ran execve: it is gone, and its call returns under the leader's PID.
                 pid = number_before(text, body, stop - 4)[0]
                 state[SUPERSEDED] = 1
             state[EXPECTS_PID] = 0
+            state[HAS_EXITED] |= pid == NO_PID
             count = emit(events, count, ENDED, pid, 0, 0, line, time)
-        elif starts(text, start, b"% time") or starts(text, start, b"------ "):
+        elif is_known and find(text, body, stop, b"attach: ptrace(") >= 0:
+            count = emit(events, count, DROPPED, 0, 0, 0, line, 0)
+        elif starts(text, start, b"% time") or (starts(text, start, b"-----") and text[stop - 1] == MINUS):
             state[IN_SUMMARY] = 1
         elif value >= 0 and not prefixed and state[SUSPENDED_LINE] == line - 1 > 0:
             # Under -z and -Z, the second half of a split call follows at once, and is not marked.
             state[OPEN_LINE], state[OPEN_CALL] = line, -abs(state[OPEN_CALL])
-        elif not (is_known or state[IN_SUMMARY] or (state[OPEN_LINE] and finished)):
-            count = emit_skip(events, count, reason_to_skip(text, start, stop, finished, state), state)
+        elif not (is_known or (state[OPEN_LINE] if finished else state[IN_SUMMARY])):
+            reason = reason_to_skip(text, start, body, stop, finished and not interrupted, state)
+            count = emit_skip(events, count, reason, state)
 
         if state[OPEN_LINE] and finished:
             count = finish_call(text, value, suspended, events, count, state, errors)
@@ -252,7 +282,7 @@ def scan_strace(text: bytes, events: Events, state: State, calls: Table, errors:
 
 
 @helper
-def open_call(text: bytes, body: int, pid: int, time: int, state: State, calls: Table) -> None:
+def open_call(text: bytes, body: int, pid: int, time: int, state: State, calls: WordIndex) -> None:
     """OPEN_CALL is negative for the second half of a split call."""
     resumed = text[body] == LESS
     name = body + 5 if resumed else body
@@ -267,7 +297,7 @@ def open_call(text: bytes, body: int, pid: int, time: int, state: State, calls: 
 
 @helper
 def finish_call(
-    text: bytes, value: int, suspended: bool, events: Events, count: int, state: State, errors: Table
+    text: bytes, value: int, suspended: bool, events: Events, count: int, state: State, errors: WordIndex
 ) -> int:
     pid, line, role = state[OPEN_PID], state[OPEN_LINE], state[OPEN_ROLE]
     value = -1 if suspended else value
@@ -277,6 +307,7 @@ def finish_call(
     state[OPEN_LINE] = 0
     state[SUSPENDED_LINE] = state[LINES_READ] if suspended else 0
     if value >= 0 and role == EXITS and text[value] == QUESTION:
+        state[HAS_EXITED] |= pid == NO_PID
         return emit(events, count, ENDED, pid, 0, 0, line, NO_TIME)
     if value >= 0 and role == FORKS and state[PID_COLUMN] != 1:
         child = read_number(text, value)[0]

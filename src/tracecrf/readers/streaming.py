@@ -13,6 +13,7 @@ from tracecrf.readers.capture import CaptureReader
 from tracecrf.readers.joining import join_batches
 from tracecrf.readers.options import Columns, Options, parse_columns
 from tracecrf.readers.parser import Vocabulary
+from tracecrf.readers.recognition import check_format
 from tracecrf.traces import Skipped, Traces
 
 
@@ -40,7 +41,9 @@ class StreamReader:
     ) -> None:
         """`kind` is the format of a feed that we write ourselves; `format` is the user's word, and wins."""
         self._vocabulary = Vocabulary(architecture)
-        self._reader = CaptureReader(name, self._vocabulary, Options(format or kind, parse_columns(columns)))
+        self._reader = CaptureReader(
+            name, self._vocabulary, Options(check_format(format or kind), parse_columns(columns))
+        )
 
     def feed(self, data: bytes) -> Piece:
         return self._piece(self._reader.feed(bytes(data)))

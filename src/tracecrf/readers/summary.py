@@ -1,7 +1,7 @@
 """What `tracecrf inspect` shows."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
@@ -11,10 +11,10 @@ import numpy as np
 from tracecrf.escaping import printable
 from tracecrf.readers.options import Columns
 from tracecrf.terminal import write_lines
-from tracecrf.traces import Skipped, Traces
+from tracecrf.traces import Skipped, Source, Traces
 
 COMMONEST = 10
-MAX_SKIPS_SHOWN = 20
+MAX_SHOWN = 20
 COUNTING_BLOCK = 1 << 20
 
 
@@ -46,6 +46,8 @@ def summarise(traces: Traces) -> dict[str, Any]:
         "distinct_traces": int(traces.sequence_ids.max()) + 1,
         "skipped_lines": sum(skip.count for skip in traces.skipped),
         "formats": dict(Counter(source.kind for source in traces.sources)),
+        "forms": _forms(traces.sources),
+        "kinds": dict(Counter(filter(None, traces.kinds or ()))),
         "architectures": sorted({name for source in traces.sources for name in source.architectures}),
         "labels": {
             name: labels[label] for label, name in enumerate(["normal", "intrusion"]) if labels[label]
@@ -57,18 +59,42 @@ def summarise(traces: Traces) -> dict[str, Any]:
     }
 
 
+def _forms(sources: Iterable[Source]) -> list[dict[str, Any]]:
+    """The files that were understood in each way."""
+    paths = defaultdict(list)
+    for source in sources:
+        paths[source.kind, source.form, source.columns].append(source.path)
+    return [
+        {
+            "format": kind,
+            "form": form,
+            "columns": dict(column.split("=", 1) for column in columns),
+            "files": files,
+        }
+        for (kind, form, columns), files in paths.items()
+    ]
+
+
+def _describe_form(form: dict[str, Any]) -> str:
+    first, *others = form["files"]
+    files = f"{first} and {len(others):,} more" if others else first
+    how = ", ".join(filter(None, [form["format"], form["form"]]))
+    columns = ",".join(f"{role}={name}" for role, name in form["columns"].items())
+    return printable(f"{files}: {how}" + (f"; columns {columns}" if columns else ""))
+
+
 def describe_skipped(skipped: Iterable[Skipped]) -> list[str]:
     """A line for each record, those that lost calls first."""
     skips = sorted(skipped, key=lambda skip: not skip.lost_calls)
     lines = []
-    for skip in skips[:MAX_SKIPS_SHOWN]:
+    for skip in skips[:MAX_SHOWN]:
         what = "skipped"
         if skip.count:
             numbers = ", ".join(map(str, skip.lines))
             more = f" and {skip.count - len(skip.lines):,} more" if skip.count > len(skip.lines) else ""
             what = f"skipped {_plural(skip.count, 'line', counted=False)} {numbers}{more}"
         lines.append(f"{printable(skip.path)}: {what}: {skip.reason}")
-    if rest := skips[MAX_SKIPS_SHOWN:]:
+    if rest := skips[MAX_SHOWN:]:
         files = _plural(len({skip.path for skip in rest}), "file")
         lines.append(f"and more in {files}; `tracecrf inspect --json` lists them all")
     return lines
@@ -79,14 +105,20 @@ def _plural(count: int, noun: str, counted: bool = True) -> str:
     return f"{count:,} {word}" if counted else word
 
 
+def _first_few(lines: list[str]) -> list[str]:
+    return lines if len(lines) <= MAX_SHOWN else [*lines[:MAX_SHOWN], "and more; `--json` lists them all"]
+
+
 def _lines(facts: dict[str, Any], skipped: Iterable[Skipped]) -> list[str]:
     rows = {
         "Formats": [
             ", ".join(f"{kind} ({_plural(count, 'file')})" for kind, count in facts["formats"].items())
         ],
+        "Read as": _first_few(list(map(_describe_form, facts["forms"]))),
         "Architectures": [", ".join(facts["architectures"])],
         "Traces": [f"{facts['traces']:,} ({facts['distinct_traces']:,} distinct)"],
         "Labels": [", ".join(f"{count:,} {name}" for name, count in facts["labels"].items())],
+        "Kinds": _first_few([f"{printable(kind)} ({count:,})" for kind, count in facts["kinds"].items()]),
         "Calls": [f"{facts['calls']:,} ({facts['distinct_calls']:,} distinct)"],
         "Lengths": [", ".join(f"{name} {length:,}" for name, length in facts["lengths"].items())],
         "Commonest": [
