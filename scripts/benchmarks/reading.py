@@ -1,21 +1,30 @@
 """Reading: each format beside the fastest Python reader for it, then scale, streams and start-up.
 
 The peers are `stracetools` (from the `benchmark` extra) and `auparse`, audit's own C library (Debian's
-python3-audit). A peer that is not installed is left out. `unm_stide` needs TRACECRF_DATA.
+python3-audit). A peer that is not installed is left out. `unm_stide` needs TRACECRF_DATA. A table's peer
+is the library that reads its container, which only loads the cells.
 """
 
+import csv
 import gzip
+import json
 import sys
 import tarfile
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
+import openpyxl
+import pyarrow as pa
+import pyarrow.csv as arrow_csv
+import pyarrow.parquet as pq
+from backports import zstd
 
 from benchmarks.harness import TRACECRF, Row, best_time, data_folder, require, time_command, time_once
 from tracecrf.datasets import cache
@@ -136,6 +145,62 @@ def stream(path: Path) -> Row:
     return Row("strace as a stream, 64 KiB at a time", seconds, note=f"{LINES / seconds / 1e6:.1f}M calls/s")
 
 
+def write_tables(folder: Path) -> Iterator[tuple[str, Path, str, Callable[[Path], object]]]:
+    """Each table, and how the library that reads its container loads it, on one thread as we do."""
+    random = np.random.default_rng(0)
+    names = np.array(list(TABLES.load_reverse_arch_table("x86_64").values())[:40])
+    pids = 4000 + random.integers(0, 16, LINES)
+    calls = pa.table(
+        {
+            "timestamp": 1.7e9 + np.arange(LINES) / 1024,
+            "pid": pids,
+            "comm": np.full(LINES, "worker"),
+            "syscall": names[random.integers(0, 40, LINES)],
+            "args": np.char.add("fd=3 buf=0x7ffd", random.integers(0, 10**6, LINES).astype(str)),
+            "label": np.where(pids == 4000, "attack", "normal"),
+        }
+    )
+    sequences = [" ".join(map(str, row)) for row in random.integers(0, 300, (LINES // 100, 500)).tolist()]
+    traces = pa.table({"sequence": sequences, "label": random.integers(0, 2, len(sequences))})
+
+    def with_arrow(path: Path) -> object:
+        return arrow_csv.read_csv(path, arrow_csv.ReadOptions(use_threads=False))
+
+    def with_parquet(path: Path) -> object:
+        return pq.read_table(path, use_threads=False)
+
+    def with_openpyxl(path: Path) -> object:
+        return list(openpyxl.load_workbook(path, read_only=True).active.values)
+
+    arrow_csv.write_csv(calls, path := folder / "calls.csv", arrow_csv.WriteOptions(quoting_style="none"))
+    yield "CSV, 1M calls", path, "pyarrow.csv", with_arrow
+    (packed := folder / "calls.csv.zst").write_bytes(zstd.compress(path.read_bytes()))
+    yield "CSV under zstd, 1M calls", packed, "pyarrow.csv", with_arrow
+    pq.write_table(calls, path := folder / "calls.parquet")
+    yield "Parquet, 1M calls", path, "pyarrow.parquet", with_parquet
+    path = write(folder / "calls.jsonl", (f"{json.dumps(row)}\n" for row in calls[: LINES // 5].to_pylist()))
+    yield "JSON Lines, 200,000 calls", path, "json", lambda path: list(map(json.loads, path.open()))
+    book = openpyxl.Workbook(write_only=True)
+    sheet = book.create_sheet()
+    for row in [calls.column_names, *(list(row.values()) for row in calls[: LINES // 50].to_pylist())]:
+        sheet.append(row)
+    book.save(path := folder / "calls.xlsx")
+    yield "xlsx, 20,000 calls", path, "openpyxl", with_openpyxl
+    arrow_csv.write_csv(traces, path := folder / "traces.csv")
+    yield "CSV, 10,000 traces of 500 calls", path, "csv", lambda path: list(csv.reader(path.open()))
+    pq.write_table(traces, path := folder / "traces.parquet")
+    yield "Parquet, 10,000 traces of 500 calls", path, "pyarrow.parquet", with_parquet
+
+
+def tables(folder: Path) -> Iterator[Row]:
+    for work, path, library, load in write_tables(folder):
+        calls = len(read_traces(path).calls)
+        seconds = best_time(partial(read_traces, path, positions=False))
+        yield Row(
+            work, seconds, library, best_time(partial(load, path)), f"{calls / seconds / 1e6:.2f}M calls/s"
+        )
+
+
 def run(device: str) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -164,6 +229,7 @@ def run(device: str) -> Iterator[Row]:
         ]:
             yield compare(work, path, peer_name, peer if find_spec(peer_name) else None, "lines")
         yield stream(log)
+        yield from tables(folder)
     cold = compare("unm_stide, uncached", data_folder() / "unm_stide", "plain Python", plain_python, "calls")
     yield cold
     load_dataset("unm_stide")
