@@ -1,7 +1,10 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from tracecrf import TracecrfError, read_traces
+from tracecrf.readers import recognition
 
 EXPECTED = {
     "file.strace": [
@@ -194,3 +197,12 @@ def test_a_stray_quote_damages_one_row(read, spell):
 def test_refusals_say_what_to_do(content, advice, read):
     with pytest.raises(TracecrfError, match=advice):
         read(content)
+
+
+def test_the_manuals_new_format_works(read, spell, losses, monkeypatch):
+    manual = (Path(__file__).parents[2] / "docs/captures.md").read_text()
+    example = {}
+    exec(manual.partition("```python\n")[2].partition("```")[0], example)
+    monkeypatch.setattr(recognition, "log_formats", lambda: [example["Probe"]])
+    traces = read("probe: 7 open\nprobe: 8 read\nprobe: 7\nprobe: 7 close\n")
+    assert (spell(traces), losses(traces)) == (["7: open close", "8: read"], [(3,)])
