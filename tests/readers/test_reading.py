@@ -150,9 +150,12 @@ def test_a_capture_is_read_whatever_it_is_called(name, tmp_path):
 
 
 def test_a_readme_that_quotes_a_log_is_no_capture(tmp_path):
-    fill(tmp_path, {"good": PAIRS, "README.md": b"It prints:\n7 getpid() = 7\n", "notes": b"Ask the lab.\n"})
-    traces = read_traces(tmp_path)
-    assert (len(traces), [skip.lost_calls for skip in traces.skipped]) == (1, [False, False])
+    fill(
+        tmp_path,
+        {"good": PAIRS, "README.md": b"It prints:\n7 getpid() = 7\nand stops.\n", "notes": b"Ask the lab.\n"},
+    )
+    for traces in (read_traces(tmp_path), read_traces(*tmp_path.iterdir())):
+        assert (len(traces), [skip.lost_calls for skip in traces.skipped]) == (1, [False, False])
 
 
 def test_the_order_of_files_is_not_that_of_the_disk(tmp_path, monkeypatch):

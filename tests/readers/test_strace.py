@@ -125,6 +125,7 @@ def test_relative_times_add_up(read):
     ("text", "expected"),
     [
         ("getpid() = 7\npoll(4, ^Cstrace: Process 7 detached\n <detached ...>\n", ": getpid poll"),
+        ("getpid() = 7\nread(0, ^C\n <unfinished ...>\n", ": getpid read"),
         ("getpid() = 7\nread(0, ^C", ": getpid read"),
         ("getpid() = 7\n^C--- SIGINT {si_signo=SIGINT} ---\n^Cclose(3) = 0\n^C\n", ": getpid close"),
         ("7 getpid() = 7\n[2/9] CC a.o\n12 tests passed\n50%\b\b\b\n7 close(3) = 0\n", "7: getpid close"),

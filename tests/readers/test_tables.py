@@ -175,6 +175,14 @@ def test_a_trace_per_line_with_no_header(line, read):
         ("call\n__x64_sys_read\n--- SIGCHLD ---\nopen(3)\nsched_switch\nmy_call\n", [": read open my_call"]),
         ("tid,dir,syscall\n1,>,read\n1,<,read\n1,<,open\n", ["1: read open"]),
         ("call,ret\nopen,-1\nopen,-2\nread,2\nopen,-1 EACCES\n", [": open open!ENOENT read open!EACCES"]),
+        ("```csv\npid,call\n1,read\n```\n", ["1: read"]),
+        ("time,pid,call\n#DIV/0!,1,read\n#1.5,1,open\n", ["1: read"]),
+        ("pid,call\n1,read\n\uff11,open\n", ["1: read open"]),
+        ("pid,call,args,ret\n1,open,a,b,c,-2\n1,read,,3\n", ["1: open!ENOENT read"]),
+        ("sequence,label\n5 3 4,0\n6 6,1\nTotal,1\n", ["2: 5 3 4", "3: 6 6"]),
+        (",0,2,3,7\n0,open,read,read,close\n", ["0: open read read close"]),
+        ("my_call read read write close new\n", [": my_call read read write close new"]),
+        ('trace,verdict_of_lab\n"(5, 3, 4)",Normal\n', ["2: 5 3 4"]),
         ("NtOpenFile NtReadFile NtClose\n", [": ntopenfile ntreadfile ntclose"]),
         (b"process;call\npr\xfcfen;open\npr\xe4fen;read\n", ["pr\\xfcfen: open", "pr\\xe4fen: read"]),
         ('{"process":{"pid":7},"syscall":{"name":"read"}}\n', ["7: read"]),
@@ -250,6 +258,12 @@ def test_what_is_ambiguous_is_refused_and_the_advice_settles_it(text, advice, op
         ("pid,call\n1,malloc\n1,read\n1,free\n", "library calls"),
         ('{"rule":"Shell","priority":"Notice","output_fields":{"evt.type":"execve"}}\n', "Falco"),
         ("10:00:00.000000001: Notice A shell was spawned\n", "Falco"),
+        ('{"events": [{"call": "read"}, {"call": "open"}]}', "jq -c"),
+        ('{"pid": [7, 8], "call": ["read", "open"]}', "a list for each column"),
+        (
+            "".join(f"{n},{150 + n},{n % 2},{900 + n},{n % 5},{300 + n}\n" for n in range(40, 0, -1)),
+            "columns of figures",
+        ),
         ("[[5,3,4],[6,6,63]]", "list of lists"),
         ('close(3) = 0\nmalloc(8) = 0x10\nstrlen("a") = 1\nfree(0x10) = <void>\n', "ltrace"),
         ("70 SYS_brk(0) = 0x5565\n", "ltrace"),
@@ -278,6 +292,13 @@ def test_what_holds_no_sequence_of_calls_is_refused_by_name(text, name, read):
 def test_bad_options(options, message, read):
     with pytest.raises(TracecrfError, match=message):
         read("pid,call\n1,read\n", **options)
+
+
+def test_names_of_columns_leave_files_with_no_header_alone(logs):
+    traces = read_traces(logs / "rows.csv", logs / "pairs.int", columns="call=sequence,label=label")
+    assert [source.kind for source in traces.sources] == ["table", "unm"]
+    with pytest.raises(TracecrfError, match="call=NUMBER"):
+        read_traces(logs / "lines.txt", columns="label=-1")
 
 
 def test_a_role_can_be_left_without_a_column(read, spell):
@@ -360,7 +381,13 @@ def test_typed_columns(read, spell):
 
 def test_each_sheet_is_a_file(read, losses):
     traces = read(
-        as_xlsx(["call"], [["read"]], Empty=[], Notes=[["Ask the lab."]], More=[["call"], ["open"]])
+        as_xlsx(
+            ["call"],
+            [["read"]],
+            Empty=[],
+            About=[["Made by", "the lab"], ["Host", "web"]],
+            More=[["call"], ["open"]],
+        )
     )
     assert [name.partition("capture/")[2] for name in traces.names] == ["Sheet", "More"]
     assert (traces.sources[0].form, losses(traces)) == ("xlsx, a call per row", [])

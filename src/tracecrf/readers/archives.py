@@ -87,6 +87,8 @@ class Stream:
         self.charge = charge
         self.container = ""
         """"xlsx" for a sheet, which is read as CSV."""
+        self.is_one_of_several = False
+        """Whether it is a sheet beside others, and so may hold notes."""
         self.parquet: IO[bytes] | None = None
         """The file, if it is Parquet, and so not read as a stream."""
         self._blocks = blocks
@@ -277,7 +279,7 @@ class Unpacker:
 
         for name, blocks in read_sheets(file):
             sheet = Stream(f"{path}/{name}" if name else path, blocks, self._charge)
-            sheet.container = "xlsx"
+            sheet.container, sheet.is_one_of_several = "xlsx", bool(name)
             self._visit(sheet)
 
     def _member(self, archive: str, name: str, blocks: Iterator[bytes], layers: int) -> None:

@@ -6,6 +6,7 @@ import numpy as np
 
 from tracecrf.readers.format_audit import Audit
 from tracecrf.readers.parser import LINE, LINES_READ, Events, Vocabulary
+from tracecrf.readers.tables.cells import text_of
 from tracecrf.readers.tables.json_records import JsonObject, JsonRecords
 from tracecrf.readers.tables.rows import skips
 
@@ -15,11 +16,11 @@ def from_laurel(record: JsonObject) -> str:
     if not isinstance(call := record.get("SYSCALL"), dict):
         return f"{node}type=SYSTEM_BOOT msg=audit({record.get('ID')}):" if "SYSTEM_BOOT" in record else ""
     # laurel can be told to drop the numbers that it has translated.
-    architecture = str(call.get("arch", call.get("ARCH"))).removeprefix("0x")
+    architecture = text_of(call.get("arch", call.get("ARCH"))).removeprefix("0x")
+    name = text_of(call.get("syscall", call.get("SYSCALL")))
+    fields = " ".join(f"{key}={text_of(call.get(key))}" for key in ("success", "exit", "pid"))
     return (
-        f"{node}type=SYSCALL msg=audit({record.get('ID')}): arch={architecture}"
-        f" syscall={call.get('syscall', call.get('SYSCALL', '?'))} success={call.get('success')}"
-        f" exit={call.get('exit')} pid={call.get('pid')} comm="
+        f"{node}type=SYSCALL msg=audit({record.get('ID')}): arch={architecture} syscall={name} {fields} comm="
     )
 
 
@@ -28,7 +29,7 @@ def from_journal(record: JsonObject) -> str:
     if isinstance(message, list) and all(isinstance(byte, int) and 0 <= byte < 256 for byte in message):
         message = bytes(message).decode("latin-1")
     time = str(record.get("_SOURCE_REALTIME_TIMESTAMP", record.get("__REALTIME_TIMESTAMP", ""))).zfill(7)
-    tag = "audit" if record.get("_TRANSPORT") == "audit" else record.get("SYSLOG_IDENTIFIER", "")
+    tag = "audit" if "_AUDIT_TYPE" in record else record.get("SYSLOG_IDENTIFIER", "")
     # journalctl gives null for a message that is too long to show, unless it is run with --all.
     if message is None and str(record.get("_AUDIT_TYPE")) == "1300":
         message = "SYSCALL"
@@ -40,7 +41,7 @@ def speller(record: JsonObject) -> Callable[[JsonObject], str] | None:
         key.isupper() and isinstance(record[key], dict | list) for key in record
     ):
         return from_laurel
-    return from_journal if "MESSAGE" in record and ("_TRANSPORT" in record or "__CURSOR" in record) else None
+    return from_journal if "_TRANSPORT" in record or "__CURSOR" in record else None
 
 
 class AuditJson(Audit):

@@ -97,6 +97,8 @@ class CaptureReader:
             yield from self._parse(self.assembler, text)
         elif make := self._recogniser.feed(text):
             yield from self._begin(make)
+        else:
+            self._check_length(self._recogniser.unfinished)
 
     def release(self, final: bool, broken: bool = False) -> Iterator[Batch]:
         """What was held back, now that the input is idle or, if `final`, over: perhaps `broken` off."""

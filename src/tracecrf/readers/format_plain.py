@@ -120,6 +120,13 @@ def scan_sequence(text: bytes, events: Events, state: State, calls: WordIndex, p
     at = skip_separators(text, 0)
     while at < len(text):
         line = state[LINES_READ] + 1
+        # As above: a number that has been seen before needs no look-up.
+        number, stop = read_number(text, at)
+        call = small_number_word(calls, number)
+        if call and IS_SEPARATOR[byte_at(text, stop)] and stop - at <= MAX_DIGITS and not state[IN_COMMENT]:
+            count = emit(events, count, CALLED, line * per_line, call, 0, line, NO_TIME)
+            at = skip_separators(text, stop + 1)
+            continue
         stop = call_end(text, at)
         if text[at] == NEWLINE:
             state[LINES_READ] = line
@@ -130,6 +137,7 @@ def scan_sequence(text: bytes, events: Events, state: State, calls: WordIndex, p
         elif stop > at and not state[IN_COMMENT]:
             if is_digit(text[at]) or not is_padding(text, at, stop):
                 call = word_number(calls, text, at, stop)
+                remember_small_number(calls, number, call)
                 count = emit(events, count, CALLED, line * per_line, call, 0, line, NO_TIME)
             stop = skip_zero_fraction(text, stop)
         else:

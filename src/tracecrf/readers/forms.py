@@ -15,7 +15,7 @@ from typing import NamedTuple
 from tracecrf.readers.audit_json import AuditJson, speller
 from tracecrf.readers.format_plain import OneLine, Sequence, TracePerLine, Unm
 from tracecrf.readers.options import Options
-from tracecrf.readers.parser import Parser, Unrecognised, Vocabulary, decode
+from tracecrf.readers.parser import NoCapture, Parser, Unrecognised, Vocabulary, decode
 from tracecrf.readers.tables.cells import text_of
 from tracecrf.readers.tables.delimited import DELIMITERS, Delimited, split_sample
 from tracecrf.readers.tables.header_row import MAX_TITLES, find_header, layout_under
@@ -40,6 +40,7 @@ JSON_START = re.compile(r'[\[\s\x1e]*\{\s*("|$)')
 PAIR = re.compile(r"""[\s"'\[]*(\d{1,18})(?:\.0)?[\s,;|"']+(-?[\w.]+)[\s,;|"'\]]*""", re.ASCII)
 FIGURE = re.compile(r"[-\d.e]+|nan|inf", re.IGNORECASE)
 WORD_CHARACTERS = string.ascii_letters + string.digits + "_.-"
+NUMBERED = re.compile(r"[-\d.]*")
 LATEST_PID = 10**9
 
 
@@ -65,9 +66,12 @@ def choose_form(lines: list[str], options: Options, whole: bool) -> Choice | Non
         return Choice(_delimited(layout, header.delimiter, options), first)
     first = _count_titles(lines)
     body = lines[first:]
-    if options.columns:
+    # Names are for the tables among the files. With nothing above its data, this one is not meant.
+    if options.columns and (first or any(map(NUMBERED.fullmatch, options.columns.values()))):
+        if "call" not in options.columns:
+            raise Unrecognised("no header was found, so --columns must give the calls too, as call=NUMBER")
         delimiter = next(iter(_delimiters(body)), " ")
-        layout = find_layout([], split_sample(body, delimiter), {"call": "call", **options.columns})
+        layout = find_layout([], split_sample(body, delimiter), options.columns)
         return Choice(_delimited(layout, delimiter, options), first)
     if first > max(3, len(body)) or (first and len(words_of(" ".join(body[:4]))) < 4):
         return None
@@ -119,7 +123,25 @@ def _choose_json(lines: list[str], first: int, options: Options) -> Choice | Non
     fields = dict.fromkeys(path for record in records for path in islice(field_paths(record), MAX_FIELDS))
     paths = list(fields)[:MAX_FIELDS]
     rows = [[text_of(look_up(record, path)) for path in paths] for record in records]
-    layout = find_layout([".".join(path) for path in paths], rows, options.columns)
+    wrapped = [
+        value
+        for value in records[0].values()
+        if isinstance(value, list) and len(value) > 1 and isinstance(value[0], dict)
+    ]
+    try:
+        layout = find_layout([".".join(path) for path in paths], rows, options.columns)
+    except NoCapture:
+        if wrapped:
+            raise Unrecognised(
+                "JSON with its records inside an object; take them out with `jq -c '.KEY[]'`"
+            ) from None
+        raise
+    if any(
+        isinstance(look_up(records[0], paths[at]), list)
+        for role, at in layout.columns.items()
+        if role == "process"
+    ):
+        raise Unrecognised("JSON with a list for each column; write an object for each row instead")
     if options.format not in (None, "table", layout.sensor):
         return None
     return Choice(

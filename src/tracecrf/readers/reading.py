@@ -111,19 +111,25 @@ class Reading:
             batches.extend(reader.release(final=True, broken=fault is not None))
         except Unrecognised as refusal:
             if not fault:
-                is_harmless = is_clutter(path) and (isinstance(refusal, NoCapture) or not is_notes(path))
+                is_harmless = isinstance(refusal, NoCapture) and (
+                    is_clutter(path) or stream.is_one_of_several
+                )
                 self._skipped.append(
                     Skipped(path, NO_CAPTURE if is_harmless else str(refusal), 0, lost_calls=not is_harmless)
                 )
                 return
         except TracecrfError as error:
             fault = fault or Broken(f"{printable(path)}: {error}")
+        calls = sum(sum(batch.lengths) for batch in batches)
+        if is_clutter(path) and not fault and sum(skip.count for skip in reader.skipped_lines) > calls:
+            self._skipped.append(Skipped(path, NO_CAPTURE, 0))  # Prose that quotes a few calls.
+            return
         self._keep(reader, batches, stream.container)
         if fault:
             raise fault
         if reader.assembler is None:
             self._skipped.append(Skipped(path, NO_CAPTURE if is_clutter(path) else EMPTY, 0))
-        elif not any(batch.serials for batch in batches):
+        elif not calls:
             self._skipped.append(Skipped(path, NO_CALLS, 0))
 
     def _is_bystander(self, stream: Stream) -> bool:

@@ -25,6 +25,7 @@ from tracecrf.readers.forms import (
 )
 from tracecrf.readers.options import Options
 from tracecrf.readers.parser import NoCapture, Parser, Unrecognised, decode
+from tracecrf.readers.tables.cells import is_comment
 from tracecrf.readers.tables.header_row import names_calls
 
 MAX_PREAMBLE_LINES = 1000
@@ -41,7 +42,6 @@ SYSTEM_LOG = re.compile(
 BINARY = re.compile(rb"[\x00-\x06]")
 COMMENTED_HEADER = re.compile(rb"# ?\w+([,;\t]\w+)+")
 """As NumPy writes one."""
-COMMENT_LINE = re.compile(rb"#(?![,;\t])")
 
 
 @cache
@@ -74,7 +74,9 @@ def starts_as_log(head: bytes) -> bool:
 
 
 def undecorate(text: bytes) -> bytes:
-    """Without the colours of a terminal, and the no-break spaces of a web page."""
+    """Without the colours of a terminal, the fences of Markdown, and the no-break spaces of a web page."""
+    if b"`" in text:
+        text = re.sub(rb"(?m)^```\w*$", b"", text)
     if b"\x1b" in text:
         text = re.sub(rb"\x1b\[[0-9;]*m", b"", text)
     return text.replace(b"\xc2\xa0", b" ") if b"\xc2" in text else text
@@ -108,9 +110,13 @@ class Recogniser:
         while (stop := self.text.find(b"\n", max(self._next_line, searched))) >= 0:
             if make := self._take_line(stop):
                 return make
-        if len(self.text) - self._next_line > MAX_ROW_SIZE:
-            return self.settle(final=True)
-        return None
+        is_json = b"{" in self.text[self._next_line : self._next_line + 8]
+        return self.settle(final=True) if self.unfinished > MAX_ROW_SIZE and not is_json else None
+
+    @property
+    def unfinished(self) -> int:
+        """The length of the line that has not ended."""
+        return len(self.text) - self._next_line
 
     def settle(self, final: bool) -> Maker | None:
         """The format, if it is clear now that no more lines are coming for a while or, if `final`, at all."""
@@ -145,7 +151,7 @@ class Recogniser:
                 return parser
             if BINARY.search(head):
                 self._junk += 1
-            elif not COMMENT_LINE.match(head) or COMMENTED_HEADER.fullmatch(head):
+            elif not is_comment(decode(head[:16])) or COMMENTED_HEADER.fullmatch(head):
                 return self._add_to_sample(decode(line), start)
         return None
 

@@ -136,6 +136,7 @@ def is_remark(text: bytes, at: int, stop: int) -> bool:
         starts(text, at, b"???")
         or starts(text, at, b"<... ???")
         or starts(text, at, b"<detached ...>")
+        or starts(text, at, b"<unfinished ...>")
         or starts(text, at, b"process ")
         or starts(text, at, b"[ process ")
         or ends(text, at, field_end(text, at), b"strace:")

@@ -37,12 +37,10 @@ class StreamReader:
         architecture: str | None = None,
         format: str | None = None,
         columns: Columns = None,
-        kind: str | None = None,
     ) -> None:
-        """`kind` is the format of a feed that we write ourselves; `format` is the user's word, and wins."""
         self._vocabulary = Vocabulary(architecture)
         self._reader = CaptureReader(
-            name, self._vocabulary, Options(check_format(format or kind), parse_columns(columns))
+            name, self._vocabulary, Options(check_format(format), parse_columns(columns))
         )
 
     def feed(self, data: bytes) -> Piece:

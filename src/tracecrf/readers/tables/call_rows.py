@@ -43,6 +43,7 @@ from tracecrf.readers.tables.meanings import (
     MARKER,
     ODD,
     RESULT_CELL,
+    is_call,
     is_call_name,
     is_kernel_event,
 )
@@ -63,7 +64,7 @@ class CallRows(Rows):
             self._order.found = AS_LISTED
         calls = layout.cells("call")
         self._names_events = layout.sensor != "" or layout.key("call") in headers.EVENT_COLUMNS
-        self._is_lower_case = any(is_call_name(call) and not call.isupper() for call in calls)
+        self._is_lower_case = any(is_call(call) and call == call.lower() for call in calls)
         self._has_exits = any(map(_exit_of, calls))
         self._has_halves = self._has_exits or "direction" in layout.columns
         self._halves = Halves(parser) if self._has_halves or layout.sensor == "sysdig" else None
@@ -150,7 +151,7 @@ class CallRows(Rows):
         elif self._has_exits and without_prefix(word) != word.lower():
             action = BEGUN
         elif word.isidentifier() or is_kernel_event(word):
-            is_marker = word.isupper() and self._is_lower_case
+            is_marker = word[0].isupper() and self._is_lower_case
             is_new = without_prefix(word) != word.lower()
             if not (is_call_name(word) or is_new) and (
                 self._names_events or is_marker or is_kernel_event(word)

@@ -1,8 +1,10 @@
 """A column's cells, which come as a list or, in bulk, as an Arrow array."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +17,7 @@ Cells = Any
 """A list, or a `pyarrow.Array`."""
 
 MISSING = frozenset(["", "nan", "n/a", "na", "null", "#n/a", "<na>", "nat"])
+SPREADSHEET_ERROR = re.compile(r"#(N/A|DIV/0!|[A-Z]{3,5}[!?])")
 
 
 def text_of(value: Any) -> str:
@@ -26,7 +29,13 @@ def text_of(value: Any) -> str:
             return f"{value['seconds']}.{value.get('nanos', 0)!s:0>9}"
         return str(value.get("value", "?"))
     text = "" if value is None else (decode(value) if isinstance(value, bytes) else str(value)).strip()
+    text = text if text.isascii() else normalize("NFKC", text)
     return text[:-2] if text.endswith(".0") and text[:-2].lstrip("-").isdecimal() else text
+
+
+def is_comment(line: str) -> bool:
+    """A header may start with `#` too, and so may a cell that a spreadsheet could not compute."""
+    return line.startswith("#") and line[1:2] not in (",", ";", "\t") and not SPREADSHEET_ERROR.match(line)
 
 
 def column_of(rows: list[Row], index: int) -> list[str]:

@@ -17,7 +17,8 @@ from tracecrf.readers.parser import (
     Vocabulary,
     decode,
 )
-from tracecrf.readers.tables.cells import Cells, Row, text_of
+from tracecrf.readers.tables import headers
+from tracecrf.readers.tables.cells import Cells, Row, is_comment, text_of
 from tracecrf.readers.tables.layout import Layout
 from tracecrf.readers.tables.parser import TableParser
 from tracecrf.readers.tables.rows import skips
@@ -34,8 +35,10 @@ def split_rows(lines: list[str], delimiter: str, width: int, final: bool) -> tup
 
     A stray quote damages one line only.
     """
-    if delimiter == " " and not any('"' in line for line in lines):
-        return [line.split() for line in lines], list(range(len(lines) + 1))
+    if not any('"' in line for line in lines):
+        return [line.split(None if delimiter == " " else delimiter) for line in lines], list(
+            range(len(lines) + 1)
+        )
     with suppress(csv.Error):
         rows = list(csv.reader([*lines, ""], delimiter=delimiter, skipinitialspace=True))
         if len(rows) == len(lines) + 1 and delimiter != " ":
@@ -52,9 +55,9 @@ def split_rows(lines: list[str], delimiter: str, width: int, final: bool) -> tup
 
 def split_sample(lines: list[str], delimiter: str, width: int = 0) -> list[Row]:
     """The rows that are whole, with tidy cells."""
-    tidy = text_of if any(".0" in line for line in lines) else str.strip
+    tidy = text_of if any(".0" in line or not line.isascii() for line in lines) else str.strip
     rows = split_rows(lines, delimiter, width, final=True)[0]
-    return [list(map(tidy, row)) for row in rows if row and row is not NOT_A_ROW]
+    return [list(map(tidy, row)) for row in rows if row and row != [""] and row is not NOT_A_ROW]
 
 
 def _split_row(lines: list[str], at: int, delimiter: str, width: int, final: bool) -> tuple[Row, int]:
@@ -75,8 +78,8 @@ def _split_row(lines: list[str], at: int, delimiter: str, width: int, final: boo
 
 
 class Delimited(TableParser):
-    patience = 1 << 20
-    """The bytes that repay loading Arrow."""
+    patience = 200_000
+    """Arrow is loaded only once tables have come to this many bytes."""
     smallest_stretch = 1 << 13
 
     def __init__(self, vocabulary: Vocabulary, layout: Layout, delimiter: str, positions: bool) -> None:
@@ -88,6 +91,9 @@ class Delimited(TableParser):
         self._is_ragged = layout.span is not None and (layout.span.stop or -1) < 0
         self._irregular = re.compile(b'(^|[\n%b]) +"' % re.escape(delimiter.encode()))
         self._lines: list[str] = []
+        # Arguments that hold the delimiter are often not quoted, and run on over several cells.
+        arguments = headers.find(list(map(headers.key_of, layout.names)), headers.ARGUMENTS)
+        self._runs_on = next((index for index in arguments if index not in layout.columns.values()), None)
 
     def blocks(self, text: bytes) -> Iterator[Events]:
         if self._skips_header:
@@ -106,12 +112,9 @@ class Delimited(TableParser):
             yield from self._split(final=True)
         yield from super().released_blocks(final)
 
-    def restart(self) -> None:
-        self._lines = []
-        super().restart()
-
     def _split_with_arrow(self, text: bytes) -> dict[str, Cells] | None:
-        if self.vocabulary.table_bytes < self.patience or len(text) < max(1, self.smallest_stretch):
+        is_worth_loading = self.vocabulary.table_bytes >= self.patience
+        if not is_worth_loading or len(text) < max(1, self.smallest_stretch):
             return None
         if self._lines or self.layout.trace_per_row or self._delimiter == " " or self.state[UNTERMINATED]:
             return None
@@ -163,7 +166,7 @@ class Delimited(TableParser):
             for row, start in zip(rows, starts, strict=True):
                 if row == self.layout.names or not any(map(str.strip, row)):
                     continue
-                if lines[start].startswith("#"):
+                if is_comment(lines[start]):
                     reasons[first + start] = COMMENT
                 elif fitted := self._fit(row):
                     kept.append((fitted, start))
@@ -173,26 +176,30 @@ class Delimited(TableParser):
         if reasons:
             yield skips(self, reasons)
         if rows:
-            cells = {role: [row[index] for row in rows] for role, index in self.rows.wanted().items()}
+            wanted = self.rows.wanted()
+            cells = {role: [row[at] for row in rows] for role, at in wanted.items() if role != "error"}
+            if (at := wanted.get("error")) is not None:  # A row with no error may end before that column.
+                cells["error"] = [row[at] if at < len(row) else "" for row in rows]
             if self.layout.span:
                 cells["call"] = [" ".join(row[self.layout.span]) for row in rows]
             yield from self.rows.convert(cells, np.array(starts, np.int64) + first)
 
     def _fit(self, row: Row) -> Row | None:
-        """The row at the table's width, or None if cells that matter are missing or shifted."""
+        """The row with its cells in place, or None if cells that matter are missing or shifted."""
         width, columns = self._width, self.layout.columns
         if row is NOT_A_ROW:
             return None
-        if self._is_ragged:
+        if self._is_ragged or not self.layout.names:
             while not row[-1].strip():
                 row.pop()
             return row if all(-len(row) <= index < len(row) for index in columns.values()) else None
-        if len(row) == width:
-            return row
-        needed = max((index % width for role, index in columns.items() if role != "error"), default=0)
-        # Split at blanks, a last column of arguments runs on.
-        runs_on = self._delimiter == " " and needed < width - 1 and bool(self.layout.names)
-        overflows = any(map(str.strip, row[width:])) and not runs_on
-        if len(row) <= needed or overflows or (self.state[UNTERMINATED] and len(row) < width):
+        if len(row) > width and self._runs_on is not None:
+            return row[: self._runs_on] + row[self._runs_on + len(row) - width :]
+        needed = max((index for role, index in columns.items() if role != "error"), default=0)
+        if (
+            len(row) <= needed
+            or any(map(str.strip, row[width:]))
+            or (self.state[UNTERMINATED] and len(row) < width)
+        ):
             return None
-        return (row + [""] * width)[:width]
+        return row

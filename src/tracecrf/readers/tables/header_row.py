@@ -37,7 +37,15 @@ class Header(NamedTuple):
     def is_wordy(self) -> bool:
         """Whether these could be names. Of numbers, they may hold only a data frame's 0, 1, 2 and so on."""
         if numbers := [name for name in self.names if FIGURES.fullmatch(name)]:
-            is_range = numbers[0] in ("0", "1") and len(numbers) > 2 and is_index(numbers)
+            # An index column's empty name shows a header even if some columns were dropped.
+            is_rising = all(map(str.isdecimal, numbers)) and numbers == sorted(
+                set(numbers), key=lambda name: (len(name), name)
+            )
+            is_range = (
+                numbers[0] in ("0", "1")
+                and len(numbers) > 2
+                and (is_index(numbers) or (is_rising and not self.names[0]))
+            )
             return is_range or self.names == ["", "0"]
         cells = (words_of(name, 20) for name in self.names)
         return not any(len(words) > 2 and share(list(map(is_call, words))) > 0.6 for words in cells)

@@ -105,6 +105,8 @@ def _edge_role(cells: list[str], rest: list[Row], index: int) -> str:
         return "label"
     if share([all(map(is_call_name, words)) for words in held]) >= 0.5:
         return ""
+    if len(cells) == 1 and cells[0].isidentifier() and any(map(is_call_name, rest[0][:5])):
+        return ""  # One row cannot show that a name among calls is not one.
     if share([cell.isdecimal() for cell in cells]) < 0.75:
         return "id" if share([all(map(is_call, words)) for words in held]) < 0.5 else ""
     others = [word for row in rest for word in _words(row)]

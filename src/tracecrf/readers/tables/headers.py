@@ -24,7 +24,7 @@ PIDS = THREADS + _keys("""
     hostprocessid workloadprocesshostpid workloadprocesspid pid processid procpid processpid tgid
 """)
 ROLES = {
-    "process": PIDS + _keys("process proc processname procname comm"),
+    "process": PIDS + _keys("process proc processname procname comm program"),
     "run": _keys("trace traceid run runid session sessionid sequenceid seqid sampleid recording recordingid"),
     "host": _keys("host hostname node machine containerid container"),
     "time": _keys("""
@@ -49,6 +49,7 @@ MAYBE_LABEL_WORDS = _keys("category type classification verdict status")
 MAYBE_IDS = _keys("id sample file filename filepath path name key hash")
 MAYBE_DURATIONS = _keys("time seconds times timens timeus timems")
 
+ARGUMENTS = _keys("args arguments params parameters evtargs evtinfo info details")
 INDEXES = ["", "unnamed0", "index", "indexlevel0"]
 EVENT_COLUMNS = _keys("eventname evttype event eventtype")
 """Columns that name all of a sensor's events, of which system calls are some."""

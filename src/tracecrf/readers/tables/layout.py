@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from tracecrf.escaping import printable
-from tracecrf.readers.parser import Unrecognised
+from tracecrf.readers.parser import NoCapture, Unrecognised
 from tracecrf.readers.tables import headers, lookalikes
 from tracecrf.readers.tables.cells import Row, column_of
 from tracecrf.readers.tables.headers import find, key_of
@@ -137,17 +137,17 @@ def _find_calls(layout: Layout, keys: list[str]) -> None:
             f"a table with several columns of calls; choose with --columns {choices}, or call=FIRST..LAST"
         )
     if not found:
-        raise Unrecognised(
-            "a table with no call column; name that column `call`, or pass --columns call=NAME"
-        )
+        has_calls = sum(is_call(word) for row in rows for cell in row[:20] for word in words_of(cell, 2)) >= 4
+        refusal = Unrecognised if has_calls else NoCapture
+        raise refusal("a table with no call column; name that column `call`, or pass --columns call=NAME")
     layout.columns["call"] = found[0]
 
 
 def _numbered_columns(keys: list[str], rows: list[Row]) -> slice | None:
     """The longest run of columns such as `0`, `1`, `2` or `call_1`, `call_2`, `call_3`."""
-    matches = list(enumerate(map(headers.POSITION.fullmatch, keys)))
-    runs = groupby(matches, lambda pair: pair[1] and (pair[1][1], int(pair[1][2]) - pair[0]))
-    spans = [(start[0], [index for index, _ in run]) for start, run in runs if start]
+    matches = [(index, headers.POSITION.fullmatch(key)) for index, key in enumerate(keys) if key]
+    runs = groupby(matches, lambda pair: pair[1][1] if pair[1] else None)
+    spans = [(prefix, [index for index, _ in run]) for prefix, run in runs if prefix is not None]
     prefix, indices = max(spans, key=lambda span: len(span[1]), default=("", []))
     if len(indices) < 3:
         return None
@@ -164,7 +164,7 @@ def _holds_calls(key: str, cells: list[str], is_labelled: bool) -> bool:
     if names and share(list(map(is_call_name, words))) > 0.5:
         return key in headers.MAYBE_CALLS + headers.MAYBE_SEQUENCES or len(names) >= 4
     is_named = key in headers.MAYBE_SEQUENCES and len(words) >= 2 * len(cells)
-    return share(list(map(is_call, words))) >= 0.9 and (
+    return share(list(map(is_call, words))) >= 0.8 and (
         is_named or (is_labelled and len(words) >= 5 * len(cells))
     )
 
@@ -198,6 +198,8 @@ def _find_roles(layout: Layout, keys: list[str], chosen: Mapping[str, str]) -> N
         [at for at in find(keys, headers.MAYBE_LABEL_WORDS) if _holds_label_words(column_of(rows, at))],
     )
     if layout.trace_per_row:
+        others = range(min(len(keys), lookalikes.MAX_COLUMNS))
+        take("label", [at for at in others if _holds_label_words(column_of(rows, at))])
         take("process", [] if has_owner else find(keys, headers.MAYBE_IDS + headers.INDEXES))
     elif not has_owner:
         take("run", [at for at in find(keys, headers.MAYBE_IDS) if _holds_trace_ids(layout, keys[at], at)])

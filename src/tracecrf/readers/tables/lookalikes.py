@@ -1,9 +1,9 @@
 """Tables that are about system calls, and yet hold no sequence of them."""
 
-from itertools import groupby
+from itertools import groupby, islice, pairwise
 from typing import TYPE_CHECKING
 
-from tracecrf.readers.parser import Unrecognised
+from tracecrf.readers.parser import NoCapture, Unrecognised
 from tracecrf.readers.tables import headers
 from tracecrf.readers.tables.cells import Row
 from tracecrf.readers.tables.meanings import LIBRARY_CALL, is_call_name, share, words_of
@@ -77,7 +77,7 @@ def refuse_library_calls(words: list[str]) -> None:
 
 def refuse_list(calls: list[str]) -> None:
     if len(set(calls)) == len(calls) >= SHORTEST_LIST:
-        raise Unrecognised(
+        raise NoCapture(
             "a list in which no call comes twice, so no trace; if it is one,"
             " pass --format sequence or --columns call=NAME"
         )
@@ -90,6 +90,13 @@ def refuse_matrix(rows: list[Row], option: str) -> None:
         return
     if set(cells) <= {"0", "1"}:
         raise Unrecognised(f"a 0/1 matrix, which holds no calls; if these are calls, pass {option}")
+    # Any call may stand anywhere in a trace, while each feature keeps to a range of its own.
+    columns = [set(column) for column in islice(zip(*rows, strict=True), MAX_COLUMNS)]
+    apart = [max(len(left), len(right)) > 3 and left.isdisjoint(right) for left, right in pairwise(columns)]
+    if len(rows) >= 20 and share(apart) > 0.5 and all(map(str.isdecimal, rows[0])):
+        raise Unrecognised(
+            f"columns of figures that have no values in common; if they are calls, pass {option}"
+        )
     padded = [row[-4:] == ["0"] * 4 or row[:4] == ["0"] * 4 for row in rows]
     if len(rows[0]) > 1 and (cells.count("0") > len(cells) / 2 or share(padded) > 1 / 3):
         raise Unrecognised(

@@ -1,6 +1,7 @@
 """What the cells of a table say: calls, errors and labels."""
 
 import re
+from contextlib import suppress
 from functools import lru_cache
 
 from tracecrf.readers.calls import KNOWN_CALLS, without_prefix
@@ -79,11 +80,11 @@ def label_of(text: str) -> int | str:
     lowered = text.lower()
     if lowered in LABELS:
         return LABELS[lowered]
-    if UNCLEAR_NAME.fullmatch(lowered) and not NORMAL_NAME.fullmatch(lowered):
-        return ODD
+    with suppress(ValueError):
+        return {0.0: NORMAL, 1.0: INTRUSION}.get(float(lowered.replace(",", ".")), ODD)
     if NORMAL_NAME.fullmatch(lowered):
         return ODD if re.match(r"no[nt]?[-_ ]+(normal|benign)", lowered) else NORMAL
-    return text if ATTACK_NAME.fullmatch(text) else ODD
+    return text if ATTACK_NAME.fullmatch(text) and not UNCLEAR_NAME.fullmatch(lowered) else ODD
 
 
 def is_label_word(text: str) -> bool:

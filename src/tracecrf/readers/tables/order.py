@@ -25,12 +25,12 @@ class RowOrder:
             return events
         self._held.append(events)
         if self.found is None:
-            self._judge(must=False)
+            self._judge(must=False, least=3)
         return self._take() if self.found == AS_LISTED else NO_EVENTS
 
     def release(self, final: bool) -> Events:
         if self.found is None and self._held:
-            self._judge(must=True)
+            self._judge(must=True, least=3 if final else 8)
         if self.found == AS_LISTED or not final:
             return self._take() if self.found == AS_LISTED else NO_EVENTS
         events = self._take()
@@ -42,7 +42,8 @@ class RowOrder:
         held, self._held = self._held, []
         return held[0] if len(held) == 1 else np.concatenate([NO_EVENTS, *held])
 
-    def _judge(self, must: bool) -> None:
+    def _judge(self, must: bool, least: int) -> None:
+        """Durations may fall a few times by chance: it takes `least` steps back to tell them from times."""
         self._held = [self._take()]
         events = self._held[0][:MAX_ROWS]
         rows = np.flatnonzero((events[:, ACTION] < ENDED) & (events[:, TIME] >= 0))
@@ -58,7 +59,7 @@ class RowOrder:
         if np.all(times < DAY):  # A time of day starts afresh at midnight.
             steps = np.where(abs(steps) > DAY // 2, -steps, steps)
         back, forth = int(np.sum(steps < 0)), int(np.sum(steps > 0))
-        if back > 3 * forth and (back >= 3 or are_dates or not self._may_be_durations):
+        if back > 3 * forth and (back >= least or are_dates or not self._may_be_durations):
             self.found = NEWEST_FIRST
         else:
             self.found = SHUFFLED if are_dates and back >= 4 and 3 * back > forth else AS_LISTED

@@ -80,7 +80,7 @@ class Parquet(TableParser):
                 for leaf in leaves
                 if leaf.physical_type == "BYTE_ARRAY" and not leaf.max_repetition_level
             ]
-            self._file = pq.ParquetFile(file, metadata=metadata, read_dictionary=words)
+            self._file = pq.ParquetFile(file, metadata=metadata, read_dictionary=words, pre_buffer=False)
             empty = pa.RecordBatch.from_pylist([], self._file.schema_arrow)
             head = _flatten(next(self._file.iter_batches(SAMPLE_ROWS, use_threads=False), empty))
             columns = [

@@ -11,6 +11,7 @@ from tracecrf.readers.parser import (
     CUT_OFF,
     EXTRA,
     LINE,
+    NOT_A_CALL,
     ODD_LABEL,
     PROCESS,
     Events,
@@ -18,7 +19,7 @@ from tracecrf.readers.parser import (
 )
 from tracecrf.readers.tables.cells import Cells, Column, text_of
 from tracecrf.readers.tables.layout import Layout
-from tracecrf.readers.tables.meanings import ODD
+from tracecrf.readers.tables.meanings import ODD, is_call_name
 from tracecrf.readers.tables.rows import Lines, Rows, skips
 
 SEPARATOR = re.compile(rb"[\n ,;|]")
@@ -49,12 +50,16 @@ class TraceRows(Rows):
         texts: list[str] = []
         size = 0
         for row, cell in enumerate(cells["call"]):
-            text = text_of(cell)
+            text = text_of(cell).strip("()")
             if len(text) == SPREADSHEET_CELL and not self.layout.span:
                 reasons[int(lines[row])] = CUT_OFF
-            if text and text != self._header:
+            if text == self._header:
+                text = ""
+            elif len(text) < 20 and text.isalpha() and text[0].isupper() and not is_call_name(text):
+                text, reasons[int(lines[row])] = "", NOT_A_CALL  # Such as a row of totals.
+            if text:
                 self.names[int(processes[row])] = names[row] or str(lines[row])
-            texts.append("" if text == self._header else text.replace("\n", " "))
+            texts.append(text.replace("\n", " "))
             size += len(text) + 1
             if size >= BLOCK_SIZE or row == len(lines) - 1:
                 for events in self._scan("\n".join([*texts, ""]).encode(errors="replace"), state):
@@ -67,7 +72,7 @@ class TraceRows(Rows):
         yield skips(self.parser, reasons)
 
     def _scan(self, text: bytes, state: np.ndarray) -> Iterator[Events]:
-        start, buffer = 0, self.parser.vocabulary.buffer
+        start = 0
         while start < len(text):
             separator = SEPARATOR.search(text, start + BLOCK_SIZE // 2)
             stop = separator.end() if separator else len(text)
