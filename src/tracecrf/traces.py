@@ -20,7 +20,7 @@ class Source:
 
     path: str
     kind: str
-    """The format: memory, unm, sequence, strace, audit, sysdig or table."""
+    """The format: memory, unm, sequence, strace, audit, sysdig, tracee, perf or table."""
     capture: str | None = None
     """The recording, for formats whose label is true of a recording and not of each process in it."""
     architectures: tuple[str, ...] = ()
@@ -28,6 +28,8 @@ class Source:
     """How the file was understood, where its format has several forms."""
     columns: tuple[str, ...] = ()
     """The columns of a table that were used, each as `role=NAME`."""
+    has_errors: bool = True
+    """Whether the file says which calls failed."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ class Traces:
             calls=np.array(calls, np.uint16),
             offsets=offsets_of([len(sequence) for sequence in sequences]),
             vocabulary=tuple(ids),
-            sources=(Source("<memory>", "memory"),),
+            sources=(Source("<memory>", "memory", has_errors=False),),
             source_ids=np.zeros(len(sequences), np.int32),
             processes=[str(number) for number in range(len(sequences))],
         )

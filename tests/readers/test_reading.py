@@ -211,10 +211,10 @@ def test_inspect(tmp_path, capsys):
     assert all(part in shown for part in ["unm (1 file)", "2 (1 distinct)", "close", skipped])
 
 
-def test_small_input_loads_neither_torch_nor_numba(logs):
+def test_small_input_loads_no_large_library(logs):
     program = "import sys, tracecrf; tracecrf.read_traces(sys.argv[1]); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", program, logs], text=True).split()
-    assert {"numpy", "torch", "numba"} & set(modules) == {"numpy"}
+    assert {"numpy", "torch", "numba", "pyarrow", "openpyxl"} & set(modules) == {"numpy"}
 
 
 @pytest.mark.skipif("TRACECRF_DATA" not in os.environ, reason="needs the public data sets")

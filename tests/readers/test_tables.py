@@ -368,6 +368,19 @@ def test_a_trace_that_was_cut_short_is_a_loss(read, losses):
     assert losses(read(as_csv(["sequence"], rows))) == [(3,), (4,)]
 
 
+def test_a_shuffled_index_is_no_call(read):
+    chance = random.Random(0)
+    traces = [list(map(str, chance.choices(NUMBERS, k=9))) for _ in range(12)]
+    rows = [[index, *calls] for index, calls in zip(chance.sample(range(400), 12), traces, strict=True)]
+    assert calls_of(read(as_csv(None, rows))) == traces
+
+
+def test_a_table_with_no_error_column_does_not_say_that_no_call_failed(logs):
+    traces = read_traces(*(logs / name for name in ("table.csv", "rows.csv", "lines.txt", "tracee.jsonl")))
+    assert [source.has_errors for source in traces.sources] == [True, False, False, True]
+    assert read_traces(logs / "indented.json").errors is None
+
+
 def test_typed_columns(read, spell):
     times = [datetime(2023, 11, 14, 22, 13, second) for second in (21, 20)]
     for container in (as_parquet, as_xlsx):

@@ -197,7 +197,8 @@ def scan_audit(
         kind = -1 if from_auditd else find_journald_record(text, start, stop)
         from_journald = kind >= 0
         # The first `type=` is the record's own; later ones may be quoted by whoever wrote the message.
-        kind = kind if from_journald else find(text, start, stop, b"type=")
+        if not from_journald:
+            kind = find(text, start, stop, b"type=")
         at = field_end(text, max(kind, start))
         stamp = find(text, at, min(stop, at + 16), b"audit(")
         is_call = kind >= 0 and names_syscall(text, kind, at)

@@ -151,6 +151,7 @@ class CaptureReader:
             parser.architectures(),
             parser.form(),
             parser.columns,
+            parser.has_details and parser.has_errors,
         )
 
     @property

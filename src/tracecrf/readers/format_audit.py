@@ -109,8 +109,9 @@ class Audit(Parser):
         events = self.scan(text)
         self._hosts.catch_up()
         is_record = events[:, ACTION] <= IGNORED
-        records = events[is_record]
-        calls = records[records[:, ACTION] == CALLED]
+        records = events if is_record.all() else events[is_record]
+        is_call = records[:, ACTION] == CALLED
+        calls = records if is_call.all() else records[is_call]
         self._words_used.update(np.flatnonzero(np.bincount(calls[:, CALL])).tolist())
         # The threads of a process share its PID here, so a thread's `exit` ends nothing.
         ready = self._order.add(follow(records, self.is_call(records, "exit_group"), ENDED))
@@ -123,7 +124,8 @@ class Audit(Parser):
     def _note_stamps(self, calls: Events) -> None:
         hosts = calls[:, PROCESS] >> PID_BITS
         for host in np.flatnonzero(np.bincount(hosts)).tolist():
-            first, last = calls[np.flatnonzero(hosts == host)[[0, -1]]][:, [EXTRA, TIME]].tolist()
+            rows = np.flatnonzero(hosts == host)
+            first, last = ([calls.item(row, EXTRA), calls.item(row, TIME)] for row in (rows[0], rows[-1]))
             name = self._hosts.spellings[host]
             self.seam.first_stamps.setdefault(name, first)
             self.seam.last_stamps[name] = last
@@ -131,7 +133,7 @@ class Audit(Parser):
             self.seam.reboots[self._hosts.spellings[host]] = int(self._order.boots[host])
 
     def process_name(self, process: int) -> str:
-        host, pid = divmod(process % 2**BOOT_SHIFT, 2**PID_BITS)
+        host, pid = divmod(process & (1 << BOOT_SHIFT) - 1, 1 << PID_BITS)
         return f"{self._hosts.spellings[host]}/{pid}" if host else str(pid)
 
     def architectures(self) -> tuple[str, ...]:

@@ -18,7 +18,8 @@ EVENT = re.compile(
     + r" +(?:.{0,20}?/(?P<thread>\d{1,9}) +)??(?P<continued>\.\.\. \[continued\]: )?(?P<call>[\w:]+)\(",
     re.ASCII | re.IGNORECASE,
 )
-RESULT_VALUE = re.compile(r"(?P<value>\?|-?\d\w*)(?: (?P<error>E[A-Z0-9_]+))?", re.ASCII)
+# Where the result is the PID of a process that perf does not know, it prints none.
+RESULT_VALUE = re.compile(r".* =(?: (?P<value>\?|-?\d\w*)(?: (?P<error>E[A-Z0-9_]+))?|$)", re.ASCII)
 LOST = re.compile(r"LOST \d+ events!")
 RUINED = re.compile(r"[\x00-\x06]| ms\):|\( +\):|^\d+\.\d+( +\(|$)")
 
@@ -44,14 +45,14 @@ class PerfTrace(RecordParser):
         seconds = float(event["time"].replace(",", ".")) / 1000 if event["time"] else None
         if line.endswith(" ..."):
             yield Record(thread, call, "", seconds, BEGUN)
-        elif result := RESULT_VALUE.match(line.rpartition(" = ")[2] if " = " in line else ""):
+        elif result := RESULT_VALUE.match(line):
             yield Record(
                 thread, call, result["error"] or "", seconds, RESULT if event["continued"] else CALLED
             )
             if call in ("exit", "exit_group"):
                 yield Record(thread, action=ENDED)
             # perf names no threads only where it follows none but the first.
-            if call in FORKS and not thread and result["value"][0] in "123456789":
+            if call in FORKS and not thread and not (result["value"] or "").startswith(("0", "-", "?")):
                 yield Record(action=UNFOLLOWED)
         else:
             yield Record(action=DAMAGED)

@@ -201,8 +201,11 @@ class Parser:
 
     def names_one_of(self, events: Events, names: Sequence[str]) -> NDArray[np.bool_]:
         self.calls.catch_up()
-        wanted = np.zeros(len(self.vocabulary.calls) + 1, np.bool_)
-        wanted[[self.vocabulary.calls[name] for name in names if name in self.vocabulary.calls]] = True
+        ids = [self.vocabulary.calls[name] for name in names if name in self.vocabulary.calls]
+        if not ids:
+            return np.zeros(len(events), np.bool_)
+        wanted = np.zeros(len(self.vocabulary.calls), np.bool_)
+        wanted[ids] = True
         words = wanted[self.calls.ids[: len(self.calls.spellings)]]
         words[0] = False
         return words.take(events[:, CALL], mode="clip")

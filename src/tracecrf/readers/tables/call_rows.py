@@ -115,8 +115,7 @@ class CallRows(Rows):
     def _with_ends(self, events: Events) -> Events:
         if not len(events):
             return events
-        if not self.parser.vocabulary.calls.keys().isdisjoint(self._exits):
-            events = follow(events, self.parser.is_call(events, *self._exits), ENDED)
+        events = follow(events, self.parser.is_call(events, *self._exits), ENDED)
         return self._halves.pair(events) if self._halves else events
 
     def _mark_damage(self, events: Events, cells: dict[str, Cells]) -> None:

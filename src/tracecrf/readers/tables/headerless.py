@@ -130,7 +130,8 @@ def _edge_role(cells: list[str], rest: list[Row], index: int) -> str:
         if cell.isdecimal()
     ):
         return "id" if len(cells) > 1 else ""
-    return _label_among_numbers(cells, others, index)
+    is_shuffled_index = len(set(cells)) == len(cells) >= 10 and len(set(cells) - set(others)) > len(cells) / 2
+    return "index" if is_shuffled_index else _label_among_numbers(cells, others, index)
 
 
 def _label_among_numbers(cells: list[str], others: list[str], index: int) -> str:
