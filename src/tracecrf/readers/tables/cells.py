@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
-from unicodedata import normalize
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +16,8 @@ Cells = Any
 """A list, or a `pyarrow.Array`."""
 
 MISSING = frozenset(["", "nan", "n/a", "na", "null", "#n/a", "<na>", "nat"])
+FULL_WIDTH = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}
+"""The forms of ASCII that East Asian keyboards type."""
 SPREADSHEET_ERROR = re.compile(r"#(N/A|DIV/0!|[A-Z]{3,5}[!?])")
 
 
@@ -29,7 +30,7 @@ def text_of(value: Any) -> str:
             return f"{value['seconds']}.{value.get('nanos', 0)!s:0>9}"
         return str(value.get("value", "?"))
     text = "" if value is None else (decode(value) if isinstance(value, bytes) else str(value)).strip()
-    text = text if text.isascii() else normalize("NFKC", text)
+    text = text if text.isascii() else text.translate(FULL_WIDTH)
     return text[:-2] if text.endswith(".0") and text[:-2].lstrip("-").isdecimal() else text
 
 
