@@ -24,6 +24,7 @@ MAX_EDGE = 3
 """How many columns that are not calls may stand at each end."""
 NARROW = 5
 """Rows of up to this many numbers, all of one length, are as likely the columns of a table."""
+EXPONENT = re.compile(r"\d[.,]\d+e[-+]\d+", re.IGNORECASE)
 TIME_LIKE = re.compile(r"\d:\d\d|^\d*[.,]\d+$|^\d{10}")
 NO_HEADER = (
     "columns with no header; add a first line that names them, as `time,pid,call`, or number them, as"
@@ -107,6 +108,10 @@ def _edge_role(cells: list[str], rest: list[Row], index: int) -> str:
         return ""
     if len(cells) == 1 and cells[0].isidentifier() and any(map(is_call_name, rest[0][:5])):
         return ""  # One row cannot show that a name among calls is not one.
+    if all(map(EXPONENT.fullmatch, cells)):
+        raise Unrecognised(
+            "a column of numbers with exponents; save calls as whole numbers, or pass --columns call=2.."
+        )
     if share([cell.isdecimal() for cell in cells]) < 0.75:
         return "id" if share([all(map(is_call, words)) for words in held]) < 0.5 else ""
     others = [word for row in rest for word in _words(row)]

@@ -3,6 +3,7 @@
 import re
 from contextlib import suppress
 from functools import lru_cache
+from unicodedata import normalize
 
 from tracecrf.readers.calls import KNOWN_CALLS, without_prefix
 
@@ -77,6 +78,7 @@ def share(flags: list[bool]) -> float:
 
 def label_of(text: str) -> int | str:
     """A label, or the name of an attack."""
+    text = normalize("NFC", text)
     lowered = text.lower()
     if lowered in LABELS:
         return LABELS[lowered]
