@@ -264,7 +264,7 @@ def test_what_is_ambiguous_is_refused_and_the_advice_settles_it(text, advice, op
             "".join(f"{n},{150 + n},{n % 2},{900 + n},{n % 5},{300 + n}\n" for n in range(40, 0, -1)),
             "columns of figures",
         ),
-        ("2.570E+02,3,42,42,9,5\n5.000E+00,3,1,5,5,9,0\n", "exponents"),
+        ("2.570E+02,3,42,42,9,5\n5E+00,3,1,5,5,9,0\n", "exponents"),
         ("[[5,3,4],[6,6,63]]", "list of lists"),
         ('close(3) = 0\nmalloc(8) = 0x10\nstrlen("a") = 1\nfree(0x10) = <void>\n', "ltrace"),
         ("70 SYS_brk(0) = 0x5565\n", "ltrace"),

@@ -24,7 +24,7 @@ MAX_EDGE = 3
 """How many columns that are not calls may stand at each end."""
 NARROW = 5
 """Rows of up to this many numbers, all of one length, are as likely the columns of a table."""
-EXPONENT = re.compile(r"\d[.,]\d+e[-+]\d+", re.IGNORECASE)
+EXPONENT = re.compile(r"\d([.,]\d+)?e[-+]\d+", re.IGNORECASE)
 TIME_LIKE = re.compile(r"\d:\d\d|^\d*[.,]\d+$|^\d{10}")
 NO_HEADER = (
     "columns with no header; add a first line that names them, as `time,pid,call`, or number them, as"
