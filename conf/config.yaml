@@ -15,6 +15,8 @@ seed: 0
 error_names: false
 # The share of normal traces that may raise an alarm, such as 0.01; null keeps the model's own threshold.
 alarm_budget: null
+# Whether to train on the normal traces alone, and only test on the intrusions.
+normal_only: false
 # A checkpoint of model=crf to resume from, such as RUN/fold_0/checkpoints/last.ckpt.
 ckpt_path: null
 

@@ -28,11 +28,13 @@ def main() -> None:
         detector.save(FOLDER / f"{label}-{FORMAT_VERSION}.safetensors")
         scores[label] = detector.score(data.traces.take(test)).tolist()
 
-    for model in ("crf", "crf_copied", "nb", "svm", "markov", "stide"):
+    for model in ("crf", "crf_copied", "nb", "svm", "markov", "stide", "knn"):
         save(model, model, 3)
     # The chain is enough for the sample, and would be left to work alone.
     poolings = [packaged_config("model", "pooling", name) for name in ("mix", "marginals", "attention")]
     pooling = {name: part for parts in poolings for name, part in parts.items() if name != "stretch"}
+    for name in ("kernel", "neighbours"):
+        pooling[name]["landmarks"] = 16
     save("poolings", "crf", 2, embedding_size=4, pooling=pooling)
     for name in ("gru", "lstm", "transformer", "none"):
         save(name, "crf", 2, embedding_size=4, encoder=packaged_config("model", "encoder", name))

@@ -26,6 +26,17 @@ validation:
   normal_margin: 3.0  # how much more room the chain's threshold leaves normal traces than intrusions
   price: 2.0  # in errors, of moving a threshold away from even odds
 
+# With no intrusions to train on, foreign stretches are spliced into normal frames.
+normal_only:
+  splices: 0.5  # per normal trace
+  min_splices: 64
+  shortest: 2  # calls in one
+  longest: 16
+  irregular: 0.01  # if more than this share of normal groups has an odd stretch, neighbours join the chain
+  chain_weight: 0.05  # beside them
+  headroom: 0.5  # the chain's threshold rises by this share of its distance from the median normal score,
+  margin: 3.0  # and by at least this many nats
+
 # The mean and standard deviation of each Gaussian prior, in nats. [0, 0] takes a term out.
 priors:
   enter: [-14.0, 1.0]

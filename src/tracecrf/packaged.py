@@ -10,7 +10,8 @@ import yaml
 def packaged_config(*path: str) -> dict[str, Any]:
     """A config with its defaults list filled in, as in `packaged_config("model", "crf")`."""
     *group, name = path
-    own, config = yaml.safe_load(files("tracecrf.conf").joinpath(*group, f"{name}.yaml").read_text()), {}
+    config: dict[str, Any] = {}
+    own = yaml.safe_load(files("tracecrf.conf").joinpath(*group, f"{name}.yaml").read_text())
     for entry in own.pop("defaults", []):
         if isinstance(entry, Mapping):
             chosen = {key: choice for key, choice in entry.items() if "hydra/" not in key}

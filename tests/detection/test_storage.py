@@ -1,25 +1,41 @@
 import json
+import sys
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
-from examples import MODELS, fitted, synthetic
+from examples import ENCODERS, MODELS, fitted, synthetic
 from fuzz_detector import run_case
 
 from tracecrf import Detector, TracecrfError
 from tracecrf.datasets.loading import load_dataset
+from tracecrf.detection import storage
 
 SAVED = Path(__file__).with_name("saved")
 
 
-@pytest.mark.parametrize("name", [*MODELS, "profile"])
-def test_detectors_of_format_1_score_as_they_did(name):
-    expected = json.loads((SAVED / "scores-1.json").read_text())
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [(1, name) for name in (*MODELS, "profile") if name != "knn"]
+    + [(2, name) for name in (*MODELS, *ENCODERS[1:], "poolings")],
+)
+def test_saved_detectors_score_as_they_did_and_can_be_saved_again(version, name, tmp_path):
+    expected = json.loads((SAVED / f"scores-{version}.json").read_text())
     traces = load_dataset("sample").traces.take(expected["traces"])
-    scores = Detector.load(SAVED / f"{name}-1.safetensors").score(traces)
-    np.testing.assert_allclose(scores, expected[name], rtol=1e-4, atol=1e-4)
+    Detector.load(SAVED / f"{name}-{version}.safetensors").save(tmp_path / "again")
+    for path in (SAVED / f"{name}-{version}.safetensors", tmp_path / "again"):
+        np.testing.assert_allclose(Detector.load(path).score(traces), expected[name], rtol=1e-4, atol=1e-4)
+
+
+def test_a_detector_file_cannot_name_a_class_to_import(detector, tmp_path):
+    description, arrays = storage.read(detector)
+    description["options"]["encoder"] = {"_target_": "this.Encoder"}
+    storage.write(tmp_path / "detector", description, arrays)
+    with pytest.raises(TracecrfError, match="is not a detector"):
+        Detector.load(tmp_path / "detector")
+    assert "this" not in sys.modules
 
 
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):

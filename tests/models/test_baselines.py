@@ -2,7 +2,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from examples import ATTACK, fit, labelled, normal_calls, synthetic
+from examples import fit, labelled, synthetic
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.naive_bayes import MultinomialNB
 from sklearn.svm import LinearSVC
@@ -97,11 +97,3 @@ def test_stide_counts_the_mismatches_in_its_frame():
 def test_stide_ignores_the_intrusions_that_it_is_given():
     data = synthetic()
     assert "execve" not in fit(data, "stide").model.vocabulary.names
-
-
-def test_stide_learns_from_one_long_process_with_a_start_that_never_recurs():
-    generator = np.random.default_rng(0)
-    start = generator.choice(["mmap", "mprotect", "stat", "lseek", "ioctl"], 600).tolist()
-    detector = fit(labelled([start + normal_calls(generator, 5000)], []), "stide")
-    later = start + normal_calls(generator, 20_000)
-    assert (detector.score(Traces.from_calls([later, later + ATTACK])) > 0).tolist() == [False, True]

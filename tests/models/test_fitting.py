@@ -1,12 +1,16 @@
 """What holds for every model."""
 
 import gc
+import json
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from examples import ATTACK, MODELS, fit, fitted, labelled, normal_calls, shifted_mix, synthetic
+from examples import ATTACK, ENCODERS, MODELS, fit, fitted, labelled, normal_calls, shifted_mix, synthetic
 
 from tracecrf import Detector, TracecrfError, Traces
 from tracecrf.models.corpus import Sequences
@@ -88,7 +92,7 @@ def test_a_budget_that_the_data_cannot_support_is_noted():
     assert "too few normal traces to support an alarm budget of 0.001, which takes 999" in fitter.notes[0]
 
 
-def test_a_supervised_model_without_intrusions_names_stide():
+def test_a_supervised_model_without_intrusions_names_those_that_need_none():
     with pytest.raises(TracecrfError, match="model=stide"):
         fit(synthetic(attacks=0), "svm")
 
@@ -130,6 +134,17 @@ def test_error_names_tell_apart_what_bare_calls_cannot(tmp_path):
         detector.score(Traces.from_calls(runs))
     with pytest.raises(TracecrfError, match="error_names=true, but <memory> has no error names"):
         fit(synthetic(), error_names=True)
+
+
+def test_every_life_cycle_runs_on_a_device_that_refuses_mixed_tensors():
+    parts = [*ENCODERS[1:], "marginals", "attention", "mix"]
+    script = Path(__file__).parents[1] / "support/on_stand_in.py"
+    process = subprocess.run([sys.executable, script, *MODELS, *parts], capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr
+    results = json.loads(process.stdout)
+    assert {name for name, result in results.items() if not result["fitted there"]} == {"stide"}
+    assert {name for name, result in results.items() if result["scored there"]} == {"crf", *parts}
+    assert min(result["ranked"] for result in results.values()) > 0.8
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -16,7 +16,7 @@ from tracecrf.datasets.splits import grouped_holdout
 from tracecrf.packaged import packaged_config
 from tracecrf.training.fitting import Fitter
 
-MODELS = ["crf", "crf_copied", "nb", "svm", "markov", "stide"]
+MODELS = ["crf", "crf_copied", "nb", "svm", "markov", "stide", "knn"]
 ENCODERS = ["conv", "gru", "lstm", "transformer", "none"]
 POOLINGS = ["stretch", "marginals", "damped_mean", "attention", "tfidf", "kernel"]
 TRACECRF = str(Path(sys.executable).with_name("tracecrf"))

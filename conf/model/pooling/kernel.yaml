@@ -1,7 +1,7 @@
 # Kernel logistic regression on a frame's mix of calls and its length.
 kernel:
   _target_: tracecrf.models.tagger.kernel.Kernel
-  weight: 2.0
+  weight: 1.75
   landmarks: 2048
   damped_gamma: 2.0  # on sublinear tf-idf of the calls
   root_gamma: 1.5  # on the roots of their shares

@@ -12,7 +12,6 @@ from tracecrf.traces import GAP, Traces
 
 _ARCHITECTURES = ("x86_64", "i386", "arm64", "arm", "riscv64", "powerpc64", "s390x", "loongarch64")
 _STRAY_SHARE = 0.1
-_WITHOUT_ERRORS = ("unm", "sequence")
 _INWARD_CALLS = re.compile(
     r"futex\w*|restart_syscall|pause|(clock_)?nanosleep\w*|p?poll\w*|(_new|p)?select\w*|epoll_p?wait2?"
     r"|sched_(yield|get\w+|setaffinity)|rt_sig(procmask|suspend|timedwait\w*|return|action)|sigaltstack"
@@ -30,7 +29,7 @@ def incompatibilities(
     if unseen := set(traces.vocabulary) - vocabulary.calls - {GAP}:
         reasons = _other_spelling(traces, set(vocabulary.calls), unseen)
     for number in np.unique(traces.source_ids).tolist() if error_names else ():
-        if traces.errors is None or traces.sources[number].kind in _WITHOUT_ERRORS:
+        if traces.errors is None or not traces.sources[number].has_errors:
             reasons[number] = "it has no error names, and the detector was trained with them"
     reasons |= other_architectures(traces, vocabulary, architectures)
     return {number: f"cannot judge {traces.sources[number].path}: {why}" for number, why in reasons.items()}

@@ -226,11 +226,12 @@ def count_groups(
     """In how many groups each n-gram occurs. `traces` are rows of a CSR matrix, with each group together."""
     totals = np.zeros(len(suffixes), np.int32)
     last_group = np.full(len(suffixes), -1)
-    for trace in traces:
+    for place in range(len(traces)):
+        trace, group = traces[place], groups[place]
         for entry in range(starts[trace], starts[trace + 1]):
             node = columns[entry]
-            while node and last_group[node] != groups[trace]:
-                last_group[node] = groups[trace]
+            while node and last_group[node] != group:
+                last_group[node] = group
                 totals[node] += 1
                 node = suffixes[node]
     return totals

@@ -102,12 +102,11 @@ class Corpus:
 
     def group_frequencies(self, members: NDArray[np.bool_]) -> NDArray[np.int32]:
         """In how many groups each n-gram occurs, among these traces."""
-        group_of_sequence = np.full(len(self.sequences), -1)
-        group_of_sequence[self.sequence_ids[members]] = self.groups[members]
-        by_group = np.argsort(group_of_sequence, kind="stable")[np.count_nonzero(group_of_sequence < 0) :]
+        pairs = np.unique(self.groups[members] * len(self.sequences) + self.sequence_ids[members])
+        groups, sequences = np.divmod(pairs, len(self.sequences))
         counts = self.sequences.counts
         columns, starts = counts.indices.astype(np.int32), counts.indptr.astype(np.int64)
-        return ngram_kernels.count_groups(columns, starts, by_group, group_of_sequence, self.index.suffixes)
+        return ngram_kernels.count_groups(columns, starts, sequences, groups, self.index.suffixes)
 
     @property
     def suspects(self) -> "Corpus":

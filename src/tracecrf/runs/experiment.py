@@ -47,6 +47,7 @@ def run_experiment(
         ngram=options["ngram"],
         error_names=options["error_names"],
         alarm_budget=options["alarm_budget"],
+        normal_only=options["normal_only"],
         seed=options["seed"] % 2**32,
     )
     trainer = options["trainer"]

@@ -32,11 +32,9 @@ def describe_error(error: BaseException) -> str:
         return "out of memory"
     if isinstance(error, OverrideParseException):
         return f"cannot read the option {error.override}: write it as NAME=VALUE, or \"NAME='VALUE'\""
-    if unknown := re.match(r"(?:In '.*': )?Could not override '(.+?)'.*To append", str(error), re.DOTALL):
-        if not unknown[1].startswith(
-            "hydra"
-        ):  # Hydra would suggest adding it, with a +, for nothing to read.
-            return describe_unknown(unknown[1])
+    # Hydra would suggest adding it with a +, for nothing to read.
+    if unknown := re.match(r"(?:In '.*': )?Could not override '(?!hydra)(.+?)'.*To append", str(error), re.S):
+        return describe_unknown(unknown[1])
     gist = re.split(r"Config search path:|\n\s+full_key:", str(error))[0]
     gist = re.sub(r"\w+ raised while resolving interpolation: ", "", gist)
     message = " ".join(re.sub(r"(?<![.:\s])\n+(?=[A-Z0-9])", ". ", gist).split())

@@ -58,7 +58,7 @@ class Job:
         options = self.run.config
         check_options(options)
         data, split = split_data(load_data(options["data"]), options)
-        code = hash_code("**/*.py"), _hash_model_code(self.run.model)
+        code = hash_code("**/*.py"), _hash_model_code(self.run.model), _hash_targets(options["model"])
         fingerprint = hash_values(options, data.digest, [s.path for s in data.traces.sources], code)
         run = replace(self.run, fingerprint=fingerprint, data_hash=data.digest, notes=list(data.notes))
 
@@ -84,6 +84,17 @@ class Job:
             display.show_results(run, self.folder)
         else:
             display.show_job(run, reused)
+
+
+def _hash_targets(config: object) -> list[str]:
+    """For a user's own encoder or pooling."""
+    if not isinstance(config, dict):
+        return []
+    hashes = [digest for value in config.values() for digest in _hash_targets(value)]
+    with suppress(ImportError, ValueError):  # Training says what is wrong with it.
+        spec = find_spec(str(config.get("_target_", "")).rpartition(".")[0])
+        hashes += [hash_file(Path(spec.origin))] if spec and spec.origin else []
+    return hashes
 
 
 @cache

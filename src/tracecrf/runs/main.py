@@ -9,8 +9,11 @@ from pathlib import Path
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
 
 from tracecrf.errors import FAILED, TracecrfError
 from tracecrf.runs import sweeps
@@ -20,7 +23,7 @@ from tracecrf.runs.options import plan_run
 from tracecrf.runs.overrides import for_hydra
 from tracecrf.terminal import tell
 
-_USERS_FAULTS = (TracecrfError, OSError, MemoryError)
+_USERS_FAULTS = (TracecrfError, HydraException, OmegaConfBaseException, YAMLError, OSError, MemoryError)
 _INTERRUPTED = 130
 
 

@@ -89,6 +89,7 @@ def check_options(options: Mapping[str, Any]) -> None:
     require("split.folds", folds, type(folds) is int and folds >= 2, "a whole number, 2 or more")
     require("trainer.accelerator", accelerator, accelerator in _ACCELERATORS, "auto, cpu or gpu")
     require("error_names", error_names, type(error_names) is bool, "true or false")
+    require("normal_only", options["normal_only"], type(options["normal_only"]) is bool, "true or false")
     checkpoint = options["ckpt_path"]
     require("ckpt_path", checkpoint, checkpoint is None or isinstance(checkpoint, str), "a path")
     is_share = type(budget) in (int, float) and 0 <= budget < 1

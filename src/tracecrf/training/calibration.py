@@ -1,11 +1,23 @@
-"""Sets the tagger's threshold, from the scores of labelled bags."""
+"""What is settled after gradient descent: the poolings' weights, and the threshold."""
 
+from collections.abc import Callable
 from dataclasses import astuple, dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit
 
+from tracecrf.features.frames import Frames
+from tracecrf.features.history import tokenise
+from tracecrf.models.base import batches
+from tracecrf.models.corpus import Corpus
+from tracecrf.models.tagger.model import Tagger
+from tracecrf.training.bags import Bags
+from tracecrf.training.settings import NormalOnly, Validation
+from tracecrf.training.thresholds import DEFAULT_BUDGET, budget_threshold
+
+_LEAST_LOSS = 0.01
+"""Losses below this are all as good as 0."""
 _SHIFTS = 8 * np.sinh(np.arange(-8, 129) / 32)
 
 
@@ -18,9 +30,13 @@ class Scores:
     def __add__(self, other: "Scores") -> "Scores":
         return Scores(*map(np.append, astuple(self), astuple(other)))
 
+    @property
+    def intrusions(self) -> float:
+        return float(self.weights @ self.intrusive)
+
     def errors(self, alarms: NDArray) -> float:
         """1 - F1, on the scale of a count of errors. A plain count would favour never raising an alarm."""
-        intrusions, raised = self.weights @ self.intrusive, self.weights @ alarms
+        intrusions, raised = self.intrusions, self.weights @ alarms
         caught = self.weights @ (alarms * self.intrusive)
         return float(2 * intrusions * (1 - 2 * caught / (intrusions + raised)))
 
@@ -33,3 +49,105 @@ class Scores:
         slopes = np.where(self.intrusive, 1.0, 1 / normal_margin)
         errors = [self.errors(expit(slopes * (self.values - shift))) for shift in _SHIFTS]
         return float(_SHIFTS[np.argmin(errors + price * np.log1p(np.abs(_SHIFTS) / 8))])
+
+
+@dataclass(frozen=True)
+class NormalTraces:
+    """The distinct normal traces of a training corpus."""
+
+    whole: Frames
+    groups: NDArray[np.int64]
+    copies: NDArray[np.int64]
+    guard_peaks: NDArray[np.float64]
+
+    @classmethod
+    def of(cls, corpus: Corpus, tagger: Tagger) -> "NormalTraces":
+        normal = np.flatnonzero(corpus.labels == 0)
+        sequences, first, copies = np.unique(
+            corpus.sequence_ids[normal], return_index=True, return_counts=True
+        )
+        tokens, offsets, _ = tokenise(corpus.traces.take(sequences), tagger.vocabulary)
+        whole, groups = Frames.of(tokens, offsets, tagger.vocabulary), corpus.groups[normal[first]]
+        return cls(whole, groups, copies, tagger.guard.left_out_peaks(whole, groups))
+
+
+def reweigh_poolings(tagger: Tagger, losses: list[float], sharpness: float) -> None:
+    """Moves weight to the supervised poolings with the lowest validation losses."""
+    loss_of = dict(zip(tagger.weights, losses, strict=True))
+    names = [name for name in tagger.frame_poolings if tagger.network.pooling(name).supervised]
+    given = np.array([tagger.weights[name] for name in names])
+    earned = given * np.array([loss_of[name] + _LEAST_LOSS for name in names]) ** -sharpness
+    for name, weight in zip(names, earned, strict=True):
+        tagger.weights[name] = float(weight * given.sum() / earned.sum())
+
+
+def scores_of(tagger: Tagger, corpus: Corpus) -> tuple[Scores, Scores]:
+    """By the chain alone, and by all poolings."""
+    bags, traces, parts = Bags.of(corpus), corpus.traces, []
+    for part in batches(traces.offsets):
+        states = np.zeros(part.stop - part.start, tagger.state_type)
+        tagger.advance(states, traces.part(part))
+        parts.append(tagger.log_odds(states))
+    chain, frames = np.concatenate(parts, axis=1)
+    by_chain, mixed = (bags.highest(scores) for scores in (chain, tagger.mixed(chain, frames)))
+    return Scores(by_chain, bags.intrusive, bags.weights), Scores(mixed, bags.intrusive, bags.weights)
+
+
+def choose_poolings(tagger: Tagger, train: Corpus, validation: Corpus, rules: Validation) -> Scores:
+    """Where the chain makes few errors, it works alone, and so alerts at once. Gives the scores that hold.
+
+    A small validation split can be lucky, so the chain must do as well on the traces that it was trained on.
+    """
+    by_chain, mixed = scores_of(tagger, validation)
+    if not (tagger.chain_name and tagger.frame_poolings):
+        return mixed
+    threshold = by_chain.threshold(rules.normal_margin, rules.price)
+
+    def suffices(scores: Scores) -> bool:
+        return scores.errors(scores.values > threshold) <= rules.tolerated_errors * scores.intrusions
+
+    chain_errors = by_chain.errors(by_chain.values > threshold)
+    far_better = 2 * (chain_errors + 1) < mixed.errors(mixed.values > mixed.threshold(1.0, rules.price))
+    if far_better or (suffices(by_chain) and suffices(scores_of(tagger, train)[0])):
+        tagger.keep([tagger.chain_name])
+        return by_chain
+    return mixed
+
+
+def choose_without_attacks(tagger: Tagger, normal: NormalTraces, rules: NormalOnly) -> None:
+    """Where normal traces seldom have a stretch of their own, the chain works alone."""
+    odd = normal.guard_peaks[1] > 2 * tagger.vocabulary.ngram  # More than two stray calls would make.
+    unsupervised = [name for name in tagger.weights if not tagger.network.pooling(name).supervised]
+    tagger.keep(
+        [tagger.chain_name, *(unsupervised if odd.mean() >= rules.irregular or not tagger.chain_name else ())]
+    )
+    if tagger.chain_name and tagger.frame_poolings:
+        tagger.weights[tagger.chain_name] = rules.chain_weight or tagger.weights[tagger.chain_name]
+
+
+def threshold_with_attacks(tagger: Tagger, train: Corpus, validated: Scores, rules: Validation) -> float:
+    """The training scores keep the threshold in step with this very fit. Alone, they would flatter it."""
+    scores = validated + scores_of(tagger, train)[1]
+    return scores.threshold(1.0 if tagger.frame_poolings else rules.normal_margin, rules.price)
+
+
+def threshold_without_attacks(
+    tagger: Tagger,
+    normal: NormalTraces,
+    validated: Scores | None,
+    budget: float | None,
+    one_offs: int,
+    rules: NormalOnly,
+    note: Callable[[str], None],
+) -> float:
+    """With no budget named, it also keeps clear of the normal scores."""
+    scores = np.repeat(tagger.left_out_scores(normal.whole, normal.groups), normal.copies)
+    scores = np.append(scores, validated.values) if validated else scores
+    # With no normal trace to go by, the chain's threshold is even odds.
+    cautious = -np.inf if validated else 0.0
+    if budget is not None:
+        return budget_threshold(scores, budget, 0, cautious, note)
+    threshold = budget_threshold(scores, DEFAULT_BUDGET, one_offs, cautious, note)
+    if tagger.frame_poolings:
+        return threshold
+    return threshold + max(rules.headroom * (threshold - float(np.median(scores))), rules.margin)

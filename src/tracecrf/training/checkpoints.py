@@ -21,7 +21,7 @@ def fingerprint_of(path: Path) -> str:
 
 
 def remove_earlier_checkpoints(folder: Path) -> None:
-    """Lightning would number the new ones, and `last.ckpt` would be that of another run. Others' files stay."""
+    """Ours alone. Lightning would number the new ones, and `last.ckpt` would be that of another run."""
     for path in folder.glob("*.ckpt"):
         try:
             fingerprint_of(path)

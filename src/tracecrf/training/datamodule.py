@@ -1,11 +1,12 @@
 """Packed mini-batches for the tagger."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from pytorch_lightning import LightningDataModule
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
@@ -19,7 +20,8 @@ class Batch:
     """Row `i` of `frames` lists the frames of example `i`, the last one repeated to fill it."""
 
     def __init__(self, examples: Examples, network: Network, training: bool) -> None:
-        own = (examples.per_frame(examples.labels), examples.per_frame(examples.groups)) if training else ()
+        recorded = examples.labels * (not examples.all_from_normal)
+        own = (examples.per_frame(recorded), examples.per_frame(examples.groups)) if training else ()
         self.inputs = network.prepare(examples.frames, list(network.poolings), *own)
         starts, stops = examples.offsets[:-1, None], examples.offsets[1:, None]
         frames = np.minimum(starts + np.arange((stops - starts).max()), stops - 1)
@@ -41,6 +43,14 @@ class Batches(Dataset[Batch]):
         if number not in self._built:
             self._built[number] = self._build(self._members[number])
         return self._built[number]
+
+
+class EpochSampler(DistributedSampler[int]):
+    """Its order follows from the seed and the epoch, so a resumed run takes the same steps."""
+
+    def __iter__(self) -> Iterator[int]:
+        """A generator, since on resuming Lightning asks for the iterator before it sets the epoch."""
+        yield from super().__iter__()
 
 
 class TraceDataModule(LightningDataModule):
@@ -88,9 +98,9 @@ class TraceDataModule(LightningDataModule):
         )
         assert isinstance(network, Network)
         batches = Batches(members, lambda chosen: Batch(examples.take(chosen), network, training))
-        # Its order follows from the seed and the epoch, so a resumed run takes the same steps.
-        sampler = DistributedSampler[int](batches, ranks, self.trainer.global_rank, training, self.seed)
-        return DataLoader(batches, batch_size=None, sampler=sampler)
+        sampler = EpochSampler(batches, ranks, self.trainer.global_rank, training, self.seed)
+        # With a generator of its own, the loader draws nothing from the one that dropout uses.
+        return DataLoader(batches, batch_size=None, sampler=sampler, generator=torch.Generator())
 
 
 def _reweighted(examples: Examples, factor: float) -> Examples:

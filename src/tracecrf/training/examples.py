@@ -23,6 +23,8 @@ class Examples:
     labels: NDArray[np.int8]
     weights: NDArray[np.float64]
     groups: NDArray[np.int64]
+    all_from_normal: bool = False
+    """Whether the intrusions, too, were made from normal traces."""
 
     @classmethod
     def of(cls, corpus: Corpus, tagger: Tagger, max_frames: int) -> "Examples":
@@ -68,5 +70,10 @@ class Examples:
         frames = take_ranges(np.arange(len(self.frames)), self.offsets[chosen], self.offsets[chosen + 1])
         offsets = offsets_of(np.diff(self.offsets)[chosen])
         return Examples(
-            self.frames.take(frames), offsets, self.labels[chosen], self.weights[chosen], self.groups[chosen]
+            self.frames.take(frames),
+            offsets,
+            self.labels[chosen],
+            self.weights[chosen],
+            self.groups[chosen],
+            self.all_from_normal,
         )

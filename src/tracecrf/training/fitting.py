@@ -11,7 +11,6 @@ import torch
 from numpy.typing import NDArray
 
 from tracecrf.datasets.labelled import LabelledTraces
-from tracecrf.detection.compatibility import _WITHOUT_ERRORS as WITHOUT_ERRORS
 from tracecrf.detection.detector import Detector
 from tracecrf.errors import TracecrfError
 from tracecrf.features.vocabulary import with_error_names
@@ -50,6 +49,7 @@ class Fitter:
         ngram: int,
         error_names: bool = False,
         alarm_budget: float | None = None,
+        normal_only: bool = False,
         seed: int = 0,
         device: torch.device | str = "cpu",
     ) -> None:
@@ -57,15 +57,16 @@ class Fitter:
         self.name = self.options.pop("name")
         self.model_class = find_model(self.name)
         self.notes: list[str] = []
-        self._identity = (data.digest, dict(model), ngram, error_names, alarm_budget, seed)
+        self._identity = (data.digest, dict(model), ngram, error_names, alarm_budget, normal_only, seed)
         self.settings: Settings | None = None
         if issubclass(self.model_class, Tagger):
             self._read_tagger_options()
         else:
             check_options("model", self.model_class, self.options, 1)
-        self._check_classes(data.labels)
+        self.normal_only = normal_only or not self.model_class.supervised
+        self._check_classes(data.labels * (not normal_only) if not data.labels.all() else data.labels)
         self.alarm_budget = self._named_budget = alarm_budget
-        if alarm_budget is None and not self.model_class.supervised:
+        if alarm_budget is None and self.normal_only:
             self.alarm_budget = DEFAULT_BUDGET
         self.data, self.seed, self.device = data, seed, torch.device(device)
         self._is_recording = np.array([source.capture is not None for source in data.traces.sources])
@@ -121,7 +122,10 @@ class Fitter:
         )
         corpus = self._training_corpus(chosen)
         self._check_classes(corpus.labels)
-        if self.alarm_budget is None:
+        if self.settings and not corpus.labels.any():
+            self.alarm_budget = DEFAULT_BUDGET if self._named_budget is None else self._named_budget
+            model, threshold = self._train(corpus, context), 0.0
+        elif self._named_budget is None and self.model_class.supervised:
             model, threshold = self._train(corpus, context), 0.0
         else:
             model, threshold = fit_within_budget(
@@ -163,15 +167,15 @@ class Fitter:
     def _check_classes(self, labels: NDArray[np.int8]) -> None:
         if labels.all():
             raise TracecrfError("there are no normal traces to train on")
-        if self.model_class.supervised and not labels.any():
+        if self.model_class.supervised and not self.settings and not labels.any():
             raise TracecrfError(
                 f"model={self.name} needs intrusions to train on, and there are none: "
-                "model=stide learns from normal traces alone"
+                "model=crf, model=knn and model=stide learn from normal traces alone"
             )
 
     def _training_corpus(self, chosen: NDArray[np.int64]) -> Corpus:
         normal = self.data.labels[chosen] == 0
-        if not self.model_class.supervised:
+        if self.normal_only:
             return self.corpus.take(chosen[normal])[0]
         # A process of an intrusive capture is innocent if a normal capture has the very same.
         sequences, sources = self.corpus.sequence_ids[chosen], self.data.traces.source_ids[chosen]
@@ -183,7 +187,9 @@ class Fitter:
         if self.settings and issubclass(self.model_class, Tagger):
             from tracecrf.training.tagger_fit import fit_tagger
 
-            return fit_tagger(self.model_class, self.options, self.settings, corpus, context)
+            return fit_tagger(
+                self.model_class, self.options, self.settings, corpus, context, self._named_budget
+            )
         torch.manual_seed(self.seed)
         model = self.model_class.for_corpus(corpus, **self.options).to(self.device)
         model.fit(corpus, FullBatchSolver(self.device, context.on_loss))
@@ -193,7 +199,7 @@ class Fitter:
 def _require_error_names(traces: Traces) -> None:
     """Otherwise the lack of errors in some files would pass for a feature of their class."""
     sources = [traces.sources[source] for source in np.unique(traces.source_ids)]
-    lacking = [source for source in sources if traces.errors is None or source.kind in WITHOUT_ERRORS]
+    lacking = [source for source in sources if traces.errors is None or not source.has_errors]
     if lacking:
         raise TracecrfError(
             f"error_names=true, but {lacking[0].path} has no error names: leave the option out"
@@ -210,6 +216,6 @@ def _check_streaming(model: Model, traces: Traces) -> None:
                 model.advance(states, Traces.from_calls([piece]))
         if not np.allclose(model.score(states), whole, rtol=1e-3, atol=1e-3, equal_nan=True):
             raise TracecrfError(
-                f"{type(model).__name__} scores a trace differently when it arrives in pieces, so watch would "
-                "disagree with scan: keep all that it needs in its state, or subclass WholeTraceModel"
+                f"{type(model).__name__} scores a trace differently when it arrives in pieces, so watch "
+                "would disagree with scan: keep all that it needs in its state, or subclass WholeTraceModel"
             )

@@ -1,7 +1,7 @@
 """The options of `model=crf` that only training reads. `conf/model/crf.yaml` explains them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -10,6 +10,8 @@ from tracecrf.errors import TracecrfError
 from tracecrf.models.base import require_positive
 from tracecrf.models.registry import check_options
 from tracecrf.packaged import packaged_config
+
+_NEVER_ZERO = ("lr", "loss_knee", "normal_margin", "splices")
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,18 @@ class Validation:
     tolerated_errors: float
     normal_margin: float
     price: float
+
+
+@dataclass(frozen=True)
+class NormalOnly:
+    splices: float
+    min_splices: int
+    shortest: int
+    longest: int
+    irregular: float
+    chain_weight: float
+    headroom: float
+    margin: float
 
 
 @dataclass(frozen=True)
@@ -34,34 +48,28 @@ class Settings:
     balance: float
     loss_knee: float
     validation: Validation
+    normal_only: NormalOnly
 
     @classmethod
     def taken_from(cls, options: dict[str, Any]) -> "Settings":
         """Removes its own from the model's options."""
-        own = {field.name: options.pop(field.name) for field in fields(cls)}
-        validation = own.pop("validation")
-        check_options("model.validation", Validation, validation, 0)
-        for name in ("batch_size", "min_batches", "max_frames"):
-            require_positive(name, own[name], int)
-        for name in ("lr", "loss_knee"):
-            require_positive(name, own[name])
-        require_positive("validation.normal_margin", validation["normal_margin"])
-        require_positive("validation.folds", validation["folds"], int)
-        flat = own | {f"validation.{name}": value for name, value in validation.items()}
-        for name in (
-            "weight_decay",
-            "activity_penalty",
-            "warmup",
-            "balance",
-            "validation.tolerated_errors",
-            "validation.price",
-            "validation.sharpness",
-        ):
-            if not isinstance(flat[name], int | float) or not flat[name] >= 0:
-                raise TracecrfError(f"model.{name} must be a number, 0 or more, not {flat[name]!r}")
-        if not isinstance(validation["refit"], bool):
-            raise TracecrfError(f"model.validation.refit must be true or false, not {validation['refit']!r}")
-        return cls(**own, validation=Validation(**validation))
+        return _checked(cls, {field.name: options.pop(field.name) for field in fields(cls)}, "")
+
+
+def _checked(kind: Any, given: Mapping[str, Any], prefix: str) -> Any:
+    check_options(f"model.{prefix}".rstrip("."), kind, given, 0)
+    values = {}
+    for field in fields(kind):
+        name, value = prefix + field.name, given[field.name]
+        if is_dataclass(field.type):
+            value = _checked(field.type, value, f"{name}.")
+        elif field.type is bool:
+            if not isinstance(value, bool):
+                raise TracecrfError(f"model.{name} must be true or false, not {value!r}")
+        elif value != 0 or field.type is int or field.name in _NEVER_ZERO:
+            require_positive(name, value, int if field.type is int else float)
+        values[field.name] = value
+    return kind(**values)
 
 
 def with_defaults(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,26 +6,20 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from tracecrf.datasets.splits import grouped_folds
+from tracecrf.datasets.splits import grouped_folds, without_copies
 from tracecrf.errors import TracecrfError
-from tracecrf.features.frames import Frames
-from tracecrf.features.history import tokenise
-from tracecrf.models.base import batches
 from tracecrf.models.corpus import Corpus
 from tracecrf.models.tagger.model import Tagger
+from tracecrf.training import calibration
 from tracecrf.training.bags import Bags
-from tracecrf.training.calibration import Scores
 from tracecrf.training.context import FitContext
 from tracecrf.training.datamodule import TraceDataModule
 from tracecrf.training.examples import Examples
 from tracecrf.training.module import TaggerModule
-from tracecrf.training.settings import Settings, Validation
+from tracecrf.training.settings import Settings
+from tracecrf.training.splices import with_splices
 from tracecrf.training.trainer import run_trainer
-
-_LEAST_LOSS = 0.01
-"""Losses below this are all as good as 0."""
 
 
 def fit_tagger(
@@ -34,53 +28,80 @@ def fit_tagger(
     settings: Settings,
     corpus: Corpus,
     context: FitContext,
+    budget: float | None,
 ) -> Tagger:
-    """The validation split decides the number of epochs, the threshold, and whether the chain works alone."""
+    """The validation split decides the number of epochs and the poolings' weights, and helps to set the
+    threshold. `budget` is the alarm budget, for a corpus of normal traces alone."""
     uncut, corpus = corpus, corpus.with_enough_normal_groups()
-    is_cut = corpus is not uncut
+    is_cut, supervised, rules = corpus is not uncut, bool(corpus.labels.any()), settings.validation
 
-    def new_tagger(part: Corpus, chain_alone: bool) -> Tagger:
+    def new_tagger(part: Corpus, weights: Mapping[str, float] | None = None) -> Tagger:
         torch.manual_seed(context.seed)
         tagger = model_class.for_corpus(part, **options)
-        if chain_alone and tagger.chain_name:
-            tagger.keep_chain_alone()
+        if weights:
+            tagger.keep(weights)
+            tagger.weights = dict(weights)
         return tagger
 
-    held_out = _validation_split(corpus, settings.validation.folds, context.seed)
-    if held_out is None:
-        context.note("There are too few groups for a validation split, so the threshold is even odds.")
-        tagger = new_tagger(corpus, chain_alone=True)
+    split, tagger = _validation_split(corpus, rules.folds, context.seed), new_tagger(corpus)
+    normal = calibration.NormalTraces.of(corpus, tagger)
+    # Pieces of traces would teach the poolings that normal frames are short.
+    if is_cut or split is None:
+        tagger.keep([tagger.chain_name])
+    elif not supervised:
+        calibration.choose_without_attacks(tagger, normal, settings.normal_only)
+
+    validated = None
+    if split is None:
+        context.note("There are too few groups for a validation split, so every epoch was run.")
         _train(tagger, corpus, None, settings, context)
     else:
-        train, validation = (corpus.take(np.flatnonzero(part))[0] for part in (~held_out, held_out))
-        # Pieces of traces would teach the poolings that normal frames are short.
-        tagger = new_tagger(train, chain_alone=is_cut)
+        (train, validation), tagger = split, new_tagger(split[0], tagger.weights)
         module = _train(tagger, train, validation, settings, context)
-        _reweigh_poolings(tagger, module.validation_losses.tolist(), settings.validation.sharpness)
-        validated = _choose_poolings(tagger, validation, settings.validation)
-        if settings.validation.refit:
-            weights, epochs = tagger.weights, int(module.epochs_done)
-            tagger = new_tagger(corpus, chain_alone=not tagger.frame_poolings)
-            tagger.weights = weights
-            _train(tagger, corpus, None, settings, replace(context, callbacks={}, checkpoint=None), epochs)
+        if supervised:
+            calibration.reweigh_poolings(tagger, module.validation_losses.tolist(), rules.sharpness)
+            validated = calibration.choose_poolings(tagger, train, validation, rules)
         else:
-            corpus = train
-        # The training scores keep the threshold in step with this very fit. Alone, they would flatter it.
-        scores = validated + _scores(tagger, corpus)[1]
-        margin = 1.0 if tagger.frame_poolings else settings.validation.normal_margin
-        tagger.threshold.fill_(scores.threshold(margin, settings.validation.price))
-    _calibrate_guard(tagger, corpus, is_cut)
+            validated = calibration.scores_of(tagger, validation)[1]
+        if rules.refit:
+            tagger, again = (
+                new_tagger(corpus, tagger.weights),
+                replace(context, callbacks={}, checkpoint=None),
+            )
+            _train(tagger, corpus, None, settings, again, int(module.epochs_done))
+        else:
+            corpus, normal = train, calibration.NormalTraces.of(train, tagger)
+
+    tagger.guard.calibrate(normal.guard_peaks, is_cut)
+    if supervised:
+        threshold = calibration.threshold_with_attacks(tagger, corpus, validated, rules) if validated else 0.0
+    else:
+        one_offs = tagger.guard.one_offs * is_cut
+        threshold = calibration.threshold_without_attacks(
+            tagger, normal, validated, budget, one_offs, settings.normal_only, context.note
+        )
+    tagger.threshold.fill_(threshold)
     return tagger
 
 
-def _validation_split(corpus: Corpus, count: int, seed: int) -> NDArray[np.bool_] | None:
-    """A grouped fold that leaves each class on both sides."""
-    bags = Bags.of(corpus)
+def _validation_split(corpus: Corpus, count: int, seed: int) -> tuple[Corpus, Corpus] | None:
+    """A grouped fold that leaves each class on both sides. What both sides hold is only trained on."""
+    bags, copies = Bags.of(corpus), 2 * corpus.sequence_ids + corpus.labels
     folds = grouped_folds(bags.intrusive, bags.groups, count, seed)
     for fold in range(count):
-        if len(np.unique(2 * (folds == fold) + bags.intrusive)) == 4:
-            return np.isin(corpus.groups, bags.groups[folds == fold])
+        held_out = np.isin(corpus.groups, bags.groups[folds == fold])
+        train = np.flatnonzero(~held_out)
+        validation = without_copies(np.flatnonzero(held_out), train, copies)
+        if set(corpus.labels[train]) == set(corpus.labels[validation]) == set(corpus.labels):
+            return corpus.take(train)[0], corpus.take(validation)[0]
     return None
+
+
+def _examples(corpus: Corpus, tagger: Tagger, settings: Settings, seed: int) -> Examples:
+    examples = Examples.of(corpus, tagger.eval(), settings.max_frames)
+    if len(examples) and not corpus.labels.any():
+        return with_splices(examples, tagger.vocabulary, settings.normal_only, seed)
+    return examples
 
 
 def _train(
@@ -91,17 +112,15 @@ def _train(
     context: FitContext,
     refit_epochs: int | None = None,
 ) -> TaggerModule:
-    examples, held_out = (
-        part and Examples.of(part, tagger.eval(), settings.max_frames) for part in (train, validation)
-    )
-    assert examples is not None
+    examples = _examples(train, tagger, settings, context.seed)
+    held_out = None if validation is None else _examples(validation, tagger, settings, context.seed)
     if len(np.unique(examples.labels)) < 2:
         raise TracecrfError(
-            f"one class has no calls but {', '.join(tagger.incidental)}, which windows pass over"
+            f"a class has no calls but {', '.join(tagger.incidental)}, which windows pass over"
         )
     for name in tagger.weights:
-        per_frame = map(examples.per_frame, (examples.labels, examples.groups))
-        tagger.network.pooling(name).start(examples.frames, *per_frame)
+        labels, groups = examples.per_frame(examples.labels), examples.per_frame(examples.groups)
+        tagger.network.pooling(name).start(examples.frames, labels, groups)
     data = TraceDataModule(examples, held_out, settings, context.seed)
     stage, limits = ("train", {}) if refit_epochs is None else ("refit", {"max_epochs": refit_epochs})
     module = TaggerModule(
@@ -111,48 +130,3 @@ def _train(
     tagger.finish()
     tagger.to(context.device)
     return module
-
-
-def _reweigh_poolings(tagger: Tagger, losses: list[float], sharpness: float) -> None:
-    """Moves weight to the supervised poolings with the lowest validation losses."""
-    loss_of = dict(zip(tagger.weights, losses, strict=True))
-    names = [name for name in tagger.frame_poolings if tagger.network.pooling(name).supervised]
-    given = np.array([tagger.weights[name] for name in names])
-    earned = given * np.array([loss_of[name] + _LEAST_LOSS for name in names]) ** -sharpness
-    for name, weight in zip(names, earned, strict=True):
-        tagger.weights[name] = float(weight * given.sum() / earned.sum())
-
-
-def _scores(tagger: Tagger, corpus: Corpus) -> tuple[Scores, Scores]:
-    """By the chain alone, and by all poolings."""
-    bags, traces, parts = Bags.of(corpus), corpus.traces, []
-    for part in batches(traces.offsets):
-        states = np.zeros(part.stop - part.start, tagger.state_type)
-        tagger.advance(states, traces.part(part))
-        parts.append(tagger.log_odds(states))
-    chain, frames = np.concatenate(parts, axis=1)
-    by_chain, mixed = (bags.highest(scores) for scores in (chain, tagger.mixed(chain, frames)))
-    return Scores(by_chain, bags.intrusive, bags.weights), Scores(mixed, bags.intrusive, bags.weights)
-
-
-def _choose_poolings(tagger: Tagger, validation: Corpus, rules: Validation) -> Scores:
-    """Where the chain makes few errors, it works alone, and so alerts at once. Gives the scores that hold."""
-    by_chain, mixed = _scores(tagger, validation)
-    if tagger.chain_name and tagger.frame_poolings:
-        chain_errors = by_chain.errors(by_chain.values > by_chain.threshold(rules.normal_margin, rules.price))
-        mixed_errors = mixed.errors(mixed.values > mixed.threshold(1.0, rules.price))
-        if (
-            chain_errors <= rules.tolerated_errors * (mixed.weights @ mixed.intrusive)
-            or chain_errors < mixed_errors
-        ):
-            tagger.keep_chain_alone()
-            return by_chain
-    return mixed
-
-
-def _calibrate_guard(tagger: Tagger, corpus: Corpus, one_recording: bool) -> None:
-    normal = np.flatnonzero(corpus.labels == 0)
-    sequences, first = np.unique(corpus.sequence_ids[normal], return_index=True)
-    tokens, offsets, _ = tokenise(corpus.traces.take(sequences), tagger.vocabulary)
-    frames = Frames.of(tokens, offsets, tagger.vocabulary)
-    tagger.guard.calibrate(frames, corpus.groups[normal[first]], one_recording)

@@ -34,19 +34,35 @@ def fit_within_budget(
     else:
         model, scores = train(corpus), _cross_fitted_scores(corpus.with_enough_normal_groups(), train, seed)
 
+    cautious = model.cautious_threshold()
+    if named_budget is None:
+        return model, budget_threshold(scores, budget, _ONE_OFFS, cautious, note, model.with_headroom)
+    return model, budget_threshold(scores, budget, 0, cautious, note)
+
+
+def budget_threshold(
+    scores: NDArray[np.float64],
+    budget: float,
+    one_offs: int,
+    cautious: float,
+    note: Callable[[str], None],
+    with_headroom: Callable[[float], float] = float,
+) -> float:
+    """It is at least `cautious` if the scores are too few for the budget.
+
+    What happens once, such as a server's start, looks like an intrusion when it is held out. Up to `one_offs`
+    scores may pass on that account.
+    """
     allowed, lowest = math.floor(budget * (len(scores) + 1) + 1e-9) - 1, -np.inf
     if allowed < 0:
-        allowed, lowest = 0, model.cautious_threshold()
+        allowed, lowest = 0, cautious
         needed = f"{math.ceil(1 / budget) - 1:,}" if budget else "endlessly many"
         note(
             f"There are too few normal traces to support an alarm budget of {budget:g}, which takes {needed} "
             "to set the threshold by. The false alarm rate may be higher."
         )
-    if named_budget is None:
-        # What happens once, such as a server's start, looks like an intrusion when it is held out.
-        allowed = max(allowed, min(_ONE_OFFS, len(scores) // 10))
-    threshold = float(np.sort(scores)[: len(scores) - allowed].max(initial=lowest))
-    return model, model.with_headroom(threshold) if named_budget is None else threshold
+    allowed = max(allowed, min(one_offs, len(scores) // 10))
+    return max(with_headroom(float(np.sort(scores)[-1 - allowed])), lowest) if len(scores) else lowest
 
 
 def _calibration_set(corpus: Corpus, budget: float, seed: int) -> NDArray[np.bool_]:

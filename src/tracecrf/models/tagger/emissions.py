@@ -29,6 +29,8 @@ class Emissions(nn.Module):
     - Each suffix of the window has a weight of its own.
     - *Novelty* is a weight for each length at which no normal trace has the window.
     - One weight scales the suffixes' *contrast*. Without it, the chain learns one telling spot per attack.
+
+    With no attacks to learn from, a familiar window is never evidence, and emits 0.
     """
 
     def __init__(
@@ -36,6 +38,7 @@ class Emissions(nn.Module):
     ) -> None:
         super().__init__()
         self.statistics, n = statistics, statistics.index.n
+        self._has_attacks = bool(statistics.intrusive.any())
         # An n-gram of one normal group alone is for novelty to learn from, and gets no weight.
         weighted = (statistics.intrusive > 0) | (statistics.normal > 1)
         self._columns = np.cumsum(weighted, dtype=np.int32) * weighted
@@ -50,13 +53,11 @@ class Emissions(nn.Module):
         self.unknown_call = Gaussian(1, *priors["unknown_call"])
         self.contrast = Gaussian(1, *priors["contrast"])
 
-    def features(self, rows: NDArray[np.int32], training: bool = False) -> list[NDArray]:
-        """In training, novelty has a second row, for the windows as a normal training trace meets them."""
+    def features(self, rows: NDArray[np.int32], own_groups: Sequence[bool]) -> list[NDArray]:
+        """Novelty has a row for each of `own_groups`: whether a normal training trace meets the windows."""
         statistics = self.statistics
         suffixes = statistics.suffixes(rows)
-        familiar = [
-            statistics.familiar_orders(rows, own_group) for own_group in (False, True)[: 1 + training]
-        ]
+        familiar = [statistics.familiar_orders(rows, own_group) for own_group in own_groups]
         return [self._columns[suffixes], statistics.contrast[suffixes].mean(axis=1), np.array(familiar)]
 
     def forward(self, vectors: Tensor, columns: Tensor, contrast: Tensor, familiar_orders: Tensor) -> Tensor:
@@ -65,4 +66,6 @@ class Emissions(nn.Module):
         novelty = self.novelty().flip(0).cumsum(0).flip(0)
         novelty = torch.cat([novelty[:1] + self.unknown_call(), novelty[1:], novelty.new_zeros(1)])
         shared = self.linear(vectors)[:, 0] + ngrams + self.contrast() * contrast
+        if not self._has_attacks:
+            shared = shared * (familiar_orders < self.statistics.index.n)
         return shared + novelty.index_select(0, familiar_orders.flatten()).view(familiar_orders.shape)

@@ -31,21 +31,27 @@ class Guard(nn.Module):
     def gains(self, rows: NDArray[np.int32], own_group: bool = False) -> NDArray[np.float64]:
         """Counts by windows. A window counts sqrt(k / n) if k of its n suffixes are unfamiliar."""
         familiar = self.statistics.familiar_orders(rows, own_group)
-        gains = self.enabled * np.array([familiar == 0, np.sqrt(1 - familiar / self.statistics.index.n)])
-        return np.where(gains > 0, gains, -self.fade)
+        gains = np.array([familiar == 0, np.sqrt(1 - familiar / self.statistics.index.n)])
+        return np.where((gains > 0) & (self.enabled or own_group), gains, -self.fade)
 
-    def calibrate(self, normal: Frames, groups: NDArray[np.int64], one_recording: bool) -> None:
-        """In one recording, what happens once, such as a server's start, must not set the limit."""
-        index = self.statistics.index
+    def left_out_peaks(self, normal: Frames, groups: NDArray[np.int64]) -> NDArray[np.float64]:
+        """Counts by groups, for the normal training traces."""
+        _, groups = np.unique(groups, return_inverse=True)
         peaks = np.zeros((2, groups.max() + 1))
-        for count, gains in enumerate(self.gains(index.rows_of(normal.windows), own_group=True)):
+        for count, gains in enumerate(
+            self.gains(self.statistics.index.rows_of(normal.windows), own_group=True)
+        ):
             states = np.zeros(len(normal), STRETCH)
             best_stretches(states, gains, normal.ids, normal.offsets)
             np.maximum.at(peaks[count], groups, states["peak"])
-        ignored = min(self.one_offs, len(np.unique(groups)) // 10) * one_recording
+        return peaks
+
+    def calibrate(self, peaks: NDArray[np.float64], one_recording: bool) -> None:
+        """In one recording, what happens once, such as a server's start, must not set the limit."""
+        ignored = min(self.one_offs, peaks.shape[1] // 10) * one_recording
         highest = np.sort(peaks)[:, -1 - ignored]
         # One stray call spoils n windows.
-        self.limits.copy_(torch.from_numpy(self.headroom * highest + [0.5, index.n]))
+        self.limits.copy_(torch.from_numpy(self.headroom * highest + [0.5, self.statistics.index.n]))
 
     def advance(self, states: NDArray, rows: NDArray, frames: Frames, levels: NDArray[np.float64]) -> None:
         """Raises `levels` where a count is past its limit."""
@@ -57,7 +63,7 @@ class Guard(nn.Module):
                 levels[past] = np.maximum(levels[past], 1 - limit / counts[past])
 
     def score(self, states: NDArray) -> NDArray[np.float64]:
-        """The share of a count that is past its limit. It stays below 1: the odd is less sure than the known."""
+        """The share of a count that is past its limit. It stays below 1, so known attacks rank higher."""
         peaks, limits = states["peak"], self.costs(0.0)
         return np.where(peaks > limits, 1 - limits / np.maximum(peaks, limits), -np.inf).max(axis=1)
 

@@ -10,27 +10,13 @@ from torch import Tensor, nn
 
 from tracecrf.features.frames import Frames
 from tracecrf.features.statistics import NgramStatistics
+from tracecrf.models.landmarks import MOST_LANDMARKS, take_saved_lengths, unit_rows
 from tracecrf.models.tagger.poolings import Pooling, Tagging, damped
-
-MOST_LANDMARKS = 8192
 
 
 def call_counts(frames: Frames, statistics: NgramStatistics) -> csr_array:
     """Frames by tokens."""
     return frames.counts_of(frames.windows[:, -1:], statistics.index.vocabulary.padding + 1)
-
-
-def unit_rows(matrix: NDArray[np.float64]) -> NDArray[np.float64]:
-    return matrix / np.linalg.norm(matrix, axis=1, keepdims=True)
-
-
-def take_saved_lengths(module: nn.Module, saved: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """A hook for tensors whose number of rows depends on the training data."""
-    for name, tensor in module.state_dict(keep_vars=True).items():
-        if tensor.dim() and (rows := saved[prefix + name].shape[0]) != len(tensor):
-            if rows > MOST_LANDMARKS:
-                raise ValueError("it holds too many training frames")
-            tensor.data = tensor.new_empty(rows, *tensor.shape[1:])
 
 
 class Kernel(Pooling):
@@ -134,9 +120,6 @@ class Neighbours(Pooling):
         chosen = normal[torch.randperm(len(normal)).numpy()[: self.most_landmarks]]
         self.landmarks = torch.from_numpy(self._profiles(frames.take(chosen))).float()
         self.groups = torch.from_numpy(groups[chosen])
-
-    def finish(self) -> None:
-        self.groups = None
 
     def features(self, frames: Frames, rows: NDArray[np.int32], groups: NDArray | None) -> list[Any]:
         cosines = torch.from_numpy(self._profiles(frames)).to(self.landmarks) @ self.landmarks.T

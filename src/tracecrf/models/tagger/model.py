@@ -1,6 +1,6 @@
 """`model=crf`: the network as a detector, which scores processes as their calls arrive."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tracecrf.errors import TracecrfError
-from tracecrf.features.frames import Frames, ranks_within
+from tracecrf.features.frames import Frames, frame_ranges, ranks_within
 from tracecrf.features.history import extend, history_type, tokenise
 from tracecrf.features.ngrams import NgramIndex
 from tracecrf.features.statistics import NgramStatistics
@@ -96,9 +96,11 @@ class Tagger(IndexedModel):
     def frame_poolings(self) -> list[str]:
         return [name for name in self.weights if name != self.chain_name]
 
-    def keep_chain_alone(self) -> None:
-        for name in self.frame_poolings:
-            del self.weights[name], self.network.poolings[name]
+    def keep(self, names: Collection[str | None]) -> None:
+        """Takes out the other poolings, unless that would leave none."""
+        for name in list(self.weights) if self.weights.keys() & names else ():
+            if name not in names:
+                del self.weights[name], self.network.poolings[name]
 
     def finish(self) -> None:
         """Scoring is in float64, so that how the calls were cut into pieces does not show in a score."""
@@ -153,6 +155,17 @@ class Tagger(IndexedModel):
             worst[unjudged] = np.maximum(worst[unjudged], last)
         return chain, np.where(history["count"] > 0, worst, enter)
 
+    def left_out_scores(self, traces: Frames, groups: NDArray[np.int64]) -> NDArray[np.float64]:
+        """Of whole normal training traces, each with its own group left out of novelty and neighbours."""
+        states, (enter, stay) = np.zeros(len(traces), STRETCH), self._transitions()
+        gains = self.gains(traces.windows, self.index.rows_of(traces.windows), own_group=True)
+        best_stretches(states, gains, traces.ids, traces.offsets)
+        worst = np.where(traces.lengths, -np.inf, enter)
+        if self.frame_poolings:
+            starts, stops, owners = frame_ranges(traces.offsets, self.frame)
+            np.maximum.at(worst, owners, self._judge(traces, starts, stops, groups[owners]))
+        return self.mixed(states["peak"] + enter - stay, worst)
+
     def evidence(self, traces: Traces) -> NDArray[np.float64]:
         gains, _, kept = self._gains_of_calls(traces)
         return _per_call([np.where(gains[-1] > 0, gains.max(axis=0), gains[0])], kept, 0.0)
@@ -173,12 +186,16 @@ class Tagger(IndexedModel):
         return self.gains(self.index.windows_of(nodes), nodes)
 
     @torch.no_grad()
-    def gains(self, windows: NDArray[np.int32], rows: NDArray[np.int32]) -> NDArray[np.float64]:
+    def gains(
+        self, windows: NDArray[np.int32], rows: NDArray[np.int32], own_group: bool = False
+    ) -> NDArray[np.float64]:
         """What an intrusive stretch gains by going on over each of these windows."""
         network, emissions = self.network, np.empty(len(rows))
         for first in range(0, len(rows), _WINDOWS_AT_ONCE):
             part = slice(first, first + _WINDOWS_AT_ONCE)
-            tokens, *features = network.tensors([windows[part], *network.emissions.features(rows[part])])
+            tokens, *features = network.tensors(
+                [windows[part], *network.emissions.features(rows[part], [own_group])]
+            )
             emissions[part] = network.encode(tokens, features)[1].numpy(force=True)
         if np.isnan(emissions).any():  # The maximum over stretches would pass them by.
             raise TracecrfError("the model scored some calls as NaN")
@@ -211,11 +228,14 @@ class Tagger(IndexedModel):
         return levels
 
     @torch.no_grad()
-    def _judge(self, positions: Frames, starts: NDArray, stops: NDArray) -> NDArray[np.float64]:
+    def _judge(
+        self, positions: Frames, starts: NDArray, stops: NDArray, groups: NDArray | None = None
+    ) -> NDArray[np.float64]:
         scores = np.empty(len(starts))
         for first in range(0, len(starts), _FRAMES_AT_ONCE):
             part = slice(first, first + _FRAMES_AT_ONCE)
-            inputs = self.network.prepare(positions.cut(starts[part], stops[part]), self.frame_poolings)
+            frames, own = positions.cut(starts[part], stops[part]), None if groups is None else groups[part]
+            inputs = self.network.prepare(frames, self.frame_poolings, groups=own)
             scores[part] = self.weighted_sum(self.network(inputs)).numpy(force=True)
         return scores
 

@@ -74,7 +74,9 @@ class Network(nn.Module):
 
     def encode(self, windows: Tensor, features: list[Tensor]) -> tuple[Tensor, Tensor]:
         """Each window's vector and emission."""
-        vectors = self.encoder(self.embedding(windows))
+        # CUDA's attention takes at most 65,535 sequences in a call.
+        parts = [self.encoder(self.embedding(part)) for part in windows.split(1 << 15)]
+        vectors = parts[0] if len(parts) == 1 else torch.cat(parts)
         return vectors, self.emissions(vectors, *features).flatten()
 
     def penalty(self) -> Tensor:
@@ -94,16 +96,16 @@ class Network(nn.Module):
         if labels is not None:
             ids = ids + np.repeat(np.int32(len(rows)) * (labels == 0), frames.lengths)
         return Inputs(
-            *self.tensors([frames.windows]),
-            self.tensors(self.emissions.features(rows, training=labels is not None)),
+            self.tensors([frames.windows])[0],
+            self.tensors(self.emissions.features(rows, (False,) if labels is None else (False, True))),
             Chains(ids, frames.offsets),
             {name: self.tensors(self.pooling(name).features(frames, rows, groups)) for name in poolings},
-        )  # type: ignore[call-arg]
+        )
 
     def tensors(self, arrays: Sequence[NDArray | Tensor]) -> list[Tensor]:
         """On the network's device, and with its type of float."""
         like = self.embedding.weight
         return [
-            tensor.to(like if tensor.is_floating_point() else like.device)  # type: ignore[call-overload]
+            tensor.to(like if tensor.is_floating_point() else like.device)
             for tensor in map(torch.as_tensor, arrays)
         ]
