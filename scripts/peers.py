@@ -1,4 +1,4 @@
-"""What a researcher would write instead: scikit-learn on tf-idf of 1- to 3-grams, and an LSTM in plain torch."""
+"""The peers: scikit-learn on tf-idf of 1- to 3-grams, and an LSTM in plain torch."""
 
 from collections.abc import Callable
 from functools import cache

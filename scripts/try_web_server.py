@@ -1,4 +1,4 @@
-"""Records a web server, trains stide on that alone, and counts false alerts and misses while watching it."""
+"""Records a web server, trains on that alone, and counts false alerts and misses while watching it."""
 
 import argparse
 import json
@@ -37,16 +37,10 @@ def trial(folder: Path, threads: bool, requests: int, attacks: int, seed: int) -
     generator = random.Random(seed)
     with server_under(["strace", "-f", "-ttt", "-o", folder / "normal.log"], threads) as port:
         browse(port, requests, generator)
-    for error_names in (False, True):
-        run, alerts = folder / f"run-{error_names}", folder / f"alerts-{error_names}.jsonl"
-        options = [
-            f"data.normal={folder / 'normal.log'}",
-            f"error_names={error_names}",
-            f"hydra.run.dir={run}",
-        ]
-        subprocess.run(
-            [TRACECRF, "train", "model=stide", "data=files", *options], check=True, capture_output=True
-        )
+    for model in ("crf", "stide"):
+        run, alerts = folder / f"run-{model}", folder / f"alerts-{model}.jsonl"
+        options = [f"model={model}", f"data.normal={folder / 'normal.log'}", f"hydra.run.dir={run}"]
+        subprocess.run([TRACECRF, "train", "data=files", *options], check=True, capture_output=True)
         watch = [TRACECRF, "watch", run / "detector.safetensors", "--json", "--output", alerts]
         periods = []
         with server_under(watch, threads) as port:
@@ -64,7 +58,7 @@ def trial(folder: Path, threads: bool, requests: int, attacks: int, seed: int) -
         missed = [path for path, start, stop in periods if not any(start <= at <= stop for at in times)]
         false = sum(not any(start <= at <= stop for _, start, stop in periods) for at in times)
         yield (
-            f"threads={threads} seed={seed} error_names={error_names}: {false} false alerts in "
+            f"threads={threads} seed={seed} model={model}: {false} false alerts in "
             f"{2 * requests + 50:,} normal requests; missed {missed.count('/shell')} of {attacks} shells "
             f"and {missed.count('/peek')} of {attacks} file sweeps"
         )

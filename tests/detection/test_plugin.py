@@ -1,31 +1,99 @@
-"""The example in docs/architecture.md, as its reader would install it."""
+"""The examples in docs/architecture.md, as its reader would install them."""
 
 import os
 import re
+import runpy
 import subprocess
+import tomllib
+from operator import itemgetter
 from pathlib import Path
 
-from examples import TRACECRF, strace_log
+import pytest
+from examples import TRACECRF, fit, strace_log, synthetic
+from watching import replay
+
+from tracecrf import TracecrfError
+from tracecrf.models.knn import NearestNeighbours
 
 GUIDE = (Path(__file__).parents[2] / "docs/architecture.md").read_text()
 
 
-def test_a_users_own_model_is_swept_saved_and_scanned(tmp_path, command):
-    for name, content in re.findall(r"```\w+\n# (mine/\S+)\n(.*?)```", GUIDE, re.DOTALL):
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(content)
-    # What `pip install ./mine` would write, without the build tools that it downloads.
-    installed = tmp_path / "mine/mine-1.dist-info"
-    installed.mkdir()
-    (installed / "METADATA").write_text("Metadata-Version: 2.1\nName: mine\nVersion: 1\n")
-    (installed / "entry_points.txt").write_text("[tracecrf.models]\nlogistic = logistic:Logistic\n")
+def write_example(folder):
+    for name, content in re.findall(rf"```\w+\n# {folder.name}/(\S+)\n(.*?)```", GUIDE, re.DOTALL):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(content)
 
     def run(*arguments):
-        environment = os.environ | {"PYTHONPATH": str(tmp_path / "mine")}
+        environment = os.environ | {"PYTHONPATH": str(folder)}
         return subprocess.run(
-            [TRACECRF, *arguments], cwd=tmp_path, env=environment, capture_output=True, text=True
+            [TRACECRF, *arguments], cwd=folder.parent, env=environment, capture_output=True, text=True
         )
 
+    return run
+
+
+def install(folder):
+    """Writes what `pip install` would, without the build tools that it downloads."""
+    [(group, entries)] = tomllib.loads((folder / "pyproject.toml").read_text())["project"][
+        "entry-points"
+    ].items()
+    installed = folder / f"{folder.name}-1.dist-info"
+    installed.mkdir()
+    (installed / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {folder.name}\nVersion: 1\n")
+    (installed / "entry_points.txt").write_text(
+        f"[{group}]\n" + "".join(f"{k} = {v}\n" for k, v in entries.items())
+    )
+
+
+def test_a_users_own_encoder_trains_at_once_and_scans_once_registered(tmp_path, attack_log):
+    run = write_example(tmp_path / "gated")
+    trained = run(
+        "train",
+        "--config-dir",
+        "gated/conf",
+        "model/encoder=gated",
+        "trainer.max_epochs=3",
+        "hydra.run.dir=run",
+    )
+    assert trained.returncode == 0, trained.stderr
+    assert 'Gated = "gated:Gated" in the group tracecrf.encoders' in trained.stderr
+    assert b"gated.Gated" not in (tmp_path / "run/detector.safetensors").read_bytes()
+    assert "registers an encoder named 'Gated'" in run("scan", "run/detector.safetensors", attack_log).stderr
+    install(tmp_path / "gated")
+    assert run("scan", "run/detector.safetensors", attack_log).returncode == 1
+
+
+def test_a_whole_trace_model_gets_the_scores_of_scan_from_watch(tmp_path, monkeypatch):
+    write_example(tmp_path / "whole")
+    model = runpy.run_path(tmp_path / "whole/bilstm.py")["BiLSTM"]
+    for module in ("training.fitting", "detection.detector"):
+        monkeypatch.setattr(f"tracecrf.{module}.find_model", lambda name: model)
+    detector, test = fit(synthetic(normal=20), "bilstm"), synthetic(3, 4, 3)
+    detector.save(tmp_path / "detector")
+    status, alerts, verdicts = replay(tmp_path / "detector", strace_log(list(test.traces)), tmp_path)
+    scores = detector.score(test.traces)
+    assert (scores > 0).tolist() == (test.labels == 1).tolist()
+    assert [verdict["score"] for verdict in sorted(verdicts, key=itemgetter("trace"))] == pytest.approx(
+        scores
+    )
+    last_calls = [alert["output_fields"]["tracecrf.call"] for alert in alerts]
+    assert (status, sorted(last_calls)) == (1, sorted(test.traces.lengths[4:] - 1))
+
+
+def test_a_model_that_only_claims_to_stream_is_refused(monkeypatch):
+    class Forgetful(NearestNeighbours):
+        def advance(self, states, traces):
+            states["counts"] = 0
+            return super().advance(states, traces)
+
+    monkeypatch.setattr("tracecrf.training.fitting.find_model", lambda name: Forgetful)
+    with pytest.raises(TracecrfError, match="subclass WholeTraceModel"):
+        fit(synthetic(), "forgetful")
+
+
+def test_a_users_own_model_is_swept_saved_and_scanned(tmp_path, command):
+    run = write_example(tmp_path / "mine")
+    install(tmp_path / "mine")
     sweep = run(
         "train", "--config-dir", "mine/conf", "-m", "model=logistic,nb", "ngram=2", "hydra.sweep.dir=sweep"
     )

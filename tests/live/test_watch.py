@@ -94,7 +94,7 @@ def test_a_quiet_spell_ends_an_episode(tmp_path):
     status, alerts, _ = replay(tmp_path / "detector", text, tmp_path)
     first, second = (alert["output_fields"] for alert in alerts)
     assert (status, second["evt.time"] - first["evt.time"], second["evt.type"]) == (1, 10**10, "socket")
-    assert "ptrace" not in str(second["tracecrf.features.ngrams"])
+    assert "ptrace" not in str(second["tracecrf.ngrams"])
 
 
 def test_a_log_without_times_is_timed_by_its_arrival(monkeypatch):
@@ -112,16 +112,16 @@ def test_alerts_quote_the_windows_that_were_scored(tmp_path, run):
     calls = normal_calls(np.random.default_rng(0)) + ATTACK[:6]
     padded = [call for next_call in calls for call in [*["futex"] * run, next_call]]
     _, [alert], _ = replay(tmp_path / "detector", strace_log([padded]), tmp_path)
-    for item in alert["output_fields"]["tracecrf.features.ngrams"]:
+    for item in alert["output_fields"]["tracecrf.ngrams"]:
         assert (len(item["ngram"].split()), item["ngram"] in " ".join(calls)) == (4, True)
-    assert alert["output_fields"]["tracecrf.features.ngrams"][0]["weight"] > 0
+    assert alert["output_fields"]["tracecrf.ngrams"][0]["weight"] > 0
 
 
 def test_alerts_quote_a_run_of_incidental_calls_that_is_too_long_to_pass_over(tmp_path):
     fitted("stide").save(tmp_path / "detector")
     calls = normal_calls(np.random.default_rng(0)) + ["futex"] * 100
     _, [alert], _ = replay(tmp_path / "detector", strace_log([calls]), tmp_path)
-    heaviest = alert["output_fields"]["tracecrf.features.ngrams"][0]
+    heaviest = alert["output_fields"]["tracecrf.ngrams"][0]
     assert (heaviest["ngram"].endswith("futex"), heaviest["weight"] > 0) == (True, True)
 
 
@@ -145,3 +145,9 @@ def test_format_and_columns_reach_every_command(command, detector, tmp_path, mon
     for arguments in (["inspect"], ["scan", detector], ["watch", detector]):
         status, _, messages = command(*arguments, table, "--format", "tea")
         assert (status, "unknown format" in messages) == (2, True)
+
+
+def test_an_alert_has_the_fields_that_the_first_release_had(detector, tmp_path, calls):
+    [alert] = replay(detector, strace_log(calls), tmp_path)[1]
+    ours = {f"tracecrf.{field}" for field in ("trace", "score", "call", "line", "ngrams")}
+    assert set(alert["output_fields"]) >= {"evt.time", "evt.type", "proc.pid", *ours}

@@ -14,6 +14,7 @@ from examples import ATTACK, ENCODERS, MODELS, fit, fitted, labelled, normal_cal
 
 from tracecrf import Detector, TracecrfError, Traces
 from tracecrf.models.corpus import Sequences
+from tracecrf.traces import Source
 from tracecrf.training.fitting import Fitter
 
 
@@ -124,9 +125,8 @@ def test_error_names_tell_apart_what_bare_calls_cannot(tmp_path):
     failing = np.repeat(data.labels, data.traces.lengths) * (
         data.traces.calls == data.traces.vocabulary.index("openat")
     )
-    data = replace(
-        data, traces=replace(data.traces, errors=failing.astype(np.uint16), error_names=("", "EACCES"))
-    )
+    errors = {"errors": failing.astype(np.uint16), "error_names": ("", "EACCES")}
+    data = replace(data, traces=replace(data.traces, sources=(Source("log", "strace"),), **errors))
     fit(data, error_names=True).save(tmp_path / "detector.safetensors")
     detector = Detector.load(tmp_path / "detector.safetensors")
     assert (detector.score(data.traces) > 0).tolist() == (data.labels == 1).tolist()

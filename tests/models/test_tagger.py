@@ -167,3 +167,15 @@ def test_a_score_does_not_depend_on_how_the_calls_arrive(variant, monkeypatch):
     np.testing.assert_allclose(np.concatenate(in_order), levels, atol=1e-8)
     ends = np.cumsum([len(calls) for calls in processes])
     assert (np.maximum.reduceat(levels, ends[:-1]) <= tagger.score(whole)[1:] + 1e-8).all()
+
+
+@pytest.mark.parametrize("normal_only", [False, True])
+def test_deeds_that_no_attack_example_showed_are_flagged(normal_only):
+    data, train, test = sample_holdout(0)
+    detector = fit(data, "crf", 6, train, normal_only=normal_only)
+    normal = list(data.traces.take(test[data.labels[test] == 0]))
+    deeds = [["setuid"], ["vfork", "wait4"], ["socket", "setsockopt", "bind", "listen", "close"]]
+    odd = [[*normal[0][:-100], *deed, *normal[0][-100:]] for deed in deeds]
+    assert (detector.score(Traces.from_calls(normal + odd)) > 0).tolist() == [False] * len(normal) + [
+        True
+    ] * 3

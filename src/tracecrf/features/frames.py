@@ -19,7 +19,7 @@ class Frames:
     """The window that ends at position `t` is `windows[ids[t]]`, and `offsets` divide the positions."""
 
     windows: NDArray[np.int32]
-    """Distinct windows by `ngram` tokens. One that is short, at a start or after a gap, is padded in front."""
+    """Distinct windows by `ngram` tokens. A short one, at a start or after a gap, is padded in front."""
     ids: NDArray[np.int32]
     offsets: NDArray[np.int64]
 

@@ -27,7 +27,7 @@ def intrusion_alert(alert: Alert, source: str, as_json: bool) -> str:
         "tracecrf.score": alert.score,
         "tracecrf.call": alert.call,
         "tracecrf.line": alert.line,
-        "tracecrf.features.ngrams": alert.ngrams,
+        "tracecrf.ngrams": alert.ngrams,
     }
     return _falco(as_date(alert.time) or now, "Intrusive system-call sequence", "Critical", line, fields)
 
@@ -53,7 +53,7 @@ def _fields(source: str, process: str) -> dict[str, Any]:
         "tracecrf.score": None,
         "tracecrf.call": None,
         "tracecrf.line": None,
-        "tracecrf.features.ngrams": [],
+        "tracecrf.ngrams": [],
     }
 
 

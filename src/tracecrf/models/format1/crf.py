@@ -30,7 +30,7 @@ class ChainWeights(nn.Module):
 
 
 class Format1CRF(NgramModel):
-    """A trace's score is that of its best intrusive stretch or, with a profile, of its worst frame if higher."""
+    """Scores a trace by its best intrusive stretch or, with a profile, by its worst frame if higher."""
 
     monotone = True
 

@@ -69,7 +69,7 @@ class SupportVectors:
 
 
 class Profile(nn.Module):
-    """Scores each whole frame, and the last `FRAME` calls of a process. With no support vectors it is unused."""
+    """Scores each whole frame, and the last `FRAME` calls of a process. It may be empty, and unused."""
 
     features: Tensor
     columns: Tensor
