@@ -73,3 +73,12 @@ def test_knn_gives_the_distances_of_scikit_learn():
     detector = fit(labelled(train, []), "knn")
     scores = detector.score(Traces.from_calls(test)) + detector.threshold
     np.testing.assert_allclose(np.exp(scores) - 1e-3, distances.mean(axis=1), atol=1e-6)
+
+
+@pytest.mark.parametrize("model", ["crf", "stide", "knn"])
+@pytest.mark.parametrize("runs", [1, 2, 3, 6])
+def test_a_few_short_runs_give_a_threshold_that_an_attack_passes(model, runs):
+    generator = np.random.default_rng(0)
+    normal = [normal_calls(generator) for _ in range(runs)]
+    scores = fit(labelled(normal, []), model).score(Traces.from_calls([normal[0], normal[0] + ATTACK]))
+    assert (scores > 0).tolist() == [False, True]

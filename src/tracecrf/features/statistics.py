@@ -40,7 +40,8 @@ class NgramStatistics:
     @cached_property
     def _familiar_orders(self) -> NDArray[np.uint8]:
         index, tables = self.index, []
-        for groups in (0, 1):
+        # A lone group has no others to be compared with, and would seem odd throughout.
+        for groups in (0, int(self.normal.max() > 1)):
             longest = index.longest_suffix(self.normal > groups)
             orders = index.orders[longest]
             tables.append(np.append(np.where(longest == np.arange(index.size), index.n, orders), orders))

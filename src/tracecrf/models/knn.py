@@ -58,6 +58,9 @@ class NearestNeighbours(Model):
     def with_headroom(self, threshold: float) -> float:
         return threshold + _HEADROOM
 
+    def cautious_threshold(self) -> float:
+        return float(np.log(10 * _FLOOR))
+
     def _counts(self, traces: Traces) -> NDArray[np.int64]:
         width = self.vocabulary.unknown + 1
         cells = np.repeat(width * np.arange(len(traces)), traces.lengths) + self.vocabulary.tokens(traces)

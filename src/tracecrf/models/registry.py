@@ -38,6 +38,8 @@ def find_model(name: str) -> type[Model]:
 def build_part(group: str, option: str, config: Mapping[str, Any], *arguments: Any) -> nn.Module:
     """`config` has an entry point's `name` or, in training, a class as its `_target_`."""
     options = {key: value for key, value in config.items() if key not in ("name", "_target_")}
+    if not config.keys() & {"name", "_target_"}:
+        raise TracecrfError(f"{option} needs a _target_")
     part = config.get("_target_") or find(group, config["name"])
     check_options(option, part, options, len(arguments))
     try:

@@ -18,19 +18,13 @@ from tracecrf.hashing import hash_values
 from tracecrf.models.base import Model
 from tracecrf.models.corpus import Corpus, Sequences
 from tracecrf.models.registry import (
-    ENCODERS,
-    POOLINGS,
-    check_names,
     check_options,
     find_model,
-    is_registered,
-    portable_part,
-    with_classes,
 )
 from tracecrf.models.tagger.model import Tagger
 from tracecrf.traces import Traces
 from tracecrf.training.context import FitContext
-from tracecrf.training.settings import Settings, with_defaults
+from tracecrf.training.settings import Settings, read_tagger_options, unregistered_parts
 from tracecrf.training.solver import FullBatchSolver
 from tracecrf.training.thresholds import DEFAULT_BUDGET, fit_within_budget
 
@@ -60,14 +54,13 @@ class Fitter:
         self._identity = (data.digest, dict(model), ngram, error_names, alarm_budget, normal_only, seed)
         self.settings: Settings | None = None
         if issubclass(self.model_class, Tagger):
-            self._read_tagger_options()
+            self.options, self.settings = read_tagger_options(self.options)
+            self.notes += unregistered_parts(self.options)
         else:
             check_options("model", self.model_class, self.options, 1)
         self.normal_only = normal_only or not self.model_class.supervised
-        self._check_classes(data.labels * (not normal_only) if not data.labels.all() else data.labels)
+        self._check_classes(data.labels)
         self.alarm_budget = self._named_budget = alarm_budget
-        if alarm_budget is None and self.normal_only:
-            self.alarm_budget = DEFAULT_BUDGET
         self.data, self.seed, self.device = data, seed, torch.device(device)
         self._is_recording = np.array([source.capture is not None for source in data.traces.sources])
 
@@ -78,29 +71,6 @@ class Fitter:
         _, distinct = np.unique(traces.sequence_ids, return_index=True)
         sequences = Sequences.of(traces.take(distinct), ngram, self.model_class.incidental)
         self.corpus = Corpus(sequences, traces.sequence_ids, data.labels, data.groups, data.captures)
-
-    def _read_tagger_options(self) -> None:
-        self.options = with_classes(with_defaults(self.options))
-        known = with_defaults({})
-        for section in ("priors", "guard"):
-            check_names(f"model.{section}", self.options[section], known[section])
-        check_names("model", self.options, known)
-        self.settings = Settings.taken_from(self.options)
-        if not all(
-            isinstance(part, Mapping) and "weight" in part for part in self.options["pooling"].values()
-        ):
-            raise TracecrfError("each entry of model.pooling needs a _target_ and a weight")
-        parts = [
-            (ENCODERS, self.options["encoder"]),
-            *((POOLINGS, p) for p in self.options["pooling"].values()),
-        ]
-        for group, part in parts:
-            if "_target_" in part and not is_registered(group, part):
-                name, target = portable_part(group, part)["name"], part["_target_"]
-                self.notes.append(
-                    f"The saved detector opens only where a package has the entry point "
-                    f'{name} = "{target.__module__}:{target.__qualname__}" in the group {group}.'
-                )
 
     @property
     def repays_a_gpu(self) -> bool:
@@ -122,19 +92,14 @@ class Fitter:
         )
         corpus = self._training_corpus(chosen)
         self._check_classes(corpus.labels)
-        if self.settings and not corpus.labels.any():
-            self.alarm_budget = DEFAULT_BUDGET if self._named_budget is None else self._named_budget
-            model, threshold = self._train(corpus, context), 0.0
-        elif self._named_budget is None and self.model_class.supervised:
+        if self._named_budget is None:
+            self.alarm_budget = None if corpus.labels.any() else DEFAULT_BUDGET
+        # With no attacks, the tagger meets the budget itself, and needs no further fits for it.
+        if self.alarm_budget is None or (self.settings and not corpus.labels.any()):
             model, threshold = self._train(corpus, context), 0.0
         else:
-            model, threshold = fit_within_budget(
-                corpus,
-                partial(self._train, context=context),
-                self._named_budget,
-                self.seed,
-                self.notes.append,
-            )
+            train = partial(self._train, context=context)
+            model, threshold = fit_within_budget(corpus, train, self._named_budget, self.seed, context.note)
         sources = [
             self.data.traces.sources[source] for source in np.unique(self.data.traces.source_ids[chosen])
         ]

@@ -1,6 +1,6 @@
 """The options of `model=crf` that only training reads. `conf/model/crf.yaml` explains them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
@@ -8,7 +8,15 @@ from omegaconf import OmegaConf
 
 from tracecrf.errors import TracecrfError
 from tracecrf.models.base import require_positive
-from tracecrf.models.registry import check_options
+from tracecrf.models.registry import (
+    ENCODERS,
+    POOLINGS,
+    check_names,
+    check_options,
+    is_registered,
+    portable_part,
+    with_classes,
+)
 from tracecrf.packaged import packaged_config
 
 _NEVER_ZERO = ("lr", "loss_knee", "normal_margin", "splices")
@@ -50,10 +58,34 @@ class Settings:
     validation: Validation
     normal_only: NormalOnly
 
-    @classmethod
-    def taken_from(cls, options: dict[str, Any]) -> "Settings":
-        """Removes its own from the model's options."""
-        return _checked(cls, {field.name: options.pop(field.name) for field in fields(cls)}, "")
+
+def read_tagger_options(given: Mapping[str, Any]) -> tuple[dict[str, Any], Settings]:
+    """The options of the tagger's constructor, with their classes imported, and those of its training."""
+    options, known = with_classes(with_defaults(given)), with_defaults({})
+    check_names("model", options, known)
+    for section in ("priors", "guard"):
+        check_names(f"model.{section}", options[section], known[section])
+    for name, part in options["pooling"].items():
+        if not isinstance(part, Mapping) or type(part.get("weight")) not in (int, float):
+            raise TracecrfError(f"model.pooling.{name} needs a _target_, and a number as its weight")
+    for name in ("fade", "headroom"):
+        require_positive(f"guard.{name}", options["guard"][name])
+    settings = _checked(Settings, {field.name: options.pop(field.name) for field in fields(Settings)}, "")
+    if settings.normal_only.shortest > settings.normal_only.longest:
+        raise TracecrfError("model.normal_only.shortest must not be above model.normal_only.longest")
+    return options, settings
+
+
+def unregistered_parts(options: Mapping[str, Any]) -> Iterator[str]:
+    """A note for each encoder or pooling that a detector file could not yet name."""
+    for group, parts in ((ENCODERS, [options["encoder"]]), (POOLINGS, options["pooling"].values())):
+        for part in parts:
+            if "_target_" in part and not is_registered(group, part):
+                name, target = portable_part(group, part)["name"], part["_target_"]
+                yield (
+                    "The saved detector opens only where a package has the entry point "
+                    f'{name} = "{target.__module__}:{target.__qualname__}" in the group {group}.'
+                )
 
 
 def _checked(kind: Any, given: Mapping[str, Any], prefix: str) -> Any:
