@@ -13,8 +13,11 @@ import torch
 from examples import ATTACK, ENCODERS, MODELS, fit, fitted, labelled, normal_calls, shifted_mix, synthetic
 
 from tracecrf import Detector, TracecrfError, Traces
+from tracecrf.features.frames import Frames
 from tracecrf.models.corpus import Sequences
+from tracecrf.models.tagger.model import Tagger
 from tracecrf.traces import Source
+from tracecrf.training.datamodule import Batch
 from tracecrf.training.fitting import Fitter
 
 
@@ -41,7 +44,7 @@ def test_short_traces_and_unknown_calls_get_a_score(model, n):
 @pytest.mark.parametrize("model", MODELS)
 def test_a_fit_frees_its_training_data_at_once(model):
     def alive():
-        return sum(type(thing) is Sequences for thing in gc.get_objects())
+        return sum(type(thing) in (Sequences, Frames, Batch, Tagger) for thing in gc.get_objects())
 
     fitted(model)  # Compiling a kernel leaves frames behind.
     gc.collect()

@@ -1,9 +1,9 @@
 """Packed mini-batches for the tagger."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -32,16 +32,18 @@ class Batch:
 class Batches(Dataset[Batch]):
     """Each is built on first use and stays on the device, since building one costs more than a step."""
 
-    def __init__(self, members: list[NDArray[np.int64]], build: Callable[[NDArray[np.int64]], Batch]) -> None:
-        self._members, self._build = members, build
+    def __init__(self, examples: Examples, members: list[NDArray[np.int64]], training: bool) -> None:
+        self.examples, self.members, self.training = examples, members, training
+        self.network: Network | None = None
         self._built: dict[int, Batch] = {}
 
     def __len__(self) -> int:
-        return len(self._members)
+        return len(self.members)
 
     def __getitem__(self, number: int) -> Batch:
         if number not in self._built:
-            self._built[number] = self._build(self._members[number])
+            assert self.network is not None
+            self._built[number] = Batch(self.examples.take(self.members[number]), self.network, self.training)
         return self._built[number]
 
 
@@ -63,42 +65,41 @@ class TraceDataModule(LightningDataModule):
         importance = (normal / intrusive) ** settings.balance
         # Repeats spread the rare intrusions over the batches, and weights make up the rest.
         repeats = max(round(importance), 1)
-        self.train = _reweighted(train, importance / repeats)
-        self.validation = validation and _reweighted(validation, importance)
         self.total_weight = float(normal + importance * intrusive)
 
         one_pass = np.repeat(np.arange(len(train)), np.where(train.labels, repeats, 1))
         count, generator = math.ceil(len(one_pass) / settings.batch_size), np.random.default_rng(seed)
-        self.train_batches = [
+        dealt = [
             members
             for _ in range(math.ceil(settings.min_batches / count))
             for members in np.array_split(generator.permutation(one_pass), count)
         ]
-        size = len(validation or ())
-        self.validation_batches = np.array_split(np.arange(size), max(size // (4 * settings.batch_size), 1))
+        self.train = Batches(_reweighted(train, importance / repeats), dealt, training=True)
+        self.validation = None
+        if validation:
+            parts = np.array_split(
+                np.arange(len(validation)), max(len(validation) // (4 * settings.batch_size), 1)
+            )
+            self.validation = Batches(_reweighted(validation, importance), parts, training=False)
 
     def train_dataloader(self) -> DataLoader[Batch]:
-        return self._loader(self.train, self.train_batches, training=True)
+        return self._loader(self.train)
 
     def val_dataloader(self) -> DataLoader[Batch] | list[DataLoader[Batch]]:
-        return (
-            self._loader(self.validation, self.validation_batches, training=False) if self.validation else []
-        )
+        return self._loader(self.validation) if self.validation else []
+
+    def release(self) -> None:
+        for batches in filter(None, (self.train, self.validation)):
+            vars(batches).clear()
 
     def transfer_batch_to_device(self, batch: Any, *_: Any, **__: Any) -> Any:
         return batch
 
-    def _loader(
-        self, examples: Examples, members: list[NDArray[np.int64]], training: bool
-    ) -> DataLoader[Batch]:
+    def _loader(self, batches: Batches) -> DataLoader[Batch]:
         assert self.trainer is not None
-        network, ranks = (
-            self.trainer.lightning_module.get_submodule("tagger.network"),
-            self.trainer.world_size,
-        )
-        assert isinstance(network, Network)
-        batches = Batches(members, lambda chosen: Batch(examples.take(chosen), network, training))
-        sampler = EpochSampler(batches, ranks, self.trainer.global_rank, training, self.seed)
+        batches.network = cast(Network, self.trainer.lightning_module.get_submodule("tagger.network"))
+        ranks, rank = self.trainer.world_size, self.trainer.global_rank
+        sampler = EpochSampler(batches, ranks, rank, batches.training, self.seed)
         # With a generator of its own, the loader draws nothing from the one that dropout uses.
         return DataLoader(batches, batch_size=None, sampler=sampler, generator=torch.Generator())
 

@@ -127,6 +127,8 @@ def _train(
         tagger.train(), settings, data.total_weight, context.seed, context.fingerprint, stage
     )
     run_trainer(module, data, context, **limits)
+    del module.tagger  # The module lives on in the trainer's cycles.
+    tagger.zero_grad()
     tagger.finish()
     tagger.to(context.device)
     return module

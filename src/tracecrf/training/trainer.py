@@ -45,6 +45,11 @@ def run_trainer(module: LightningModule, data: TraceDataModule, context: FitCont
             trainer.fit(module, datamodule=data, ckpt_path=context.checkpoint, weights_only=True)
         except MisconfigurationException as error:
             raise TracecrfError(f"the trainer or callbacks options are wrong: {error}") from error
+    # The trainer is full of cycles, and would hold the batches and the optimiser's state until a collection.
+    data.release()
+    for optimizer in trainer.optimizers:
+        optimizer.state.clear()
+        optimizer.param_groups.clear()
 
 
 def check_trainer(context: FitContext) -> None:
