@@ -15,6 +15,7 @@ warmup: 0.05  # the share of the steps over which the learning rate rises; it th
 batch_size: 64  # traces; the processes of an intrusive capture count as one
 min_batches: 16  # per epoch; a smaller data set is shuffled and passed over again
 max_frames: 4  # of one trace or capture in a batch; an intrusion gives its most unusual ones
+max_examples: 10000  # per class; past this, the epochs pass over a sample. Novelty and contrast count all
 balance: 0.25  # intrusions are repeated (normal traces / intrusions) ** balance times
 loss_knee: 10.0  # past this, a loss grows only as a logarithm, so a wrong label cannot decide the fit
 

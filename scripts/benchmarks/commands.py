@@ -15,7 +15,7 @@ from benchmarks.harness import TRACECRF, Row, require, time_command
 from tracecrf import Detector
 from tracecrf.datasets.loading import load_dataset
 
-MODELS = ("crf", "nb", "svm", "markov", "stide")
+MODELS = ("crf", "nb", "svm", "markov", "stide", "knn")
 
 
 def timed(work: str, *command: str | Path) -> Row:
@@ -92,7 +92,7 @@ def run(device: str) -> Iterator[Row]:
             "Python: load, read and score one small file", sys.executable, "-c", program, detector, small
         )
         yield timed("watch, a short command", TRACECRF, "watch", detector, "--", "true")
-        yield timed("report, five runs", TRACECRF, "report", folder)
+        yield timed("report, six runs", TRACECRF, "report", folder)
 
         block = folder / "block.strace"
         calls = [call for trace in normal for call in trace][:250_000]

@@ -24,6 +24,8 @@ from examples import (
 from tracecrf import Detector, Traces
 from tracecrf.features.frames import Frames
 from tracecrf.features.history import tokenise
+from tracecrf.training.examples import Examples
+from tracecrf.training.fitting import Fitter
 
 
 @pytest.mark.parametrize("model", ["crf", "stide"])
@@ -179,3 +181,11 @@ def test_deeds_that_no_attack_example_showed_are_flagged(normal_only):
     assert (detector.score(Traces.from_calls(normal + odd)) > 0).tolist() == [False] * len(normal) + [
         True
     ] * 3
+
+
+def test_a_large_class_is_sampled_and_keeps_its_weight():
+    corpus = Fitter(synthetic(), model={"name": "crf"}, ngram=4).corpus
+    examples = Examples.of(corpus, fitted("crf").model, 4)
+    sample = examples.at_most(30, 0)
+    assert np.bincount(sample.labels).tolist() == [30, 12]
+    np.testing.assert_allclose(*(np.bincount(part.labels, part.weights) for part in (sample, examples)))

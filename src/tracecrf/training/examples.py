@@ -1,6 +1,6 @@
 """A corpus as the tagger trains on it: labelled bags of a few frames each."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -62,6 +62,15 @@ class Examples:
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def at_most(self, count: int, seed: int) -> "Examples":
+        """A sample of each class, with the weight of the whole class."""
+        if np.bincount(self.labels).max(initial=0) <= count:
+            return self
+        order = np.random.default_rng(seed).permutation(len(self))
+        sample = self.take(np.concatenate([order[self.labels[order] == label][:count] for label in (0, 1)]))
+        whole, kept = (np.bincount(part.labels, part.weights) for part in (self, sample))
+        return replace(sample, weights=sample.weights * whole[sample.labels] / kept[sample.labels])
 
     def per_frame(self, values: NDArray) -> NDArray:
         return np.repeat(values, np.diff(self.offsets))

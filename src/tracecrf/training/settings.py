@@ -53,6 +53,7 @@ class Settings:
     batch_size: int
     min_batches: int
     max_frames: int
+    max_examples: int
     balance: float
     loss_knee: float
     validation: Validation

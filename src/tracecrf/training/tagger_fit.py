@@ -98,7 +98,7 @@ def _validation_split(corpus: Corpus, count: int, seed: int) -> tuple[Corpus, Co
 
 
 def _examples(corpus: Corpus, tagger: Tagger, settings: Settings, seed: int) -> Examples:
-    examples = Examples.of(corpus, tagger.eval(), settings.max_frames)
+    examples = Examples.of(corpus, tagger.eval(), settings.max_frames).at_most(settings.max_examples, seed)
     if len(examples) and not corpus.labels.any():
         return with_splices(examples, tagger.vocabulary, settings.normal_only, seed)
     return examples
