@@ -49,7 +49,10 @@ def test_a_normal_log_exits_with_0(command, detector, tmp_path, calls):
 def test_bad_input_exits_with_2_and_the_rest_is_reported(
     command, tmp_path, attack_log, calls, content, reason
 ):
-    fit(labelled([["arch_prctl", "newfstatat", *calls[0]]], [calls[1]])).save(tmp_path / "detector")
+    unguarded = {"guard": {"enabled": False}}  # The guard would flag an unknown call itself.
+    fit(labelled([["arch_prctl", "newfstatat", *calls[0]]], [calls[1]]), options=unguarded).save(
+        tmp_path / "detector"
+    )
     if content is not None:
         (tmp_path / "other.log").write_bytes(content)
     status, output, messages = command("scan", tmp_path / "detector", attack_log, tmp_path / "other.log")

@@ -26,7 +26,9 @@ def test_life_cycle(model, tmp_path):
     test = synthetic(seed=1)
     scores = fitted(model).score(test.traces)
     assert scores.dtype == np.float64
-    assert (scores > 0).tolist() == (test.labels == 1).tolist()
+    assert (scores[test.labels == 1] > 0).all()
+    # Normal traces' counts vary, and knn's threshold passes over the five highest of 120.
+    assert (scores[test.labels == 0] > 0).mean() <= (5 / 120 if model == "knn" else 0)
     fitted(model).save(tmp_path / "detector.safetensors")
     assert Detector.load(tmp_path / "detector.safetensors").scan(test.traces) == fitted(model).scan(
         test.traces
