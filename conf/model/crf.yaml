@@ -34,7 +34,6 @@ normal_only:
   shortest: 2  # calls in one
   longest: 16
   irregular: 0.01  # if more than this share of normal groups has an odd stretch, neighbours join the chain
-  chain_weight: 0.05  # beside them
   headroom: 0.5  # the chain's threshold rises by this share of its distance from the median normal score,
   margin: 3.0  # and by at least this many nats
 

@@ -34,10 +34,6 @@ class Windows:
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
-    def part(self, traces: slice) -> "Windows":
-        offsets = self.offsets[traces.start : traces.stop + 1]
-        return Windows(self.rows[offsets[0] : offsets[-1]], offsets - offsets[0], self.rows_before[traces])
-
 
 @dataclass(frozen=True, eq=False)
 class NgramIndex:

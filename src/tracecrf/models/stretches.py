@@ -24,6 +24,15 @@ def best_stretches(
     return levels
 
 
+def peak_stretches(
+    gains: NDArray[np.float64], ids: NDArray[np.int32], offsets: NDArray[np.int64]
+) -> NDArray[np.float64]:
+    """The sum of the best stretch of each whole trace."""
+    states = np.zeros(len(offsets) - 1, STRETCH)
+    best_stretches(states, gains, ids, offsets)
+    return states["peak"]
+
+
 def intrusive_tags(gains: NDArray[np.float64], offsets: NDArray[np.int64], cost: float) -> NDArray[np.bool_]:
     """The Viterbi tags, from each call's gain."""
     with torch.random.fork_rng([]):

@@ -19,7 +19,6 @@ class Bags:
     groups: NDArray[np.int64]
     weights: NDArray[np.float64]
     """1 + log(copies): a thousand copies of one run say little more than ten."""
-    bag_of_trace: NDArray[np.int64]
 
     @classmethod
     def of(cls, corpus: Corpus) -> "Bags":
@@ -29,17 +28,10 @@ class Bags:
         entries = (np.ones(len(keys)), (bag_of_trace, corpus.sequence_ids))
         contents = csr_array(entries, (len(first), len(corpus.sequences))).sign()
         weights = 1 + np.log(np.where(shared[first], 1, copies))
-        return cls(contents, corpus.labels[first] == 1, corpus.groups[first], weights, bag_of_trace)
+        return cls(contents, corpus.labels[first] == 1, corpus.groups[first], weights)
 
     def __len__(self) -> int:
         return len(self.intrusive)
-
-    @property
-    def first_sequences(self) -> NDArray[np.int64]:
-        return self.contents.indices[self.contents.indptr[:-1]]
-
-    def sequences_of(self, bag: int) -> NDArray[np.int64]:
-        return self.contents.indices[self.contents.indptr[bag] : self.contents.indptr[bag + 1]]
 
     def highest(self, scores: NDArray[np.float64]) -> NDArray[np.float64]:
         """Each bag's score, from those of the sequences."""

@@ -121,8 +121,6 @@ def choose_without_attacks(tagger: Tagger, normal: NormalTraces, rules: NormalOn
     tagger.keep(
         [tagger.chain_name, *(unsupervised if odd.mean() >= rules.irregular or not tagger.chain_name else ())]
     )
-    if tagger.chain_name and tagger.frame_poolings:
-        tagger.weights[tagger.chain_name] = rules.chain_weight or tagger.weights[tagger.chain_name]
 
 
 def threshold_with_attacks(tagger: Tagger, train: Corpus, validated: Scores, rules: Validation) -> float:
@@ -143,7 +141,7 @@ def threshold_without_attacks(
     """With no budget named, it also keeps clear of the normal scores."""
     scores = np.repeat(tagger.left_out_scores(normal.whole, normal.groups), normal.copies)
     scores = np.append(scores, validated.values) if validated else scores
-    # With no normal trace to go by, the chain's threshold is even odds.
+    # With no validation split to go by, the chain's threshold is even odds.
     cautious = -np.inf if validated else 0.0
     if budget is not None:
         return budget_threshold(scores, budget, 0, cautious, note)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from tracecrf.features.frames import Frames, frame_ranges, ranks_within, take_ranges
 from tracecrf.features.history import tokenise
 from tracecrf.models.corpus import Corpus
-from tracecrf.models.stretches import STRETCH, best_stretches
+from tracecrf.models.stretches import peak_stretches
 from tracecrf.models.tagger.model import Tagger
 from tracecrf.traces import offsets_of
 from tracecrf.training.bags import Bags
@@ -43,10 +43,8 @@ class Examples:
         peaks = np.zeros(len(frames))
         if (crowded := (bags.intrusive & (sizes > max_frames))[owners]).any():
             judged = whole.cut(starts[frames[crowded]], stops[frames[crowded]])
-            states = np.zeros(len(judged), STRETCH)
             gains = tagger.gains(judged.windows, tagger.index.rows_of(judged.windows))
-            best_stretches(states, gains, judged.ids, judged.offsets)
-            peaks[crowded] = states["peak"]
+            peaks[crowded] = peak_stretches(gains, judged.ids, judged.offsets)
         frames = frames[np.lexsort((-peaks, owners))]
         kept = ~bags.intrusive[owners] | (ranks < max_frames)
         frames, owners, ranks = frames[kept], owners[kept], ranks[kept]

@@ -39,7 +39,6 @@ class NormalOnly:
     shortest: int
     longest: int
     irregular: float
-    chain_weight: float
     headroom: float
     margin: float
 

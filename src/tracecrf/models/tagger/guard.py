@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from tracecrf.features.frames import Frames
 from tracecrf.features.statistics import NgramStatistics
-from tracecrf.models.stretches import STRETCH, best_stretches
+from tracecrf.models.stretches import STRETCH, best_stretches, peak_stretches
 
 
 class Guard(nn.Module):
@@ -38,12 +38,9 @@ class Guard(nn.Module):
         """Counts by groups, for the normal training traces."""
         _, groups = np.unique(groups, return_inverse=True)
         peaks = np.zeros((2, groups.max() + 1))
-        for count, gains in enumerate(
-            self.gains(self.statistics.index.rows_of(normal.windows), own_group=True)
-        ):
-            states = np.zeros(len(normal), STRETCH)
-            best_stretches(states, gains, normal.ids, normal.offsets)
-            np.maximum.at(peaks[count], groups, states["peak"])
+        rows = self.statistics.index.rows_of(normal.windows)
+        for count, gains in enumerate(self.gains(rows, own_group=True)):
+            np.maximum.at(peaks[count], groups, peak_stretches(gains, normal.ids, normal.offsets))
         return peaks
 
     def calibrate(self, peaks: NDArray[np.float64], one_recording: bool) -> None:

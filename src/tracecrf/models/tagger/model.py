@@ -18,7 +18,7 @@ from tracecrf.models.base import INCIDENTAL_CALLS, require_positive
 from tracecrf.models.corpus import Corpus
 from tracecrf.models.ngram_model import IndexedModel, checked_index
 from tracecrf.models.registry import ENCODERS, POOLINGS, portable_part
-from tracecrf.models.stretches import STRETCH, best_stretches, intrusive_tags
+from tracecrf.models.stretches import STRETCH, best_stretches, intrusive_tags, peak_stretches
 from tracecrf.models.tagger.guard import Guard
 from tracecrf.models.tagger.network import Network
 from tracecrf.models.tagger.poolings import AnyStretch
@@ -157,14 +157,13 @@ class Tagger(IndexedModel):
 
     def left_out_scores(self, traces: Frames, groups: NDArray[np.int64]) -> NDArray[np.float64]:
         """Of whole normal training traces, each with its own group left out of novelty and neighbours."""
-        states, (enter, stay) = np.zeros(len(traces), STRETCH), self._transitions()
+        enter, stay = self._transitions()
         gains = self.gains(traces.windows, self.index.rows_of(traces.windows), own_group=True)
-        best_stretches(states, gains, traces.ids, traces.offsets)
         worst = np.where(traces.lengths, -np.inf, enter)
         if self.frame_poolings:
             starts, stops, owners = frame_ranges(traces.offsets, self.frame)
             np.maximum.at(worst, owners, self._judge(traces, starts, stops, groups[owners]))
-        return self.mixed(states["peak"] + enter - stay, worst)
+        return self.mixed(peak_stretches(gains, traces.ids, traces.offsets) + enter - stay, worst)
 
     def evidence(self, traces: Traces) -> NDArray[np.float64]:
         gains, _, kept = self._gains_of_calls(traces)
