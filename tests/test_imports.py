@@ -17,10 +17,11 @@ MAY_IMPORT = {
     "datasets": {"traces", "readers"},
     "features": {"traces"},
     "models": {"traces", "features", "crf"},
-    "detection": {"traces", "readers", "features", "models"},
+    "programs": {"traces", "features", "models"},
+    "detection": {"traces", "readers", "features", "models", "programs"},
     "live": {"traces", "readers", "models", "detection"},
     "evaluation": set(),
-    "training": {"traces", "datasets", "features", "models", "detection"},
+    "training": {"traces", "datasets", "features", "models", "programs", "detection"},
     "runs": {"traces", "readers", "datasets", "detection", "training", "evaluation"},
     "cli": {"readers", "detection", "live", "evaluation", "runs"},
 }

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -30,6 +31,38 @@ class Source:
     """The columns of a table that were used, each as `role=NAME`."""
     has_errors: bool = True
     """Whether the file says which calls failed."""
+    has_objects: bool = False
+    """Whether the file names the objects of its calls, and they were kept."""
+    only_objects: bool = False
+    """Whether it was recorded without the calls that have no object."""
+
+
+ACTIONS = ("read", "write", "remove", "rename", "change", "run", "connect", "bind")
+
+
+class Object(NamedTuple):
+    """What a call acts on, or tried to. Creating a file, a folder or a link is a `write`."""
+
+    action: str
+    name: str
+    """A path, absolute where the log allows; or `127.0.0.1:80`, `[::1]:80`, `@abstract`."""
+    old_name: str = ""
+    """Of a file that is renamed."""
+
+
+NO_OBJECT = Object("", "")
+
+
+@dataclass(frozen=True, slots=True)
+class Process:
+    """A process or thread before its first call in a trace. Its successful `run` calls change the program."""
+
+    pid: str
+    program: str = ""
+    """The executable's path, or only its name if the log has no more; "" if unknown."""
+    user: str = ""
+    parent: "Process | None" = None
+    """As it was when it started this one."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +101,11 @@ class Traces:
     skipped: tuple[Skipped, ...] = field(default=())
     kinds: Sequence[str] | None = None
     """Per trace, the attack's name from a table's label; "" for none."""
+    objects: NDArray[np.uint32] | None = None
+    """Per call, as indices into `object_table`; 0 is none."""
+    object_table: Sequence[Object] = (NO_OBJECT,)
+    process_table: Sequence[Process] | None = None
+    """Per trace."""
 
     @classmethod
     def from_calls(cls, sequences: Sequence[Sequence[str | int]]) -> "Traces":
@@ -129,11 +167,12 @@ class Traces:
         self,
         chosen: NDArray[np.int64] | slice,
         offsets: NDArray[np.int64],
-        per_trace: Callable[[Sequence[str]], Sequence[str]],
+        per_trace: Callable[[Sequence], Sequence],
         per_call: Callable[[NDArray], NDArray],
     ) -> "Traces":
-        lines, times, errors = (
-            None if values is None else per_call(values) for values in (self.lines, self.times, self.errors)
+        lines, times, errors, objects = (
+            None if values is None else per_call(values)
+            for values in (self.lines, self.times, self.errors, self.objects)
         )
         return replace(
             self,
@@ -146,6 +185,8 @@ class Traces:
             errors=errors,
             labels=None if self.labels is None else self.labels[chosen],
             kinds=None if self.kinds is None else per_trace(self.kinds),
+            objects=objects,
+            process_table=None if self.process_table is None else per_trace(self.process_table),
         )
 
 

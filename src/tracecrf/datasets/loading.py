@@ -25,7 +25,7 @@ def load_dataset(name: str, **options: Any) -> LabelledTraces:
     return load_data(defaults | yaml.safe_load(config.read_text()) | options).with_enough_groups()
 
 
-def load_data(config: Mapping[str, Any]) -> LabelledTraces:
+def load_data(config: Mapping[str, Any], arguments: bool = True) -> LabelledTraces:
     data = cached(recipe := Recipe.from_config(config))
     pattern = recipe.group_pattern
     if pattern and not any(re.search(pattern, source.path) for source in data.traces.sources):

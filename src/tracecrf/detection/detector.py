@@ -54,6 +54,8 @@ class Detector:
     """How far above the threshold a running process must get for an alert before it ends."""
     error_names: bool = False
     architectures: tuple[str, ...] = ()
+    only_objects: bool = False
+    """Whether it learned from recordings without the calls that have no object."""
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], device: torch.device | str = "cpu") -> "Detector":

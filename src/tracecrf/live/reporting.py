@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 from threading import Event
+from typing import Any
 
 import numpy as np
 
@@ -31,7 +32,7 @@ class Reporter:
         self.losses_told: dict[str, int] = {}
 
     def intrusions(self, alerts: list[Alert]) -> None:
-        self._alerts.write(intrusion_alert(alert, self._feed.name, self._as_json) for alert in alerts)
+        self._raise(intrusion_alert(alert, self._feed.name) for alert in alerts)
 
     def verdicts(self, ended: Ended) -> None:
         for at in np.flatnonzero(ended.blind):
@@ -45,13 +46,13 @@ class Reporter:
 
     def gap(self, gap: Gap, process: str = "") -> None:
         (self.outcome.fail if gap.certain else self.outcome.doubt)(gap.reason)
-        self._alerts.write([gap_alert(gap.reason, self._feed.name, process, self._as_json)])
+        self._raise([gap_alert(gap.reason, self._feed.name, process)])
 
     def unfamiliar(self, processes: list[str]) -> None:
         """Only a warning, since what these processes do later may yet be judged."""
         source = self._feed.name
-        self._alerts.write(
-            gap_alert(f"{blind_reason(trace_name(source, process))} so far", source, process, self._as_json)
+        self._raise(
+            gap_alert(f"{blind_reason(trace_name(source, process))} so far", source, process)
             for process in processes
         )
 
@@ -64,6 +65,9 @@ class Reporter:
                     self.gap(Gap(describe_skipped([skip])[0]))
                 else:
                     self.gap(Gap(f"{skip.path}: skipped {skip.count - told:,} more: {skip.reason}"))
+
+    def _raise(self, alerts: Iterable[dict[str, Any]]) -> None:
+        self._alerts.write(json.dumps(alert) if self._as_json else alert["output"] for alert in alerts)
 
     def _verdict(self, ended: Ended, at: int) -> str:
         name = trace_name(self._feed.name, ended.processes[at])

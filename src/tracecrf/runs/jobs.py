@@ -57,7 +57,7 @@ class Job:
         self._check_folder()
         options = self.run.config
         check_options(options)
-        data, split = split_data(load_data(options["data"]), options)
+        data, split = split_data(load_data(options["data"], options["arguments"]), options)
         code = hash_code("**/*.py"), _hash_model_code(self.run.model), _hash_targets(options["model"])
         fingerprint = hash_values(options, data.digest, [s.path for s in data.traces.sources], code)
         run = replace(self.run, fingerprint=fingerprint, data_hash=data.digest, notes=list(data.notes))

@@ -1,0 +1,1 @@
+"""What each program normally does: its objects, its children and its order of calls."""
