@@ -26,14 +26,14 @@ def intrusion_alert(alert: Alert, source: str) -> dict[str, Any]:
         "tracecrf.line": alert.line,
         "tracecrf.ngrams": alert.ngrams,
     }
-    return _falco(as_date(alert.time) or now, "Intrusive system-call sequence", "Critical", line, fields)
+    return falco_event(as_date(alert.time) or now, "Intrusive system-call sequence", "Critical", line, fields)
 
 
 def gap_alert(message: str, source: str, process: str) -> dict[str, Any]:
     """For calls that were not seen or not judged. It has an intrusion's fields, so one parser reads both."""
     now = datetime.now(UTC)
     line = printable(f"{describe_time(now.timestamp())} calls not judged: {message}")
-    return _falco(now, "System calls not judged", "Warning", line, _fields(source, process))
+    return falco_event(now, "System calls not judged", "Warning", line, _fields(source, process))
 
 
 def trace_name(source: str, process: str) -> str:
@@ -52,7 +52,7 @@ def _fields(source: str, process: str) -> dict[str, Any]:
     }
 
 
-def _falco(date: datetime, rule: str, priority: str, line: str, fields: dict[str, Any]) -> dict[str, Any]:
+def falco_event(date: datetime, rule: str, priority: str, line: str, fields: dict[str, Any]) -> dict[str, Any]:
     return {
         "time": f"{date:%Y-%m-%dT%H:%M:%S.%f}000Z",
         "rule": rule,
