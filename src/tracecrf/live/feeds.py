@@ -19,34 +19,53 @@ from tracecrf.live.tracer import trace
 @dataclass(frozen=True)
 class Feed:
     name: str
-    open: Callable[[Event], Chunks]
-    """Gives chunks until the input ends or the event is set."""
+    open: Callable[..., Chunks]
+    """Gives chunks until the input ends or its argument, an event, is set.
+
+    With `only_objects`, a feed that we trace ourselves leaves out the calls that name no object.
+    """
     inputs: tuple[str, ...] = ()
     """What may name a file that the feed needs."""
     is_command: bool = False
-    """Then the feed is strace's, it shows the end of every process, and the command waits when we do."""
+    """Then we trace it ourselves: the feed is in strace's syntax, and shows the end of every process."""
     is_log: bool = False
     """Then its writer never notices that we have gone."""
 
 
-def choose_feed(target: list[str], is_command: bool) -> Feed:
-    if is_command:
+def choose_feed(target: list[str], is_command: bool, pid: int | None = None, capture: str = "auto") -> Feed:
+    if (pid is None) == (not target):
+        raise TracecrfError("give either -p PID or what to follow" + (", not both" if target else ""))
+    if is_command or pid is not None:
+        if capture == "kernel":
+            raise TracecrfError("the kernel's capture is not available")
         if not shutil.which("strace"):
-            raise TracecrfError("watching a command needs strace, which is not on the PATH: install it")
+            raise TracecrfError("tracing needs strace, which is not on the PATH: install it")
+        if pid is not None:
+            if not Path(f"/proc/{pid}").exists():
+                raise TracecrfError(f"there is no process {pid}")
+            name = Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
+            return Feed(name, partial(trace, ["-p", str(pid)]), is_command=True)
         if not (program := shutil.which(target[0])):
             raise TracecrfError(f"there is no command {target[0]}")
-        return Feed(Path(target[0]).name, partial(trace, target), (program, *target[1:]), is_command=True)
+        return Feed(Path(target[0]).name, partial(trace, ["--", *target]), (program, *target[1:]), True)
+    if capture != "auto":
+        raise TracecrfError("--capture is for a command or -p, and a file is read as it is")
     if len(target) > 1:
         raise TracecrfError("watch follows one file; to run a command, put -- before it")
     if target == ["-"]:
         if not sys.stdin:
             raise TracecrfError("standard input is closed")
-        return Feed("<stdin>", _read_stdin, ("/dev/stdin",))
+        return Feed("<stdin>", _as_it_is(_read_stdin), ("/dev/stdin",))
     path = Path(target[0]).expanduser()
     if path.is_dir():
         raise TracecrfError(f"{path} is a folder: watch follows one file, and scan reads folders")
     is_log = stat.S_ISREG(path.stat().st_mode)
-    return Feed(str(path), partial(follow if is_log else _read_pipe, path), (str(path),), is_log=is_log)
+    read = partial(follow if is_log else _read_pipe, path)
+    return Feed(str(path), _as_it_is(read), (str(path),), is_log=is_log)
+
+
+def _as_it_is(read: Callable[[Event], Chunks]) -> Callable[..., Chunks]:
+    return lambda stop, only_objects=False: read(stop)
 
 
 def _read_stdin(stop: Event) -> Chunks:

@@ -15,7 +15,9 @@ from tracecrf.live.chunks import Chunks, drain
 _GRACE_SECONDS = 2.0
 
 
-def trace(command: list[str], stop: Event) -> Chunks:
+def trace(target: list[str], stop: Event, only_objects: bool = False) -> Chunks:
+    if only_objects:
+        target = ["-e", "trace=%file,%process,connect,bind", *target]
     with ExitStack() as cleanup:
         folder = tempfile.TemporaryDirectory()  # With our name in it, `pkill -HUP -f` would hit strace too.
         fifo = Path(cleanup.enter_context(folder), "calls")
@@ -23,7 +25,7 @@ def trace(command: list[str], stop: Event) -> Chunks:
         descriptor = os.open(fifo, os.O_RDONLY | os.O_NONBLOCK)
         cleanup.callback(os.close, descriptor)
         # With -o, strace ignores SIGTERM unless -I 2 says otherwise. -s 0 keeps strings out of the pipe.
-        tracer = subprocess.Popen(["strace", "-f", "-ttt", "-s", "0", "-I", "2", "-o", fifo, "--", *command])
+        tracer = subprocess.Popen(["strace", "-f", "-ttt", "-s", "0", "-I", "2", "-o", fifo, *target])
         cleanup.callback(_end, tracer, stop)
         cleanup.callback(cleanup.enter_context(_guard(tracer, descriptor)).kill)
         give_up, traced = None, False
