@@ -97,6 +97,21 @@ def test_the_score_is_above_zero_just_where_the_crf_tags_an_intrusion():
     assert 0 < flagged.sum() < len(traces)
     assert flagged.tolist() == (detector.score(traces) > 0).tolist()
     assert tagger.tags(traces, 0.0).tolist() == tags.astype(bool).tolist()
+    marginals = tagger.network.crf.marginals(emissions, offsets=torch.from_numpy(traces.offsets))
+    np.testing.assert_allclose(tagger.marginals(traces), marginals[:, 1], rtol=1e-9)
+
+
+def test_marginals_cover_the_guards_stretches_and_the_calls_that_are_passed_over():
+    tagger, calls = fitted("crf").model, normal_calls(np.random.default_rng(3))
+    attacked = [*calls, *ATTACK[:-1], "futex", ATTACK[-1]]
+    traces = Traces.from_calls([attacked, ["brk"], [], ["brk", *calls], ["brk", "setuid", *calls]])
+    attack, lone, _, normal, stray = np.split(tagger.marginals(traces), traces.offsets[1:-1])
+    assert attack[-2] == attack[-3] > 0.5 > attack[0]
+    assert lone.tolist() == [0]
+    assert 0 < normal[0] == normal[1] <= normal.max() < 0.01
+    assert stray[:2].tolist() == [1, 1]
+    assert stray[-1] < 0.01
+    assert tagger.marginals(Traces.from_calls([[]])).size == 0
 
 
 def test_one_unknown_call_is_an_intrusion_unless_normal_traces_have_calls_of_their_own():

@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -25,3 +27,14 @@ class IntrusionCRF(CRF):
     def scores(self) -> tuple[Tensor, Tensor, Tensor]:
         transitions = pad(torch.stack([self.enter(), self.stay()]), (1, 0))
         return transitions[0], transitions, transitions[:, 0]
+
+
+@torch.no_grad()
+def intrusive_marginals(
+    gains: NDArray[np.float64], offsets: NDArray[np.int64], cost: float
+) -> NDArray[np.float64]:
+    """Each call's chance of the intrusive tag, where a stretch scores its calls' gains less `cost`."""
+    with torch.random.fork_rng([]):
+        chain = IntrusionCRF({"enter": (-max(cost, 0.0), 0), "stay": (0, 0)}).double()
+    emissions = pad(torch.from_numpy(gains)[:, None], (1, 0))
+    return chain.marginals(emissions, offsets=torch.from_numpy(np.unique(offsets)))[:, 1].numpy()

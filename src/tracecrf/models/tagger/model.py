@@ -19,6 +19,7 @@ from tracecrf.models.corpus import Corpus
 from tracecrf.models.ngram_model import IndexedModel, checked_index
 from tracecrf.models.registry import ENCODERS, POOLINGS, portable_part
 from tracecrf.models.stretches import STRETCH, best_stretches, intrusive_tags, peak_stretches
+from tracecrf.models.tagger.chain import intrusive_marginals
 from tracecrf.models.tagger.guard import Guard
 from tracecrf.models.tagger.network import Network
 from tracecrf.models.tagger.poolings import AnyStretch
@@ -172,11 +173,22 @@ class Tagger(IndexedModel):
     def tags(self, traces: Traces, threshold: float) -> NDArray[np.bool_]:
         """Viterbi's, with each stretch of the chain paying the threshold, and those that the guard finds."""
         gains, offsets, kept = self._gains_of_calls(traces)
-        enter, stay = self._transitions()
-        raised = 0.0 if self.frame_poolings else threshold + float(self.threshold)
-        costs = [stay - enter + raised, *self.guard.costs(threshold)]
+        costs = self._costs(threshold)
         tags = [intrusive_tags(row, offsets, cost) for row, cost in zip(gains, costs, strict=True)]
         return _per_call([np.any(tags, axis=0)], kept, False)
+
+    def marginals(self, traces: Traces, threshold: float = 0.0) -> NDArray[np.float64]:
+        """Each call's chance of being intrusive in the chain that gives `tags`, or 1 where the guard tags it.
+
+        A call that windows pass over has that of the call before it, or else after it, in its trace.
+        """
+        (gains, *counts), offsets, kept = self._gains_of_calls(traces)
+        cost, *limits = self._costs(threshold)
+        chances = intrusive_marginals(gains, offsets, cost)
+        for count, limit in zip(counts, limits, strict=True):
+            chances[intrusive_tags(count, offsets, limit)] = 1.0
+        firsts = np.where(np.diff(offsets), offsets[:-1], len(chances))
+        return np.append(chances, 0.0)[np.maximum(np.cumsum(kept) - 1, np.repeat(firsts, traces.lengths))]
 
     def transitions(self) -> NDArray[np.float64]:
         return self.network.crf.scores()[1].numpy(force=True)
@@ -202,6 +214,12 @@ class Tagger(IndexedModel):
 
     def _transitions(self) -> list[float]:
         return self.transitions()[:, 1].tolist()
+
+    def _costs(self, threshold: float) -> list[float]:
+        """Of opening a stretch: in the chain, and then in each of the guard's counts."""
+        enter, stay = self._transitions()
+        raised = 0.0 if self.frame_poolings else threshold + float(self.threshold)
+        return [stay - enter + raised, *self.guard.costs(threshold)]
 
     def _advance(self, states: NDArray, tokens: NDArray, offsets: NDArray[np.int64]) -> NDArray[np.float64]:
         before, added = states["history"]["count"].copy(), np.diff(offsets)
