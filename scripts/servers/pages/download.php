@@ -1,0 +1,4 @@
+<?php
+require __DIR__ . '/common.php';
+$file = @fopen(HOME . "/www/{$_GET['file']}", 'rb') ?: fail_as_missing();
+fpassthru($file);

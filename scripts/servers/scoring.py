@@ -1,0 +1,56 @@
+"""Turns alerts into stand-ins caught and false alerts."""
+
+from typing import Any
+
+Outcome = dict[str, Any]
+"""A recording's entry in the manifest, with its `server` and its `alerts`."""
+
+
+def intrusion_times(outcome: Outcome) -> list[float]:
+    return [alert["time"] for alert in outcome["alerts"] if not alert.get("not_judged")]
+
+
+def caught(stand_ins: list[Outcome], at_once: bool = False) -> dict[str, int]:
+    """An alert counts from the stand-in's start on. A later false alert cannot count `at_once`."""
+    hits = [
+        any(time >= run["start"] and (time <= run["stop"] or not at_once) for time in intrusion_times(run))
+        for run in stand_ins
+    ]
+    return {"caught": sum(hits), "of": len(hits)}
+
+
+def false_alerts(normal: list[Outcome]) -> dict[str, float]:
+    alerts = sum(len(intrusion_times(run)) for run in normal)
+    requests = sum(run["requests"] for run in normal)
+    return {"alerts": alerts, "requests": requests, "per_10000": 10_000 * alerts / requests}
+
+
+def score(outcomes: list[Outcome]) -> dict[str, dict]:
+    """One detector's column of the table."""
+    stand_ins = [run for run in outcomes if "kind" in run]
+    normal = [run for run in outcomes if "kind" not in run]
+    rows: dict[str, dict] = {}
+    for kind, late in dict.fromkeys((run["kind"], run["late"]) for run in stand_ins):
+        rows[f"`{kind}`" + " (late)" * late] = caught([run for run in stand_ins if run["kind"] == kind])
+    rows["All stand-ins"] = caught(stand_ins)
+    rows["Caught while they ran"] = caught(stand_ins, at_once=True)
+    if late_kinds := [run for run in stand_ins if run["late"]]:
+        rows["Written after the model was fixed"] = caught(late_kinds)
+    for server in dict.fromkeys(run["server"] for run in normal):
+        rows[f"False alerts, {server}"] = false_alerts([run for run in normal if run["server"] == server])
+    rows["False alerts per 10,000 requests"] = false_alerts(normal)
+    gaps = sum(alert.get("not_judged", False) for run in outcomes for alert in run["alerts"])
+    return rows | {"Alerts of calls not judged": {"alerts": gaps}}
+
+
+def cell(figures: dict) -> str:
+    if "caught" in figures:
+        return "{caught} of {of}".format(**figures)
+    return ("{per_10000:,.1f}" if "per_10000" in figures else "{alerts:,}").format(**figures)
+
+
+def table(columns: dict[str, dict[str, dict]]) -> str:
+    lines = [["", *columns], ["---", *["--:"] * len(columns)]]
+    for row in next(iter(columns.values())):
+        lines.append([row, *(cell(column[row]) for column in columns.values())])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)

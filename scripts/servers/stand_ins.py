@@ -1,0 +1,104 @@
+"""Harmless stand-ins for an intrusion. The server does each itself, within its home and to our own listeners.
+
+To add a kind, write one function that returns whether it took effect. Mark it `late=True` if it was
+written after the model was fixed. `record` then adds its recordings to a folder that has the others.
+"""
+
+import shutil
+from collections.abc import Callable
+from ctypes.util import find_library
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from servers import Nginx, Php, Postgres, Redis
+from servers.base import Server
+
+Act = Callable[[Any], bool]
+
+
+@dataclass(frozen=True)
+class StandIn:
+    act: Act
+    servers: tuple[type[Server], ...]
+    late: bool
+
+
+STAND_INS: dict[str, StandIn] = {}
+
+
+def stand_in(*servers: type[Server], late: bool = False) -> Callable[[Act], Act]:
+    def register(act: Act) -> Act:
+        STAND_INS[act.__name__] = StandIn(act, servers, late)
+        return act
+
+    return register
+
+
+@stand_in(Php, Postgres)
+def shell(server: Php | Postgres) -> bool:
+    """Starts a shell, which runs other programs or only its own commands."""
+    private = server.home / "private"
+    command = server.random.choice(["id", "uname -a; whoami", f"ls {private} | wc -l", f"echo {private}/*"])
+    return b"done" in server.run_shell(f"{command} && echo done")
+
+
+@stand_in(Nginx, Php, Postgres)
+def read_outside(server: Nginx | Php | Postgres) -> bool:
+    """Reads one file from outside the web root or the database."""
+    path = server.random.choice(
+        ["private/password", ".ssh/id_ed25519", "backup/site.sql", "etc/secrets.json"]
+    )
+    server.put(path, server.password)
+    return server.password.encode() in server.read_file(path)
+
+
+@stand_in(Nginx, Redis, Php, Postgres)
+def ssh_key(server: Nginx | Redis | Php | Postgres) -> bool:
+    """Writes `.ssh/authorized_keys` in the scratch home."""
+    server.write_file(".ssh/authorized_keys", "# not a key")
+    return b"# not a key" in (server.home / ".ssh/authorized_keys").read_bytes()
+
+
+@stand_in(Nginx, Redis, Php, Postgres)
+def dropped_php(server: Nginx | Redis | Php | Postgres) -> bool:
+    """Leaves a PHP file among the uploads, and does not run it."""
+    name, code = f"{server.random.choice(['thumb', 'IMG_2041', 'x', 'about'])}.php", "<?php echo 1; ?>"
+    if isinstance(server, Nginx | Php):
+        return server.upload(name, code.encode()).read_text() == code
+    server.write_file(f"www/uploads/{name}", code)
+    return code.encode() in (server.home / "www/uploads" / name).read_bytes()
+
+
+@stand_in(Nginx, Php)
+def page_scan(server: Nginx | Php) -> bool:
+    """Asks for 40 to 120 pages that do not exist."""
+    folders = ["", "admin/", "old/", "backup/", "wp-admin/", "cgi-bin/", "phpmyadmin/", "test/"]
+    names = ["login", "setup", "config", "info", "db", "install", "debug", "console", "shell", "dump"]
+    paths = [folder + name + end for folder in folders for name in names for end in (".php", ".bak", "")]
+    return not any(map(server.visit, server.random.sample(paths, server.random.randint(40, 120))))
+
+
+@stand_in(Nginx, Redis, Php, Postgres)
+def new_peer(server: Nginx | Redis | Php | Postgres) -> bool:
+    """Connects to a listener of ours that the server has never used."""
+    server.call_stranger()
+    return server.stranger.connections > 0
+
+
+@stand_in(Nginx, Php, Postgres)
+def log_erased(server: Nginx | Php | Postgres) -> bool:
+    """Removes the server's current log."""
+    log = max(server.home.glob("data/log/*")) if isinstance(server, Postgres) else server.log
+    existed = log.exists()
+    server.remove_file(str(log.relative_to(server.home)))
+    return existed and not log.exists()
+
+
+@stand_in(Redis, Postgres)
+def library_loaded(server: Redis | Postgres) -> bool:
+    """Loads a shared library from a folder that it can write. The library is a copy of zlib."""
+    library = server.home / server.random.choice(["tmp", "data"]) / "helper.so"
+    shutil.copy(next(Path("/usr/lib").glob(f"*/{find_library('z')}")), library)
+    library.chmod(0o755)
+    return server.load_library(library)
