@@ -13,8 +13,8 @@ from tracecrf.errors import TracecrfError
 _HEAD = 1 << 16
 
 
-def write_atomically(path: Path, content: bytes | str) -> None:
-    with replacing(path) as partial:
+def write_atomically(path: Path, content: bytes | str, private: bool = False) -> None:
+    with replacing(path, private) as partial:
         write_through(partial, content)
 
 
@@ -27,11 +27,12 @@ def write_through(path: Path, content: bytes | str) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, private: bool = False) -> Iterator[Path]:
     """Gives a file to fill, which takes the place of `path` if the block succeeds.
 
     A symlink stays, and leads to the new file. That has the old one's mode and, where we may give it, its
-    owner. A pipe or device is never replaced: it is given as it is.
+    owner. A `private` file is its owner's alone from the start. A pipe or device is never replaced: it is
+    given as it is.
     """
     with _writing(path):
         if is_stream(path):
@@ -40,12 +41,13 @@ def replacing(path: Path) -> Iterator[Path]:
         target = Path(os.path.realpath(path))
         partial = target.with_name(f".{secrets.token_hex(6)}.partial")
         try:
-            if target.exists():
-                old = target.stat()
+            old = target.stat() if target.exists() else None
+            if old or private:
                 partial.touch(0o600, exist_ok=False)
+            if old:
                 with suppress(PermissionError):
                     os.chown(partial, old.st_uid, old.st_gid)
-                partial.chmod(stat.S_IMODE(old.st_mode))
+                partial.chmod(0o600 if private else stat.S_IMODE(old.st_mode))
             yield partial
             partial.replace(target)
         finally:

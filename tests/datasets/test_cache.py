@@ -16,7 +16,7 @@ def parses(monkeypatch):
     Path("a.log").write_text('1 read(3, "hunter2") = 7\n2 close(9) = -1 EBADF (Bad)\n1 wri\n2 fork() = 3\n')
     Path("b.log").write_text("5 pipe() = 0\n")
     recipes, parse = [], cache._parse
-    monkeypatch.setattr(cache, "_parse", lambda recipe: recipes.append(recipe) or parse(recipe))
+    monkeypatch.setattr(cache, "_parse", lambda recipe, *rest: recipes.append(recipe) or parse(recipe, *rest))
     return recipes
 
 
@@ -82,9 +82,9 @@ def test_a_cache_that_cannot_be_written_is_done_without(parses):
 def test_a_log_that_grows_while_read_is_not_cached(parses, monkeypatch):
     parse = cache._parse
 
-    def grow_then_parse(recipe):
+    def grow_then_parse(*request):
         Path("b.log").write_text("5 pipe() = 0\n5 kill() = 0\n")
-        return parse(recipe)
+        return parse(*request)
 
     monkeypatch.setattr(cache, "_parse", grow_then_parse)
     load_afresh()

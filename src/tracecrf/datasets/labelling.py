@@ -16,8 +16,9 @@ from tracecrf.datasets.labelled import LabelledTraces
 from tracecrf.datasets.recipes import FROM_COLUMN, ROLE_LABELS, Part, Recipe
 from tracecrf.errors import TracecrfError
 from tracecrf.hashing import hash_values
+from tracecrf.readers.objects import ObjectTable
 from tracecrf.readers.reading import read_traces
-from tracecrf.traces import GAP, Traces, offsets_of
+from tracecrf.traces import GAP, Process, Traces, offsets_of
 
 
 class _Origin(NamedTuple):
@@ -28,7 +29,7 @@ class _Origin(NamedTuple):
     member: str
 
 
-def read_labelled(recipe: Recipe) -> LabelledTraces:
+def read_labelled(recipe: Recipe, arguments: bool) -> LabelledTraces:
     read = {
         paths: read_traces(
             *paths,
@@ -36,6 +37,7 @@ def read_labelled(recipe: Recipe) -> LabelledTraces:
             format=recipe.format,
             columns=recipe.columns,
             positions=False,
+            arguments=arguments,
         )
         for paths in dict.fromkeys(part.paths for part in recipe.parts)
     }
@@ -58,6 +60,8 @@ def read_labelled(recipe: Recipe) -> LabelledTraces:
     digest = hash_values(
         *(traces.calls, traces.offsets, traces.vocabulary, traces.errors, traces.error_names),
         *(labels, groups, captures, given_test),
+        *(() if traces.objects is None else (traces.objects, traces.object_table)),
+        *(() if traces.process_table is None else [[process.program for process in traces.process_table]]),
     )
     return LabelledTraces(traces, labels, groups, captures, given_test, digest)
 
@@ -147,6 +151,19 @@ def _concatenate(parts: Sequence[Traces]) -> Traces:
                 for part in parts
             ]
         )
+    table, objects, processes = ObjectTable(), None, None
+    if any(part.objects is not None for part in parts):
+        numbers = [np.array([table[found] for found in part.object_table], np.uint32) for part in parts]
+        objects = np.concatenate(
+            [
+                np.zeros(len(part.calls), np.uint32) if part.objects is None else new[part.objects]
+                for part, new in zip(parts, numbers, strict=True)
+            ]
+        )
+    if any(part.process_table is not None for part in parts):
+        processes = [
+            process for part in parts for process in part.process_table or map(Process, part.processes)
+        ]
     kinds = [kind for part in parts for kind in part.kinds or [""] * len(part)]
     first_sources = offsets_of([len(part.sources) for part in parts]).tolist()
     return Traces(
@@ -160,6 +177,9 @@ def _concatenate(parts: Sequence[Traces]) -> Traces:
         error_names=tuple(error_names),
         kinds=kinds if any(kinds) else None,
         skipped=tuple(dict.fromkeys(skipped for part in parts for skipped in part.skipped)),
+        objects=objects,
+        object_table=tuple(table),
+        process_table=processes,
     )
 
 

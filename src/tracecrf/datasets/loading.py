@@ -26,7 +26,7 @@ def load_dataset(name: str, **options: Any) -> LabelledTraces:
 
 
 def load_data(config: Mapping[str, Any], arguments: bool = True) -> LabelledTraces:
-    data = cached(recipe := Recipe.from_config(config))
+    data = cached(recipe := Recipe.from_config(config), arguments)
     pattern = recipe.group_pattern
     if pattern and not any(re.search(pattern, source.path) for source in data.traces.sources):
         raise TracecrfError("data.group_pattern matches no file, so it would keep no run together")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from tracecrf.readers.parser import (
     CALL,
     CALLED,
     DAMAGED,
+    DETAIL,
     ENDED,
     ERROR,
     EXTRA,
@@ -25,10 +27,12 @@ from tracecrf.readers.parser import (
     Events,
     Parser,
 )
+from tracecrf.readers.resolver import Resolver
 from tracecrf.readers.scanning import SECOND, Scanner
+from tracecrf.traces import Object, Process
 
 # The columns of the table of fragments.
-OWNER, LENGTH, OVER, WAITING, LABEL, CURSOR = range(6)
+OWNER, LENGTH, OVER, WAITING, LABEL, FIRST, CURSOR = range(7)
 MAX_LINE = 2**32 - 1
 
 
@@ -55,6 +59,7 @@ def group(
             begun = fragments[fragment, WAITING] if fragment >= 0 else -1
             if begun >= 0 and events[begun, CALL] == events[row, CALL]:
                 events[begun, ERROR] = events[row, ERROR]
+                events[begun, DETAIL] = events[begun, DETAIL] or events[row, DETAIL]
                 fragments[fragment, WAITING] = -1
                 continue
             events[row, ACTION] = action = strays
@@ -68,6 +73,7 @@ def group(
             fragments[fragment, OWNER] = process
             fragments[fragment, LENGTH] = fragments[fragment, OVER] = 0
             fragments[fragment, LABEL] = -1
+            fragments[fragment, FIRST] = row
         fragments[fragment, WAITING] = row if action == BEGUN else -1
         if action == ENDED:
             fragments[fragment, OVER] = 1
@@ -89,6 +95,7 @@ def scatter(
     errors: NDArray[np.uint16],
     lines: NDArray[np.uint32],
     times: NDArray[np.float64],
+    objects: NDArray[np.uint32],
 ) -> None:
     """Writes the calls out, fragment after fragment. Outputs that are empty are not wanted."""
     at = 0
@@ -105,6 +112,8 @@ def scatter(
             errors[at] = error_ids[events[row, ERROR]]
         if len(lines):
             lines[at] = events[row, LINE] if events[row, LINE] <= MAX_LINE else 0
+        if len(objects):
+            objects[at] = events[row, DETAIL]
         if len(times):
             time = events[row, TIME]
             times[at] = time // SECOND + time % SECOND / SECOND if time >= 0 else np.nan
@@ -123,9 +132,17 @@ class Batch:
     ended: list[int]
     columns: dict[str, NDArray[Any]]
     source: int = 0
+    states: list[Process] | None = None
+    """Each process before its first call here."""
 
 
-COLUMN_TYPES = {"calls": np.uint16, "errors": np.uint16, "lines": np.uint32, "times": np.float64}
+COLUMN_TYPES = {
+    "calls": np.uint16,
+    "errors": np.uint16,
+    "lines": np.uint32,
+    "times": np.float64,
+    "objects": np.uint32,
+}
 NO_COLUMNS: dict[str, NDArray[Any]] = {name: np.empty(0, dtype) for name, dtype in COLUMN_TYPES.items()}
 
 
@@ -146,19 +163,31 @@ class Assembler:
             self._wanted.append("times")
         if positions:
             self._wanted.append("lines")
+        self.resolver = Resolver(parser) if parser.has_arguments and parser.vocabulary.arguments else None
+        if self.resolver:
+            self._wanted.append("objects")
+        self._waiting_objects: list[Object] = []
+        self._waiting_states: list[Process] = []
 
-    def assemble(self, events: Events, final: bool) -> tuple[Batch, Events]:
-        """The calls that are complete, and the events that stand for skipped lines."""
+    def assemble(self, events: Events, final: bool, patient: bool = True) -> tuple[Batch, Events]:
+        """The calls that are complete, and the events that stand for skipped lines.
+
+        Unless `patient`, no event waits for a fork to return.
+        """
         parser = self.parser
         parser.calls.catch_up()
         parser.errors.catch_up()
+        table = parser.vocabulary.objects
+        if self.resolver:
+            events = self.resolver.resolve(events, table, patient)
+            self.waiting[:, DETAIL] = [table[found] for found in self._waiting_objects]
         if len(self.waiting):
             events = np.concatenate([self.waiting, events])
         slots = np.zeros(2 << len(events).bit_length(), np.int32)
         fragments = np.empty((len(events), CURSOR + 1), np.int64)
         count, skipped = group(events, slots, fragments, parser.has_labels, parser.stray_results)
         fragments = fragments[:count]
-        self.waiting = NO_EVENTS
+        self.waiting, rows = NO_EVENTS, fragments[:0, WAITING]
         if parser.has_details and not final:
             unfinished = fragments[:, WAITING] >= 0
             rows = fragments[unfinished, WAITING]
@@ -166,16 +195,29 @@ class Assembler:
             events[rows, ACTION] = IGNORED
             fragments[unfinished, LENGTH] -= 1
         batch = self._number(fragments)
+        if self.resolver:
+            firsts = fragments[fragments[:, LENGTH] > 0, FIRST]
+            batch.states = self._states(self.resolver, events, firsts)
+            self._waiting_states = self._states(self.resolver, events, rows)
+            self._waiting_objects = [table.objects[number] for number in self.waiting[:, DETAIL].tolist()]
         total = sum(batch.lengths)
         for name in self._wanted:
             batch.columns[name] = np.empty(total, COLUMN_TYPES[name])
         scatter(events, fragments, parser.calls.ids, parser.errors.ids, *batch.columns.values())
         return batch, events[events[:, ACTION] >= DAMAGED] if skipped else NO_EVENTS
 
+    def _states(self, resolver: Resolver, events: Events, rows: NDArray[np.int64]) -> list[Process]:
+        """The processes before the calls in these rows, of which the first were waiting."""
+        known = self._waiting_states
+        return [
+            known[row] if row < len(known) else resolver.process_at(process, row - len(known))
+            for row, process in zip(rows.tolist(), events[rows, PROCESS].tolist(), strict=True)
+        ]
+
     def _number(self, fragments: NDArray[np.int64]) -> Batch:
         batch = Batch([], [], [], [], [], [], NO_COLUMNS.copy())
         gone = []
-        for process, length, over, waiting, label, _ in fragments.tolist():
+        for process, length, over, waiting, label, _, _ in fragments.tolist():
             serial = self._serials.get(process)
             if serial is None:
                 if length == 0 and waiting < 0:
@@ -206,4 +248,9 @@ class Assembler:
         for process in processes:
             del self._serials[process]
             self.parser.forget(process)
-        self.waiting = self.waiting[~np.isin(self.waiting[:, PROCESS], processes)]
+        stays = ~np.isin(self.waiting[:, PROCESS], processes)
+        self.waiting = self.waiting[stays]
+        if self.resolver:
+            self.resolver.forget(processes)
+            self._waiting_objects = list(compress(self._waiting_objects, stays))
+            self._waiting_states = list(compress(self._waiting_states, stays))

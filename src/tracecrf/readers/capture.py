@@ -115,7 +115,12 @@ class CaptureReader:
             parser.state[UNTERMINATED] = 1
             yield from self._assemble(self.assembler, parser.blocks(undecorate(bytes(self._tail)) + b"\n"))
             self._tail.clear()
-        yield from self._assemble(self.assembler, parser.released_blocks(final), final)
+        yield from self._assemble(self.assembler, parser.released_blocks(final))
+        resolver = self.assembler.resolver
+        if resolver and len(resolver.held) and (final or parser.stayed_idle()):
+            yield self._batch(self.assembler, NO_EVENTS, patient=False)
+        if final and len(self.assembler.waiting):
+            yield self.assembler.assemble(NO_EVENTS, final=True)[0]
         parser.released_at = int(parser.state[LINES_READ])
 
     def read_parquet(self, file: IO[bytes], charge: Callable[[int], None]) -> Iterator[Batch]:
@@ -152,6 +157,8 @@ class CaptureReader:
             parser.form(),
             parser.columns,
             parser.has_details and parser.has_errors,
+            bool(self.assembler.resolver and self.assembler.resolver.has_objects),
+            parser.only_objects,
         )
 
     @property
@@ -197,16 +204,14 @@ class CaptureReader:
             self._tail += block[cut:]
             self._check_length(len(self._tail))
 
-    def _assemble(
-        self, assembler: Assembler, blocks: Iterable[Events], final: bool = False
-    ) -> Iterator[Batch]:
-        for events in filter(len, blocks):
-            batch, skips = assembler.assemble(events, final=False)
-            for reason in np.unique(skips[:, ACTION]).tolist() if len(skips) else ():
-                self._skip(reason, skips[skips[:, ACTION] == reason, LINE].tolist())
-            yield batch
-        if final and len(assembler.waiting):
-            yield assembler.assemble(NO_EVENTS, final=True)[0]
+    def _assemble(self, assembler: Assembler, blocks: Iterable[Events]) -> Iterator[Batch]:
+        return (self._batch(assembler, events) for events in blocks if len(events))
+
+    def _batch(self, assembler: Assembler, events: Events, patient: bool = True) -> Batch:
+        batch, skips = assembler.assemble(events, final=False, patient=patient)
+        for reason in np.unique(skips[:, ACTION]).tolist() if len(skips) else ():
+            self._skip(reason, skips[skips[:, ACTION] == reason, LINE].tolist())
+        return batch
 
     def _skip(self, reason: int, lines: list[int]) -> None:
         count, first = self._skips.get(reason, (0, []))

@@ -17,7 +17,8 @@ from tracecrf.readers.parser import (
     Vocabulary,
     emit,
 )
-from tracecrf.readers.strace_lines import OPEN_LINE, PID_COLUMN, scan_strace
+from tracecrf.readers.strace_details import Details
+from tracecrf.readers.strace_lines import ONLY_OBJECTS, OPEN_LINE, PID_COLUMN, scan_strace
 from tracecrf.readers.strace_owners import Owners
 from tracecrf.readers.words import known_calls
 
@@ -27,7 +28,7 @@ LINES_TO_EXIT = 200
 LINE = re.compile(
     rb"(?P<prefix>(?:\[pid +\d+<[^>]*>\] *|\[[^\]]*\] *|\d+<[^>]*> *|\d[\d:.]*[ \t]+|\(\+ *[\d.]+\) *){0,7})"
     rb"(?:(?P<call>\w+)\((?P<result>.*\)\s+= [-?\d]|.* \.\.\.>$)?"
-    rb"|<\.\.\. \w+ resumed>|\+\+\+ (exited|killed)|--- sig)"
+    rb"|<\.\.\. \w+ resumed>|\+\+\+ (exited|killed|attached|only calls|lost \d)|--- sig)"
 )
 ATTACHED = re.compile(rb"(?:\S*strace: )?(process \d+ attached|attach: ptrace\()")
 
@@ -35,6 +36,7 @@ ATTACHED = re.compile(rb"(?:\S*strace: )?(process \d+ attached|attach: ptrace\()
 class Strace(Parser):
     kind = "strace"
     is_recording = True
+    has_arguments = True
     stray_results = STRAY_RESULT
     fragment = re.compile(rb"[\x00-\x06]|\) += |^(\d+ +|\[pid ).*\w\(")
 
@@ -43,6 +45,8 @@ class Strace(Parser):
         self._owners = Owners(self.seam.unfollowed)
         self._lines_to_check = LINES_TO_CHECK
         self._strangers: list[bytes] = []
+        self._wanted = vocabulary.wanted(Strace)
+        self._details = Details()
 
     @staticmethod
     def recognises(line: bytes) -> bool:
@@ -64,8 +68,10 @@ class Strace(Parser):
         if self._lines_to_check:
             self._refuse_other_tools(text)
         events = self.vocabulary.buffer
-        count = scan_strace(text, events, self.state, self.calls.index, self.errors.index, known_calls())
-        events = events[:count]
+        indexes = self.calls.index, self.errors.index, known_calls()
+        events = events[: scan_strace(text, events, self.state, *indexes, self._wanted)]
+        self.add_details(list(map(self._details.__getitem__, self._wanted.take(text))))
+        self.only_objects = bool(self.state[ONLY_OBJECTS])
         if self.state[PID_COLUMN] == 1:
             return events
         return self._owners.assign(events, self.is_call(events, "execve"))

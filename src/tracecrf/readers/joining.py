@@ -1,5 +1,6 @@
 """Joins the fragments of each process into whole traces."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ from numpy.typing import NDArray
 
 from tracecrf.readers.assembly import COLUMN_TYPES, Batch
 from tracecrf.readers.parser import Vocabulary
-from tracecrf.traces import Source, Traces, offsets_of
+from tracecrf.traces import Process, Source, Traces, offsets_of
 
 
 def join_batches(
@@ -34,21 +35,39 @@ def join_batches(
         moves[order] = offsets[:-1]
     marks = np.maximum.reduceat(labels[order], bounds[:-1]).clip(-1) if np.any(labels >= 0) else None
     kinds = ["", "", *vocabulary.kinds]
+    # The last name is the best: strace may tell its first process's PID only after many calls.
+    names = [processes[last] for last in order[bounds[1:] - 1].tolist()]
+    columns = _join_columns(batches, moves, int(offsets[-1]))
+    if any(source.has_objects for source in sources):
+        columns.setdefault("objects", np.zeros(offsets[-1], np.uint32))
+    elif "objects" in columns and not columns["objects"].any():
+        del columns["objects"]
     traces = Traces(
-        **_join_columns(batches, moves, int(offsets[-1])),
+        **columns,
         offsets=offsets[bounds],
         vocabulary=tuple(vocabulary.calls),
         sources=sources,
         source_ids=source_ids[firsts],
-        # The last name is the best: strace may tell its first process's PID only after many calls.
-        processes=[processes[last] for last in order[bounds[1:] - 1].tolist()],
+        processes=names,
         error_names=tuple(vocabulary.errors),
         labels=None if marks is None else marks.clip(max=1).astype(np.int8),
         kinds=[kinds[mark] for mark in marks.clip(0).tolist()]
         if marks is not None and marks.max() > 1
         else None,
+        object_table=tuple(vocabulary.objects.objects),
+        process_table=_process_table(batches, firsts, names),
     )
     return traces, serials[firsts]
+
+
+def _process_table(batches: list[Batch], firsts: NDArray[np.int64], names: list[str]) -> list[Process] | None:
+    if all(batch.states is None for batch in batches):
+        return None
+    states = [state for batch in batches for state in batch.states or [Process("")] * len(batch.serials)]
+    return [
+        states[first] if states[first].pid == name else replace(states[first], pid=name)
+        for first, name in zip(firsts.tolist(), names, strict=True)
+    ]
 
 
 def _join_columns(batches: list[Batch], starts: NDArray[np.int64] | None, total: int) -> dict[str, Any]:

@@ -11,16 +11,20 @@ from numpy.typing import NDArray
 
 from tracecrf.errors import TracecrfError
 from tracecrf.readers.calls import architecture_name, call_name, error_name
+from tracecrf.readers.objects import MAX_DETAIL, OBJECT_CALLS, Detail, ObjectTable
 from tracecrf.readers.scanning import helper
-from tracecrf.readers.words import MAX_WORDS, Words, too_many_words
+from tracecrf.readers.words import MAX_WORDS, Wanted, Words, known_calls, too_many_words
 
 BLOCK_SIZE = 1 << 18
 MAX_LINE_LENGTH = 64 << 20
 
 Events = NDArray[np.int64]
-"""A row per thing that happened. CALL and ERROR are word numbers, TIME is in nanoseconds."""
-ACTION, PROCESS, CALL, ERROR, LINE, TIME, EXTRA = range(7)
-COLUMNS = 7
+"""A row per thing that happened. CALL and ERROR are word numbers, TIME is in nanoseconds.
+
+DETAIL is a key of `Parser.details`, or 0. An event that has one has the call's result in EXTRA, or -1.
+"""
+ACTION, PROCESS, CALL, ERROR, LINE, TIME, EXTRA, DETAIL = range(8)
+COLUMNS = 8
 NO_EVENTS: Events = np.empty((0, COLUMNS), np.int64)
 
 # Actions. BEGUN is a call whose RESULT may follow; IGNORED rows are for a parser's own use.
@@ -28,6 +32,8 @@ CALLED, BEGUN, RESULT, ENDED, IGNORED = range(5)
 DAMAGED, CUT_OFF, COMMENT, OUTPUT, STRAY_RESULT, ODD_LABEL, NOT_A_CALL, DROPPED, UNFOLLOWED, REVIVED = range(
     5, 15
 )
+NOTED = 15
+"""No call, but a `Detail` of a process."""
 SKIP_REASONS = {
     DAMAGED: "damaged",
     CUT_OFF: "cut off",
@@ -44,7 +50,7 @@ LOSSES = (DAMAGED, CUT_OFF, DROPPED, UNFOLLOWED, REVIVED)
 
 State = NDArray[np.int64]
 """What a scanner remembers between blocks. A format's own slots start at OWN_STATE."""
-LINES_READ, LAST_TIME, UNTERMINATED, OWN_STATE = range(4)
+LINES_READ, LAST_TIME, UNTERMINATED, LAST_DETAIL, OWN_STATE = range(5)
 
 
 @helper
@@ -57,6 +63,7 @@ def emit(
     events[count, ERROR] = error
     events[count, LINE] = line
     events[count, TIME] = time
+    events[count, DETAIL] = 0
     return count + 1
 
 
@@ -68,11 +75,21 @@ def emit_skip(events: Events, count: int, reason: int, state: State) -> int:
     return emit(events, count, reason, 0, 0, 0, state[LINES_READ], 0)
 
 
+@helper
+def add_detail(wanted: Wanted, start: int, stop: int, state: State) -> int:
+    """Hands a span of the text to the parser. Returns the key that its `Detail` will have."""
+    at = 2 * wanted.spans[0]
+    wanted.spans[at + 1], wanted.spans[at + 2] = start, min(stop, start + MAX_DETAIL)
+    wanted.spans[0] += 1
+    state[LAST_DETAIL] += 1
+    return int(state[LAST_DETAIL])
+
+
 def follow(events: Events, chosen: NDArray[np.bool_], action: int) -> Events:
     """Adds an event for the same process and line after each chosen one."""
     rows = np.flatnonzero(chosen)
     added = events[rows]
-    added[:, ACTION] = action
+    added[:, ACTION], added[:, DETAIL] = action, 0
     return np.insert(events, rows + 1, added, axis=0) if len(rows) else events
 
 
@@ -102,9 +119,11 @@ class NoCapture(Unrecognised):
 
 
 class Vocabulary:
-    """The calls and errors of all the files in one reading, and the buffer that their scanners share."""
+    """The calls, errors and objects of all the files in one reading, and the buffer of their scanners."""
 
-    def __init__(self, architecture: str | None) -> None:
+    def __init__(self, architecture: str | None, arguments: bool) -> None:
+        self.arguments = arguments
+        self.objects = ObjectTable()
         self.architecture = architecture_name(architecture) if architecture else None
         self.calls: dict[str, int] = {}
         self.errors: dict[str, int] = {"": 0}
@@ -114,6 +133,7 @@ class Vocabulary:
         self.error_words = Words(partial(_identify, self.errors, error_name))
         self.buffer: Events = np.empty((BLOCK_SIZE + 8, COLUMNS), np.int64)
         self._call_words: dict[type[Parser], Words] = {}
+        self._wanted: dict[type[Parser], Wanted] = {}
 
     def room_for(self, events: int) -> Events:
         """The buffer, or a larger one for a very long line."""
@@ -124,6 +144,13 @@ class Vocabulary:
             name = partial(parser.call_name, architecture=self.architecture)
             self._call_words[parser] = Words(partial(_identify, self.calls, name))
         return self._call_words[parser]
+
+    def wanted(self, parser: type["Parser"]) -> Wanted:
+        if parser not in self._wanted:
+            verdicts = np.full(MAX_WORDS, 0 if self.arguments else -1, np.int8)
+            index = known_calls(OBJECT_CALLS)
+            self._wanted[parser] = Wanted(index, verdicts, np.zeros(BLOCK_SIZE + 8, np.int64))
+        return self._wanted[parser]
 
 
 def _identify(ids: dict[str, int], name: Callable[[str], str], word: str) -> int:
@@ -150,12 +177,18 @@ class Parser:
     """What becomes of a RESULT that follows no BEGUN."""
     has_labels = False
     """Whether EXTRA holds a label."""
+    has_arguments = False
+    """Whether the format can name objects and programs."""
+    expects_objects = True
+    """Whether a file is taken to name objects before any call has shown that."""
+    only_objects = False
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
         self.calls = vocabulary.call_words(type(self))
         self.errors = vocabulary.error_words
-        self.state: State = np.zeros(16, np.int64)
+        self.state: State = np.zeros(24, np.int64)
+        self.details: dict[int, Detail] = {}
         self.seam = Seam()
         self.released_at = -1
         """How many lines were read when the input last fell idle."""
@@ -190,6 +223,10 @@ class Parser:
 
     def forget(self, process: int) -> None:
         """The process has ended, and its name will not be asked for again."""
+
+    def add_details(self, details: list[Detail]) -> None:
+        """Of the spans that the scanner has just given keys to."""
+        self.details.update(enumerate(details, self.state.item(LAST_DETAIL) - len(details) + 1))
 
     def form(self) -> str:
         """How the file was understood, for a format that has several forms."""

@@ -36,11 +36,13 @@ def read_traces(
     format: str | None = None,
     columns: Columns = None,
     positions: bool = True,
+    arguments: bool = True,
     on_error: ErrorHandler | None = None,
 ) -> Traces:
     """The traces in files, folders, globs and archives, in whatever formats they are.
 
     `architecture` turns bare call numbers into names. Without `positions`, calls have no lines and times.
+    Without `arguments`, no objects, programs or users are kept.
     `format` and `columns` say how to read files that are ambiguous; `columns` is a mapping from roles to
     columns, or `call=NAME,process=NAME,...`.
     A path that is missing, broken or without calls raises `TracecrfError`; with `on_error`, the error goes
@@ -49,7 +51,9 @@ def read_traces(
     if not paths:
         raise TracecrfError("no path to read traces from")
     reading = Reading(
-        Vocabulary(architecture), Options(check_format(format), parse_columns(columns), positions), on_error
+        Vocabulary(architecture, arguments),
+        Options(check_format(format), parse_columns(columns), positions),
+        on_error,
     )
     for path in paths:
         reading.read_path(path)

@@ -44,9 +44,8 @@ class RecordParser(Parser):
                 if action == DAMAGED and self.state[UNTERMINATED]:
                     action = CUT_OFF
                 time = NO_TIME if seconds is None else round(seconds * SECOND)
-                rows.append(
-                    (action, process, self.calls.number(call), self.errors.number(error), number, time, 0)
-                )
+                words = self.calls.number(call), self.errors.number(error)
+                rows.append((action, process, *words, number, time, 0, 0))
         self.state[LINES_READ] += len(lines)
         return np.array(rows, np.int64).reshape(-1, COLUMNS)
 

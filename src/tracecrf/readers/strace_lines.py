@@ -11,17 +11,21 @@ from tracecrf.readers.parser import (
     CALLED,
     COMMENT,
     DAMAGED,
+    DETAIL,
     DROPPED,
     ENDED,
+    EXTRA,
     IGNORED,
     LAST_TIME,
     LINES_READ,
+    NOTED,
     OUTPUT,
     OWN_STATE,
     RESULT,
     UNFOLLOWED,
     Events,
     State,
+    add_detail,
     emit,
     emit_skip,
 )
@@ -55,7 +59,7 @@ from tracecrf.readers.scanning import (
     trim,
     word_end,
 )
-from tracecrf.readers.words import WordIndex, has_word, word_number
+from tracecrf.readers.words import Wanted, WordIndex, has_word, is_wanted, word_number
 
 NO_PID = -1
 MAX_PID = 10**8
@@ -66,6 +70,7 @@ PID_COLUMN = OWN_STATE + 5
 IN_SUMMARY, SUPERSEDED, SUSPENDED_LINE, EXPECTS_PID, HAS_EXITED = range(OWN_STATE + 6, OWN_STATE + 11)
 WHOLE_SECONDS = OWN_STATE + 11
 """Whether a bare number is the time since the last call, which no PID is if the first is 0."""
+OPEN_DETAIL, ONLY_OBJECTS = range(OWN_STATE + 12, OWN_STATE + 14)
 ORDINARY, FORKS, EXITS = range(3)
 
 
@@ -114,6 +119,16 @@ def read_error(text: bytes, value: int, errors: WordIndex) -> int:
         return 0
     start = skip_blanks(text, field_end(text, value))
     return word_number(errors, text, start, word_end(text, start)) if lower(text[start]) == ord("e") else 0
+
+
+@helper
+def read_value(text: bytes, value: int) -> int:
+    """A result, or -1. A child's PID may be followed by `/* PID in strace's PID NS */`."""
+    if value < 0:
+        return -1
+    number, at = read_number(text, value)
+    at = field_end(text, at)
+    return read_number(text, at + 4)[0] if starts(text, at, b" /* ") else number
 
 
 @helper
@@ -202,7 +217,13 @@ def is_interrupted(text: bytes, start: int, stop: int) -> bool:
 
 @Scanner
 def scan_strace(
-    text: bytes, events: Events, state: State, calls: WordIndex, errors: WordIndex, known: WordIndex
+    text: bytes,
+    events: Events,
+    state: State,
+    calls: WordIndex,
+    errors: WordIndex,
+    known: WordIndex,
+    wanted: Wanted,
 ) -> int:
     count, next_line = 0, 0
     while next_line < len(text):
@@ -238,7 +259,7 @@ def scan_strace(
             state[PID_COLUMN] = 1 if bare else -1
             state[WHOLE_SECONDS] = starts(text, start, b"0 ")
         lacks_prefix = state[PID_COLUMN] == 1 and not bare
-        if not prefixed and not finished:
+        if not (prefixed or finished or starts(text, body, b"+++ superseded")):
             lacks_prefix |= state[OPEN_LINE] > 0 or state[EXPECTS_PID] > 0 or state[LAST_TIME] > 0
         # strace ends a call's line before it writes of an exit.
         is_quoted = is_exit and state[OPEN_LINE] > 0 and state[PID_COLUMN] != 1
@@ -248,6 +269,7 @@ def scan_strace(
             state[LAST_TIME] = time
         if state[OPEN_LINE] and (is_call or is_exit or (bare and finished and state[PID_COLUMN] == 1)):
             count = emit(events, count, DAMAGED, 0, 0, 0, state[OPEN_LINE], 0)
+            events[count - 1, DETAIL] = state[OPEN_DETAIL]
             state[OPEN_LINE] = 0
         if state[PID_COLUMN] != 1 and ends(text, start, stop, b" attached"):
             child, before = number_before(text, start, stop - 9)
@@ -255,14 +277,24 @@ def scan_strace(
                 count = emit(events, count, IGNORED, child, 0, 0, 0, 0)
 
         if is_call:
-            open_call(text, body, pid, time, state, calls)
+            open_call(text, body, value if value >= 0 else stop, pid, time, state, calls, wanted)
             if state[OPEN_ROLE] == FORKS and find(text, body, stop, b"clone_untraced") >= 0:
                 count = emit(events, count, UNFOLLOWED, 0, 0, 0, line, 0)
+        elif is_exit and starts(text, body, b"+++ lost "):
+            count = emit(events, count, DROPPED, 0, 0, 0, line, 0)
+        elif is_exit and starts(text, body, b"+++ only "):
+            state[ONLY_OBJECTS] = 1
+        elif is_exit and starts(text, body, b"+++ attached"):
+            if pid != NO_PID:
+                count = emit_note(events, count, pid, NO_PID, body, stop, state, wanted)
         elif is_exit:
             if starts(text, body, b"+++ superseded"):
                 # A thread ran execve: it is gone, and its call returns under the leader's PID.
+                leader = pid
                 pid = number_before(text, body, stop - 4)[0]
                 state[SUPERSEDED] = 1
+                if pid >= 0:
+                    count = emit_note(events, count, pid, leader, body, stop, state, wanted)
             state[EXPECTS_PID] = 0
             state[HAS_EXITED] |= pid == NO_PID
             count = emit(events, count, ENDED, pid, 0, 0, line, time)
@@ -283,17 +315,44 @@ def scan_strace(
 
 
 @helper
-def open_call(text: bytes, body: int, pid: int, time: int, state: State, calls: WordIndex) -> None:
+def emit_note(
+    events: Events, count: int, pid: int, leader: int, body: int, stop: int, state: State, wanted: Wanted
+) -> int:
+    if wanted.verdicts[0] < 0:
+        return count
+    emit(events, count, NOTED, pid, 0, 0, state[LINES_READ], NO_TIME)
+    events[count, EXTRA], events[count, DETAIL] = leader, add_detail(wanted, body, stop, state)
+    return count + 1
+
+
+@helper
+def is_dull(text: bytes, name: int, start: int, stop: int) -> bool:
+    """Whether this is an `fcntl` that copies no descriptor, or a send to no address."""
+    if starts(text, name, b"fcntl"):
+        return text[start] == OPEN and find(text, start, stop, b"f_dupfd") < 0
+    if starts(text, name, b"sendto"):
+        return find(text, max(start, stop - 64), stop, b"}, ") < 0
+    return starts(text, name, b"sendmsg") and find(text, start, stop, b"msg_name={") < 0
+
+
+@helper
+def open_call(
+    text: bytes, body: int, stop: int, pid: int, time: int, state: State, calls: WordIndex, wanted: Wanted
+) -> None:
     """OPEN_CALL is negative for the second half of a split call."""
     resumed = text[body] == LESS
     name = body + 5 if resumed else body
     state[OPEN_LINE], state[OPEN_PID], state[OPEN_TIME] = state[LINES_READ], pid, time
-    state[OPEN_CALL] = word_number(calls, text, name, word_end(text, name)) * (-1 if resumed else 1)
+    name_end = word_end(text, name)
+    word = word_number(calls, text, name, name_end)
+    state[OPEN_CALL], state[OPEN_DETAIL] = -word if resumed else word, 0
     state[OPEN_ROLE] = role_of(text, name)
     state[EXPECTS_PID] = pid != NO_PID and state[OPEN_ROLE] != EXITS
     state[IN_SUMMARY] = 0
     if resumed and state[SUPERSEDED] and starts(text, name, b"execve"):
         state[OPEN_LINE] = state[SUPERSEDED] = 0
+    elif is_wanted(wanted, word, text, name, name_end) and not is_dull(text, name, name_end, stop):
+        state[OPEN_DETAIL] = add_detail(wanted, body, stop, state)
 
 
 @helper
@@ -305,6 +364,8 @@ def finish_call(
     action = RESULT if state[OPEN_CALL] < 0 else BEGUN if suspended else CALLED
     error = read_error(text, value, errors)
     count = emit(events, count, action, pid, abs(state[OPEN_CALL]), error, line, state[OPEN_TIME])
+    if state[OPEN_DETAIL]:
+        events[count - 1, DETAIL], events[count - 1, EXTRA] = state[OPEN_DETAIL], read_value(text, value)
     state[OPEN_LINE] = 0
     state[SUSPENDED_LINE] = state[LINES_READ] if suspended else 0
     if value >= 0 and role == EXITS and text[value] == QUESTION:

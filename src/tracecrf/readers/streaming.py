@@ -11,6 +11,7 @@ from tracecrf.escaping import printable
 from tracecrf.readers.assembly import Batch
 from tracecrf.readers.capture import CaptureReader
 from tracecrf.readers.joining import join_batches
+from tracecrf.readers.objects import ObjectTable
 from tracecrf.readers.options import Columns, Options, parse_columns
 from tracecrf.readers.parser import Vocabulary
 from tracecrf.readers.recognition import check_format
@@ -20,7 +21,10 @@ from tracecrf.traces import Skipped, Traces
 @dataclass(frozen=True)
 class Piece:
     traces: Traces
-    """The new calls of each process. From piece to piece, the vocabulary and error names only grow."""
+    """The new calls of each process. From piece to piece, the vocabulary and error names only grow.
+
+    Each piece has its own table of objects, and its processes are as they were before their first call in it.
+    """
     ids: NDArray[np.int64]
     """A serial number per trace, which stays with its process and is never used again."""
     ended: NDArray[np.int64]
@@ -37,8 +41,9 @@ class StreamReader:
         architecture: str | None = None,
         format: str | None = None,
         columns: Columns = None,
+        arguments: bool = True,
     ) -> None:
-        self._vocabulary = Vocabulary(architecture)
+        self._vocabulary = Vocabulary(architecture, arguments)
         self._reader = CaptureReader(
             name, self._vocabulary, Options(check_format(format), parse_columns(columns))
         )
@@ -80,4 +85,6 @@ class StreamReader:
         except TracecrfError as error:
             raise TracecrfError(f"{printable(self._reader.path)}: {error}") from None
         ended = np.array([serial for batch in batches for serial in batch.ended], np.int64)
-        return Piece(*join_batches(batches, self._vocabulary, (self._reader.source,)), ended)
+        traces, ids = join_batches(batches, self._vocabulary, (self._reader.source,))
+        self._vocabulary.objects = ObjectTable()
+        return Piece(traces, ids, ended)

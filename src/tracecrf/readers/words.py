@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -112,8 +113,30 @@ class Words:
 
 
 @cache
-def known_calls() -> WordIndex:
+def known_calls(names: frozenset[str] = KNOWN_CALLS) -> WordIndex:
     words = Words()
-    for name in KNOWN_CALLS:
+    for name in names:
         words.number(name)
     return words.index
+
+
+class Wanted(NamedTuple):
+    """Tells a scanner the calls whose arguments are read, and takes the spans of their text."""
+
+    index: WordIndex
+    verdicts: NDArray[np.int8]
+    """For each word of the calls: 1 if it is wanted, -1 if not, 0 before it is first met."""
+    spans: NDArray[np.int64]
+    """The number of spans, and then each one's start and stop."""
+
+    def take(self, text: bytes) -> list[bytes]:
+        bounds = iter(self.spans[1 : 1 + 2 * self.spans[0]].tolist())
+        self.spans[0] = 0
+        return [text[start:stop] for start, stop in zip(bounds, bounds, strict=True)]
+
+
+@helper
+def is_wanted(wanted: Wanted, word: int, text: bytes, start: int, stop: int) -> bool:
+    if not wanted.verdicts[word]:
+        wanted.verdicts[word] = 1 if has_word(wanted.index, text, start, stop) else -1
+    return wanted.verdicts[word] > 0

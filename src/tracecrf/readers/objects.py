@@ -1,0 +1,130 @@
+"""Which argument of a call is its object, and how objects are spelled, whatever the format."""
+
+import ipaddress
+import posixpath
+from typing import NamedTuple
+
+from tracecrf.traces import NO_OBJECT, Object
+
+AT_FDCWD = -100
+WRITE_FLAGS = 0o1103
+"""O_WRONLY, O_RDWR, O_CREAT and O_TRUNC."""
+MAX_PATH = 4096
+MAX_DETAIL = 1 << 16
+"""How much of a call's text is looked at: two paths and their folders, with every byte escaped."""
+
+# Each call's verb and its first arguments: a folder's descriptor (d), a path (p), the same of a file's old
+# name (D, P), flags (f), an address (a), a number (n), or one that is passed over (-).
+_LAYOUTS = {
+    "open pf": "open",
+    "open dpf": "openat openat2",
+    "write p": "creat truncate truncate64 mkdir mknod",
+    "write dp": "mkdirat mknodat",
+    "write -p": "link symlink",
+    "write -dp": "symlinkat",
+    "write --dp": "linkat",
+    "remove p": "unlink rmdir",
+    "remove dp": "unlinkat",
+    "rename Pp": "rename",
+    "rename DPdp": "renameat renameat2",
+    "change p": "chmod chown chown32 lchown lchown32 utime utimes setxattr lsetxattr removexattr "
+    "lremovexattr umount umount2 chroot pivot_root swapon swapoff",
+    "change dp": "fchmodat fchmodat2 fchownat futimesat utimensat utimensat_time64 setxattrat removexattrat "
+    "mount_setattr",
+    "change -p": "mount",
+    "change --dp": "move_mount",
+    "run p": "execve",
+    "run dp": "execveat",
+    "connect -a": "connect",
+    "connect ----a": "sendto",
+    "connect -a-": "sendmsg",
+    "bind -a": "bind",
+    "chdir p": "chdir getcwd",
+    "chdir d": "fchdir",
+    "dup d": "dup dup2 dup3 fcntl fcntl64",
+    "user n": "setuid setuid32 setreuid setreuid32 setresuid setresuid32",
+    "fork -": "clone clone3 fork vfork",
+}
+LAYOUTS = {call: tuple(layout.split()) for layout, calls in _LAYOUTS.items() for call in calls.split()}
+OBJECT_CALLS = frozenset(LAYOUTS)
+"""The calls that have objects, and those that paths and processes are followed by."""
+
+
+class Who(NamedTuple):
+    """What a log says of the process that makes a call."""
+
+    program: str = ""
+    user: str = ""
+    parent: int | None = None
+    leader: int | None = None
+    """The main thread of its process."""
+
+
+class Detail(NamedTuple):
+    """What a log says of a call beyond its name. It never holds data, a command line or the environment."""
+
+    verb: str = ""
+    """One of ACTIONS; or chdir, dup, user, fork, attach, supersede; or "" for none."""
+    name: str = ""
+    """A path or an address. For a fork, what the child shares: any of `thread fs files`."""
+    folder: int | str = AT_FDCWD
+    """What a relative path starts from: a descriptor, or a path."""
+    old_name: str = ""
+    old_folder: int | str = AT_FDCWD
+    cwd: str = ""
+    who: Who | None = None
+    known: Object | None = None
+    """The object, if it does not depend on the process."""
+
+
+NO_DETAIL = Detail()
+UNREADABLE = Detail(name="?")
+"""Of a call whose path the log leaves out, or gives as a bare number."""
+
+
+class ObjectTable(dict[Object, int]):
+    """Numbers objects as they are looked up."""
+
+    def __init__(self) -> None:
+        super().__init__({NO_OBJECT: 0})
+        self.objects = [NO_OBJECT]
+
+    def __missing__(self, found: Object) -> int:
+        self[found] = number = len(self.objects)
+        self.objects.append(found)
+        return number
+
+
+def text_of(raw: bytes) -> str:
+    return raw[:MAX_PATH].decode(errors="surrogateescape")
+
+
+def join(folder: str, name: str) -> str:
+    """Without `.`, `..` and `//`. It stays relative if the folder is "", for unknown."""
+    path = posixpath.normpath(f"{folder}/{name}" if folder and not name.startswith("/") else name)
+    return path.removeprefix("/")[:MAX_PATH] if path.startswith("//") else path[:MAX_PATH]
+
+
+def path_detail(verb: str, name: str, folder: int | str = AT_FDCWD, cwd: str = "") -> Detail:
+    if name.startswith("/"):
+        return Detail(verb, name, cwd=cwd, known=Object(verb, join("", name)))
+    return Detail(verb, name, folder, cwd=cwd) if name else Detail(cwd=cwd)
+
+
+def inet_detail(verb: str, host: str | bytes, port: int) -> Detail:
+    """From an address as text, or packed."""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return NO_DETAIL
+    address = getattr(address, "ipv4_mapped", None) or address
+    name = f"{address}:{port}" if address.version == 4 else f"[{address}]:{port}"
+    return Detail(verb, name, known=Object(verb, name))
+
+
+def unix_detail(verb: str, path: bytes) -> Detail:
+    """From a `sun_path`, which starts with a zero byte if it is abstract."""
+    if path.startswith(b"\0") and path.strip(b"\0"):
+        name = "@" + text_of(path[1:].rstrip(b"\0"))
+        return Detail(verb, name, known=Object(verb, name))
+    return path_detail(verb, text_of(path.partition(b"\0")[0]))
