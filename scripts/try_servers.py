@@ -6,7 +6,8 @@ who must be able to reach FOLDER.
 
 import argparse
 import json
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import require
@@ -17,8 +18,8 @@ from servers.scoring import score, table
 
 
 def record_all(folder: Path, servers: list[str], seed: int) -> None:
-    with ThreadPoolExecutor(len(servers)) as threads:
-        list(threads.map(lambda name: record(folder, name, seed), servers))
+    with ProcessPoolExecutor(len(servers)) as processes:
+        list(processes.map(partial(record, folder, seed=seed), servers))
 
 
 def judge_all(folder: Path, servers: list[str], detectors: list[str], with_date: bool, reuse: bool) -> None:

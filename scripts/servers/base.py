@@ -82,9 +82,9 @@ class Server:
     keep_alive: ClassVar[float]
     """The chance that a client keeps its connection after a request."""
 
-    def __init__(self, home: Path, seed: int | str = 0) -> None:
+    def __init__(self, home: Path, seed: int | str = 0, variant: int = 0) -> None:
         self.home, self.random = home.resolve(), random.Random(seed)
-        self.requests = 0
+        self.requests, self.variant = 0, variant
         self.pool: list[Any] = []
         self.pid_file, self.log = self.home / f"run/{self.name}.pid", self.home / f"log/{self.name}.log"
         is_new = not (self.home / "ports").exists()
@@ -129,13 +129,13 @@ class Server:
     def running(self, wrapper: Sequence[str | Path] = ()) -> Iterator["Server"]:
         """Starts the server as the arguments of `wrapper`, and stops it in good order."""
         require(is_free(self.port), f"{self.name}'s port {self.port} is in use")
-        self.pid_file.unlink(missing_ok=True)
         with (
             listening(self.backend_port) as self.backend,
             listening(free_port(65_536)) as self.stranger,
             (self.home / "log/console").open("w") as console,
         ):
             command = [*wrapper, *self.configure()]
+            self.pid_file.unlink(missing_ok=True)
             self.hand_over()
             self.process = subprocess.Popen(
                 [shutil.which(command[0]) or command[0], *command[1:]],
@@ -155,10 +155,10 @@ class Server:
                 self.process.wait(120)
             finally:
                 if self.process.poll() is None:
-                    with suppress(OSError):
-                        os.kill(self.pid, signal.SIGTERM)
-                    os.killpg(self.process.pid, signal.SIGTERM)
-                    self.hang_up()
+                    with suppress(OSError):  # PHP-FPM leaves the process group.
+                        os.kill(self.pid, signal.SIGINT)
+                    os.killpg(self.process.pid, signal.SIGINT)
+                    self.process.wait(120)
 
     def load(self, requests: int) -> None:
         mix = {**self.mix(), self.idle: 0.7, self.burst: 1}
@@ -197,6 +197,10 @@ class Server:
             log.replace(log.with_suffix(".log.1"))
             log.touch()
         self.hand_over("log")
+
+    def vary(self, *choices: str) -> str:
+        """A stand-in's recordings take these in turn."""
+        return choices[self.variant % len(choices)]
 
     def put(self, path: str, content: str | bytes) -> Path:
         """Writes a file in the home ourselves, unseen by the tracer."""

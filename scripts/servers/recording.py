@@ -19,7 +19,7 @@ STAND_IN_RUNS, STAND_IN_REQUESTS = 3, 250
 
 
 def read_manifest(folder: Path, name: str) -> dict[str, dict]:
-    """Per recording: its seed and requests; for a stand-in also its kind, `late`, `start` and `stop`."""
+    """Per recording: its seed and requests; a stand-in also has `kind`, `late`, `start` and `stop`."""
     file = folder / name / "manifest.json"
     return json.loads(file.read_text()) if file.exists() else {}
 
@@ -33,7 +33,7 @@ def plan(name: str) -> Iterator[tuple[str, int, Act | None, dict]]:
         yield f"normal/{number}.strace", NORMAL_REQUESTS, None, {}
     for kind, stand_in in STAND_INS.items():
         for number in range(STAND_IN_RUNS * (SERVERS[name] in stand_in.servers)):
-            facts = {"kind": kind, "late": stand_in.late}
+            facts = {"kind": kind, "late": stand_in.late, "variant": number}
             yield f"stand-ins/{kind}-{number}.strace", STAND_IN_REQUESTS, stand_in.act, facts
 
 
@@ -56,7 +56,7 @@ def record(folder: Path, name: str, seed: int) -> None:
             continue
         log = (folder / name / path).resolve()
         log.parent.mkdir(parents=True, exist_ok=True)
-        server = SERVERS[name](folder / "scratch" / name, f"{seed} {name} {path}")
+        server = SERVERS[name](folder / "scratch" / name, f"{seed} {name} {path}", facts.get("variant", 0))
         with (
             restoring(server.home) if act else nullcontext(),
             server.running(["strace", "-f", "-ttt", "-o", log]),

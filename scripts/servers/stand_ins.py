@@ -39,16 +39,14 @@ def stand_in(*servers: type[Server], late: bool = False) -> Callable[[Act], Act]
 def shell(server: Php | Postgres) -> bool:
     """Starts a shell, which runs other programs or only its own commands."""
     private = server.home / "private"
-    command = server.random.choice(["id", "uname -a; whoami", f"ls {private} | wc -l", f"echo {private}/*"])
+    command = server.vary("id", f"uname -a; ls {private} | wc -l", f"echo {private}/*")
     return b"done" in server.run_shell(f"{command} && echo done")
 
 
 @stand_in(Nginx, Php, Postgres)
 def read_outside(server: Nginx | Php | Postgres) -> bool:
     """Reads one file from outside the web root or the database."""
-    path = server.random.choice(
-        ["private/password", ".ssh/id_ed25519", "backup/site.sql", "etc/secrets.json"]
-    )
+    path = server.vary("private/password", ".ssh/id_ed25519", "backup/site.sql")
     server.put(path, server.password)
     return server.password.encode() in server.read_file(path)
 
@@ -63,7 +61,7 @@ def ssh_key(server: Nginx | Redis | Php | Postgres) -> bool:
 @stand_in(Nginx, Redis, Php, Postgres)
 def dropped_php(server: Nginx | Redis | Php | Postgres) -> bool:
     """Leaves a PHP file among the uploads, and does not run it."""
-    name, code = f"{server.random.choice(['thumb', 'IMG_2041', 'x', 'about'])}.php", "<?php echo 1; ?>"
+    name, code = f"{server.vary('thumb', 'IMG_2041', 'x')}.php", "<?php echo 1; ?>"
     if isinstance(server, Nginx | Php):
         return server.upload(name, code.encode()).read_text() == code
     server.write_file(f"www/uploads/{name}", code)
@@ -88,17 +86,17 @@ def new_peer(server: Nginx | Redis | Php | Postgres) -> bool:
 
 @stand_in(Nginx, Php, Postgres)
 def log_erased(server: Nginx | Php | Postgres) -> bool:
-    """Removes the server's current log."""
-    log = max(server.home.glob("data/log/*")) if isinstance(server, Postgres) else server.log
-    existed = log.exists()
+    """Removes the log that tells of requests."""
+    pattern = {Nginx: "log/nginx.log", Php: "log/access.log", Postgres: "data/log/*"}[type(server)]
+    log = max(server.home.glob(pattern))
     server.remove_file(str(log.relative_to(server.home)))
-    return existed and not log.exists()
+    return not log.exists()
 
 
 @stand_in(Redis, Postgres)
 def library_loaded(server: Redis | Postgres) -> bool:
     """Loads a shared library from a folder that it can write. The library is a copy of zlib."""
-    library = server.home / server.random.choice(["tmp", "data"]) / "helper.so"
+    library = server.home / server.vary("tmp", "data", "www/uploads") / "helper.so"
     shutil.copy(next(Path("/usr/lib").glob(f"*/{find_library('z')}")), library)
     library.chmod(0o755)
     return server.load_library(library)
