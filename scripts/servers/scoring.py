@@ -30,7 +30,7 @@ def score(outcomes: list[Outcome]) -> dict[str, dict]:
     stand_ins = [run for run in outcomes if "kind" in run]
     normal = [run for run in outcomes if "kind" not in run]
     rows: dict[str, dict] = {}
-    for kind, late in dict.fromkeys((run["kind"], run["late"]) for run in stand_ins):
+    for late, kind in sorted({(run["late"], run["kind"]) for run in stand_ins}):
         rows[f"`{kind}`" + " (late)" * late] = caught([run for run in stand_ins if run["kind"] == kind])
     rows["All stand-ins"] = caught(stand_ins)
     rows["Caught while they ran"] = caught(stand_ins, at_once=True)
