@@ -30,8 +30,8 @@ class Problem:
         emissions, tags = torch.randn(*mask.shape, num_tags), torch.randint(num_tags, mask.shape)
         return cls(emissions.to(device), tags.to(device), mask.to(device))
 
-    def in_float64(self) -> "Problem":
-        return Problem(self.emissions.double(), self.tags, self.mask)
+    def exact(self) -> "Problem":
+        return Problem(self.emissions.cpu().double(), self.tags.cpu(), self.mask.cpu())
 
     def packed(self) -> tuple[Tensor, Tensor, Tensor]:
         offsets = torch.from_numpy(offsets_of(self.mask.sum(1).cpu())).to(self.mask.device)
@@ -86,7 +86,7 @@ def require_agreement(
 ) -> None:
     for mine, other in zip(ours, theirs, strict=True):
         expected = other[mask] if other.dim() > mine.dim() else other
-        require(torch.allclose(mine.double(), expected.double(), 1e-4, 1e-4), f"{work}: the answers differ")
+        require(torch.allclose(mine.to(expected), expected, 1e-4, 1e-4), f"{work}: the answers differ")
 
 
 def seconds(work: Callable[[], object], device: str) -> float:
@@ -95,7 +95,7 @@ def seconds(work: Callable[[], object], device: str) -> float:
         if device == "cuda":
             torch.cuda.synchronize()
 
-    return best_time(finished)
+    return best_time(finished, budget=0.3)
 
 
 def compare(name: str, lengths: Sequence[int], num_tags: int, device: str) -> Iterator[Row]:
@@ -104,21 +104,22 @@ def compare(name: str, lengths: Sequence[int], num_tags: int, device: str) -> It
     peer.load_state_dict(ours.state_dict())
     problem = Problem.draw(lengths, num_tags, device)
     # Everything is timed in float32, but the peers' answers are only good enough to check ours in float64.
-    exact_peer, exact_problem = copy.deepcopy(peer).double(), problem.in_float64()
+    exact_peer, exact_problem = copy.deepcopy(peer).cpu().double(), problem.exact()
 
-    contests = [("pytorch-crf", padded_step, {"likelihood, padded": padded_step})]
+    contests = [
+        ("pytorch-crf", padded_step, {"likelihood, padded": padded_step, "likelihood, packed": packed_step})
+    ]
     if num_tags == 2 and min(lengths) > 1:
-        contests[0][2]["likelihood, packed"] = packed_step
         contests.append(("torch-struct", struct_step, {"log Z, packed": log_partition_step}))
     for peer_name, peer_step, entries in contests:
         expected = peer_step(exact_peer, exact_problem)()
         peer_seconds = seconds(peer_step(peer, problem), device)
         for entry, our_step in entries.items():
             work, step = f"Forward and backward, {name}, {entry}", our_step(ours, problem)
-            require_agreement(step(), expected, problem.mask, work)
+            require_agreement(step(), expected, exact_problem.mask, work)
             yield Row(work, seconds(step, device), peer_name, peer_seconds)
 
-    paths = exact_peer.decode(exact_problem.emissions, problem.mask)
+    paths = exact_peer.decode(exact_problem.emissions, exact_problem.mask)
     emissions, _, offsets = problem.packed()
     require(ours.decode(problem.emissions, problem.mask) == paths, f"Viterbi, {name}: the paths differ")
     flat = ours.decode(emissions, offsets=offsets).tolist()
@@ -166,5 +167,7 @@ def run(device: str) -> Iterator[Row]:
     yield from compare("256 x 1,024", [1024] * 256, 2, device)
     yield from compare("1 x 20,000", [20_000], 2, device)
     yield from compare("1 x 1", [1], 2, device)
-    yield from compare("32 x 50, 9 tags", list(range(19, 51)), 9, device)
+    for num_tags in (3, 9, 32, 64):
+        yield from compare(f"32 x 50, {num_tags} tags", list(range(19, 51)), num_tags, device)
+        yield from compare(f"16 x 1,000, {num_tags} tags", [1000] * 16, num_tags, device)
     yield from whole_data_set("unm_stide", tracecrf.read_traces(data / "unm_stide"), device)

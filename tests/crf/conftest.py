@@ -18,10 +18,10 @@ def device(request, monkeypatch):
     if request.param == "numba":
         return "cpu"
     if request.param == "interpreter":
-        for module in ("layer", "lookup"):
+        for module in ("batch", "layer", "lookup"):
             monkeypatch.setattr(f"tracecrf.crf.{module}.on_triton", lambda tensor: True)
         # Tiny blocks, so that a short input crosses every kind of boundary.
-        for name, value in {"LANES": 4, "STEPS": 3, "FAN_IN": 3}.items():
+        for name, value in {"LANES": 4, "FEWEST_STEPS": 3, "MOST_BLOCKS": 6, "FAN_IN": 3, "TILE": 64}.items():
             monkeypatch.setattr(f"tracecrf.crf.triton.passes.{name}", value)
         return "cpu"
     if not torch.cuda.is_available():

@@ -126,8 +126,9 @@ def test_gradient_penalties_match_the_original(num_tags):
     assert_close(*results)
 
 
-def test_backward_may_run_twice():
-    (tagger, _), batch = taggers(2), draw(2)
+@any_tags
+def test_backward_may_run_twice(num_tags):
+    (tagger, _), batch = taggers(num_tags), draw(num_tags)
     value, parameters = tagger(*batch), list(tagger.parameters())
     assert_close(
         torch.autograd.grad(value, parameters, retain_graph=True), torch.autograd.grad(value, parameters)
@@ -191,16 +192,17 @@ def test_bad_layouts_are_refused(num_tags, shape, options, message):
             method(emissions, **options)
 
 
-def test_bad_tags_and_reductions_are_refused():
-    layer, emissions, tags = CRF(2), torch.zeros(3, 1, 2), torch.zeros(3, 1, dtype=torch.long)
+@any_tags
+def test_bad_tags_and_reductions_are_refused(num_tags):
+    layer, emissions, tags = CRF(num_tags), torch.zeros(3, 1, num_tags), torch.zeros(3, 1, dtype=torch.long)
     with pytest.raises(ValueError, match="invalid reduction: median"):
         layer(emissions, tags, reduction="median")
     with pytest.raises(ValueError, match="emissions and tags must match"):
         layer(emissions, tags[:2])
-    with pytest.raises(ValueError, match="last dimension of emissions is 2, got 3"):
+    with pytest.raises(ValueError, match=f"last dimension of emissions is {num_tags}, got 3"):
         layer(torch.zeros(3, 1, 3), tags)
     with pytest.raises(ValueError, match="tags must be integers"):
         layer(emissions, tags + 0.5)
-    for tag in (-1, 2):
-        with pytest.raises(IndexError, match="0 or 1"):
+    for tag in (-1, num_tags):
+        with pytest.raises(IndexError, match="tags must be"):
             layer(emissions, tags + tag)

@@ -37,7 +37,7 @@ class Compiler:
     def __getitem__(self, grid):
         return self.compile
 
-    def compile(self, *arguments):
+    def compile(self, *arguments, **options):
         from triton.backends.compiler import GPUTarget
         from triton.compiler import ASTSource
         from triton.runtime.jit import mangle_type
@@ -51,48 +51,66 @@ class Compiler:
                 assert isinstance(value, torch.Tensor) or parameter.do_not_specialize
                 signature[parameter.name] = mangle_type(value)
         source = ASTSource(self.kernel, signature, constants)
-        self.compiled.append(triton.compile(source, target=GPUTarget("cuda", 90, 32)))
+        self.compiled.append(triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options))
 
 
 @pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")
 def test_every_launch_compiles_for_sm_90(monkeypatch, tmp_path):
-    from tracecrf.crf.triton import kernels
+    from tracecrf.crf.triton import kernels, padding, scaled
     from tracecrf.crf.triton import passes as cuda
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     compiled = []
-    for module, name in [(kernels, name) for name in ("summarise", "forward", "backward")] + [
-        (cuda, "scan_blocks")
-    ]:
-        monkeypatch.setattr(module, name, Compiler(getattr(module, name), compiled))
-    length = 3 * cuda.LANES * cuda.STEPS
+    launched = {
+        kernels: ("summarise", "forward", "backward"),
+        scaled: ("expectations", "decode"),
+        padding: ("measure", "copy"),
+    }
+    for module, names in launched.items():
+        for name in names:
+            monkeypatch.setattr(module, name, Compiler(getattr(module, name), compiled))
+    length = 5
     offsets, parameters = torch.tensor([0, length]), [torch.zeros(2), torch.zeros(2, 2), torch.zeros(2)]
     packed = cuda.PackedPass(offsets, torch.zeros(length, dtype=torch.long))
     packed.backward(packed.forward(torch.zeros(length, 2), parameters).float())
     looked_up = cuda.LookupPass(cuda.Lookup(np.zeros(length, np.int32), offsets.numpy(), torch.device("cpu")))
     looked_up.backward(looked_up.forward(torch.zeros(1, 2).double(), [part.double() for part in parameters]))
     cuda.decode(torch.zeros(length, 2), offsets, parameters)
+    for count, tags in [(3, None), (64, torch.zeros(length, dtype=torch.long))]:
+        emissions, parameters = torch.zeros(length, count), CRF(count).scores()
+        cuda.expectations(emissions, offsets, tags, parameters, True)
+        cuda.decode(emissions, offsets, parameters)
+    cuda.measure(torch.ones(1, length, dtype=torch.bool), True)
+    for packing in (False, True):
+        cuda.copy(emissions[None], emissions, offsets, True, packing)
 
-    assert len(compiled) == 15
+    assert len(compiled) == 16
     for kernel in compiled:
         assert kernel.asm["cubin"]
         assert "reverse = true" not in kernel.asm["ttir"]
-        assert "tt.atomic" not in kernel.asm["ttir"]
+        assert "tt.atomic" not in kernel.asm["ttir"] or kernel.name == "expectations"
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_repeated_step_never_waits_for_the_gpu():
+def test_a_repeated_step_never_waits_for_the_gpu_and_fits_in_a_graph():
     layer, table = CRF(2).cuda(), torch.randn(5, 2, device="cuda", requires_grad=True)
     chains = lookup.Chains(np.arange(20_000, dtype=np.int32) % 5, np.array([0, 7, 20_000]))
     emissions = torch.randn(20_000, 2, device="cuda", requires_grad=True)
     offsets = torch.from_numpy(chains.offsets).cuda()
+
+    wider, tags = CRF(5).cuda(), torch.randint(5, (20_000,), device="cuda")
+    scores = torch.randn(20_000, 5, device="cuda", requires_grad=True)
 
     def step():
         parameters = layer.start_transitions, layer.transitions, layer.end_transitions
         log_z = lookup.log_partition(table, chains, *parameters) + layer.log_partition(
             emissions, offsets=offsets
         )
-        return torch.autograd.grad(log_z.sum(), [table, emissions, *parameters])
+        likelihood = wider(scores, tags, reduction="none", offsets=offsets) + wider(
+            scores, tags, offsets=offsets
+        )
+        inputs = [table, emissions, scores, *parameters, *wider.parameters()]
+        return torch.autograd.grad((log_z + likelihood).sum(), inputs)
 
     first = step()
     torch.cuda.set_sync_debug_mode("error")
@@ -101,3 +119,9 @@ def test_a_repeated_step_never_waits_for_the_gpu():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     torch.testing.assert_close(first, second, atol=0, rtol=0)
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = step()
+    graph.replay()
+    torch.testing.assert_close(first, replayed, atol=0, rtol=0)

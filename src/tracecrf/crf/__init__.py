@@ -1,1 +1,1 @@
-"""A linear-chain CRF layer with fast two-tag kernels."""
+"""A linear-chain CRF layer with kernels of its own."""

@@ -1,9 +1,11 @@
-"""Joins the two-tag kernels to autograd."""
+"""Joins the kernels to autograd."""
 
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cache, reduce, wraps
+from importlib import import_module
 from importlib.util import find_spec
+from types import ModuleType
 from typing import Any, ParamSpec, Protocol, TypeVar
 
 import torch
@@ -17,10 +19,51 @@ class ForwardBackward(Protocol):
     """One pass over a batch. It copies what the way back needs, so callers may reuse their tensors."""
 
     def forward(self, emissions: Tensor, parameters: Sequence[Tensor], /) -> Tensor:
-        """One float64 total per sequence."""
+        """One total per sequence: the log likelihood of its tags if the pass has any, or else log Z."""
 
     def backward(self, upstream: Tensor) -> tuple[Tensor, Tensor]:
-        """The gradient of the emissions, and those of start, transitions and end stacked as [4, 2]."""
+        """The gradient of the emissions, and those of start, transitions and end stacked as [tags + 2, tags].
+
+        `upstream` has a weight for each sequence, or is one weight for all.
+        """
+
+
+class Expectations:
+    """A pass over any number of tags. If `wanted`, the way forward also finds each sequence's gradient.
+
+    `find(emissions, offsets, tags, parameters, wanted)` gives the totals, the marginals, and how often each
+    sequence is expected to use each parameter. The path of `tags` is subtracted from the last two.
+    """
+
+    def __init__(
+        self,
+        find: Callable[..., tuple[Tensor, Tensor, Tensor]],
+        offsets: Tensor,
+        tags: Tensor | None,
+        wanted: bool,
+    ) -> None:
+        self.find, self.offsets, self.tags, self.wanted = find, offsets.clone(), tags, wanted
+
+    def forward(self, emissions: Tensor, parameters: Sequence[Tensor]) -> Tensor:
+        totals, self.marginals, self.counts = self.find(
+            emissions, self.offsets, self.tags, parameters, self.wanted
+        )
+        return totals
+
+    def backward(self, upstream: Tensor) -> tuple[Tensor, Tensor]:
+        weights = (upstream if self.tags is None else -upstream).to(self.marginals.device)
+        if not weights.dim():
+            return self.marginals * weights, self.counts.sum(0) * weights
+        lengths = self.offsets.diff().to(weights.device, non_blocking=True)
+        by_position = weights.repeat_interleave(lengths, output_size=len(self.marginals))
+        return _weighed(self.marginals, by_position[:, None]), _weighed(
+            self.counts, weights[:, None, None]
+        ).sum(0)
+
+
+def _weighed(values: Tensor, weights: Tensor) -> Tensor:
+    """A weight of 0 hides a broken sequence's NaN."""
+    return (values * weights).masked_fill_(weights == 0, 0)
 
 
 def on_triton(tensor: Tensor) -> bool:
@@ -42,6 +85,12 @@ def _triton_is_usable(device: torch.device) -> bool:
     return True
 
 
+@cache
+def cuda_passes() -> ModuleType:
+    """Imported on first use: Triton is slow to load, and may be missing."""
+    return import_module("tracecrf.crf.triton.passes")
+
+
 def result_type(*tensors: Tensor) -> torch.dtype:
     return reduce(torch.promote_types, {tensor.dtype for tensor in tensors})
 
@@ -58,27 +107,40 @@ def uncompiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
     return wrapper
 
 
+def plain_gradients(
+    plain: Callable[..., Tensor], scores: Sequence[Tensor], upstream: Tensor
+) -> Sequence[Tensor]:
+    """Backward through `plain`, with a graph of its own if gradients are on."""
+    tracked = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases keep apart the gradients of a tensor that was passed twice.
+        inputs = [score.view_as(score).requires_grad_() for score in scores]
+        result = plain(*inputs)
+    return torch.autograd.grad(
+        result, inputs, upstream.expand_as(result), create_graph=tracked, allow_unused=True
+    )
+
+
 class Totals(torch.autograd.Function):
-    """`Totals.apply(passes, plain, emissions, start, transitions, end)`.
+    """`Totals.apply(passes, plain, summed, emissions, start, transitions, end)`.
 
     `plain` computes the same totals from the four tensors in torch alone; it serves higher derivatives.
     """
 
     @staticmethod
-    def forward(ctx: Any, passes: ForwardBackward, plain: Callable[..., Tensor], *scores: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, passes: ForwardBackward, plain: Callable[..., Tensor], summed: bool, *scores: Tensor
+    ) -> Tensor:
         ctx.passes, ctx.plain = passes, plain
         ctx.device, ctx.dtype = scores[0].device, result_type(*scores)
         ctx.save_for_backward(*scores)
-        return passes.forward(scores[0], scores[1:]).to(ctx.device, ctx.dtype)
+        totals = passes.forward(scores[0], scores[1:])
+        return (totals.sum() if summed else totals).to(ctx.device, ctx.dtype)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
-            # Aliases keep apart the gradients of a tensor that was passed twice.
-            inputs = [score.view_as(score).requires_grad_() for score in ctx.saved_tensors]
-            totals = ctx.plain(*inputs)
-            gradients = torch.autograd.grad(totals, inputs, upstream, create_graph=True, allow_unused=True)
-            return None, None, *gradients
+            return None, None, None, *plain_gradients(ctx.plain, ctx.saved_tensors, upstream)
         emissions, stacked = ctx.passes.backward(upstream)
         stacked = stacked.to(ctx.device, ctx.dtype)
-        return None, None, emissions.to(ctx.device, ctx.dtype), stacked[0], stacked[1:3], stacked[3]
+        return None, None, None, emissions.to(ctx.device, ctx.dtype), stacked[0], stacked[1:-1], stacked[-1]

@@ -1,13 +1,13 @@
 """The layouts of a batch. The kernels read it packed: all positions in a row, and offsets."""
 
 import weakref
-from functools import cached_property
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tracecrf.crf.autograd import cuda_passes, on_triton
 from tracecrf.crf.cpu.passes import as_array
 from tracecrf.jit import kernel
 
@@ -40,6 +40,9 @@ class Packed:
                 _checked[key] = weakref.ref(offsets, lambda _: _checked.pop(key, None)), state
         self.offsets, self.positions = offsets.long().contiguous(), positions
 
+    def offsets_on(self, device: torch.device) -> Tensor:
+        return self.offsets.to(device, non_blocking=True)
+
     def pack(self, values: Tensor) -> Tensor:
         return values
 
@@ -66,42 +69,46 @@ class Padded:
             self._offsets = np.arange(0, sequences * time + 1, time)
         else:
             mask = mask.bool()
-            flags, self._offsets = as_array(mask), np.zeros(sequences + 1, np.int64)
-            if not _measure(flags if batch_first else flags.T, self._offsets):
-                raise ValueError("mask of the first timestep must all be on")
-            if np.count_nonzero(flags) != self._offsets[-1]:
+            if on_triton(mask):
+                lengths = as_array(cuda_passes().measure(mask, batch_first))
+            else:
+                flags, lengths = as_array(mask), np.empty(sequences, np.int64)
+                _measure(flags if batch_first else flags.T, lengths)
+            if lengths.min(initial=1) < 1:
+                if not lengths.all():
+                    raise ValueError("mask of the first timestep must all be on")
                 raise ValueError("mask must not have holes: a timestep is on after one that is off")
+            self._offsets = np.zeros(sequences + 1, np.int64)
+            lengths.cumsum(out=self._offsets[1:])
+        self.offsets = self._moved = torch.from_numpy(self._offsets)
         self.positions = int(self._offsets[-1])
         self.mask = None if self.positions == sequences * time else mask
         self._is_packed = self.mask is None and (batch_first or 1 in shape)
 
-    @cached_property
-    def offsets(self) -> Tensor:
-        return torch.from_numpy(self._offsets)
+    def offsets_on(self, device: torch.device) -> Tensor:
+        self._moved = self._moved.to(device, non_blocking=True)
+        return self._moved
 
     def pack(self, values: Tensor) -> Tensor:
         if self._is_packed:
             return values.flatten(0, 1)
-        if not values.is_cpu:
-            values = self._by_sequence(values)
-            return values.flatten(0, 1) if self.mask is None else values[self._places]
+        if on_triton(values):
+            packed = values.new_empty((self.positions, *values.shape[2:]))
+            cuda_passes().copy(values, packed, self.offsets_on(values.device), self.batch_first, True)
+            return packed
         padded = as_array(values)
-        packed = np.empty((self.positions, *padded.shape[2:]), padded.dtype)
-        self._copy(padded, packed, True)
-        return torch.from_numpy(packed)
+        rows = np.empty((self.positions, *padded.shape[2:]), padded.dtype)
+        self._copy(padded, rows, True)
+        return torch.from_numpy(rows)
 
     def unpack(self, values: Tensor) -> Tensor:
         """The inverse of `pack`, with zeros for padding."""
         shape = (*self.shape, *values.shape[1:])
         if self._is_packed:
             return values.view(shape)
-        if not values.is_cpu:
-            result = values.new_zeros(shape)
-            target = self._by_sequence(result)
-            if self.mask is None:
-                target.copy_(values.view(target.shape))
-            else:
-                target[self._places] = values
+        if on_triton(values):
+            result = values.new_empty(shape)
+            cuda_passes().copy(result, values, self.offsets_on(values.device), self.batch_first, False)
             return result
         packed = as_array(values)
         padded = np.zeros(shape, packed.dtype)
@@ -117,14 +124,6 @@ class Padded:
             return values.transpose(0, 1), None if mask is None else mask.T
         return values, mask
 
-    def _by_sequence(self, values: Tensor) -> Tensor:
-        return values if self.batch_first else values.transpose(0, 1)
-
-    @cached_property
-    def _places(self) -> tuple[Tensor, ...]:
-        assert self.mask is not None
-        return self._by_sequence(self.mask).nonzero(as_tuple=True)
-
     def _copy(self, padded: NDArray, packed: NDArray, packing: bool) -> None:
         if padded.ndim == 2:
             padded, packed = padded[..., None], packed[..., None]
@@ -135,16 +134,13 @@ Batch = Packed | Padded
 
 
 @kernel
-def _measure(mask: NDArray[np.bool_], offsets: NDArray[np.int64]) -> bool:
-    """Fills `offsets` from each row's leading run. Returns whether every row has one."""
+def _measure(mask: NDArray[np.bool_], lengths: NDArray[np.int64]) -> None:
+    """The length of each row: 0 if it starts off, and -1 if it has a hole."""
     for sequence in range(len(mask)):
-        length = 0
-        while length < mask.shape[1] and mask[sequence, length]:
-            length += 1
-        if not length:
-            return False
-        offsets[sequence + 1] = offsets[sequence] + length
-    return True
+        length = stop = 0
+        for time in range(mask.shape[1]):
+            length, stop = length + mask[sequence, time], max(stop, (time + 1) * mask[sequence, time])
+        lengths[sequence] = (length if length == stop else -1) * mask[sequence, 0]
 
 
 @kernel
@@ -155,8 +151,8 @@ def _copy(padded: NDArray, packed: NDArray, offsets: NDArray[np.int64], packing:
         for sequence in range(len(padded)):
             head = offsets[sequence]
             stop = min(begin + tile, offsets[sequence + 1] - head)
-            for column in range(padded.shape[2]):
-                for time in range(max(begin, 0), stop):
+            for time in range(max(begin, 0), stop):
+                for column in range(padded.shape[2]):
                     if packing:
                         packed[np.uint64(head + time), column] = padded[sequence, time, column]
                     else:

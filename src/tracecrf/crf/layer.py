@@ -10,7 +10,7 @@ import torchcrf
 from torch import Tensor
 
 from tracecrf.crf import reference
-from tracecrf.crf.autograd import ForwardBackward, Totals, on_triton, uncompiled
+from tracecrf.crf.autograd import Expectations, ForwardBackward, Totals, cuda_passes, on_triton, uncompiled
 from tracecrf.crf.batch import Batch, Packed, Padded
 from tracecrf.crf.cpu import passes as cpu
 from tracecrf.crf.cpu import viterbi
@@ -38,11 +38,10 @@ class CRF(torchcrf.CRF):
         batch = self._batch(emissions, tags, mask, offsets)
         if reduction not in ("none", "sum", "mean", "token_mean"):
             raise ValueError(f"invalid reduction: {reduction}")
-        losses = self._totals(batch, emissions, tags.long())
-        if reduction == "none":
-            return -losses
-        divisor = {"sum": 1, "mean": len(losses), "token_mean": batch.positions}[reduction]
-        return losses.sum() / -divisor
+        likelihood = self._totals(batch, emissions, tags.long(), summed=reduction != "none")
+        if reduction in ("none", "sum"):
+            return likelihood
+        return likelihood / (len(batch.offsets) - 1 if reduction == "mean" else batch.positions)
 
     @uncompiled
     def log_partition(
@@ -56,14 +55,14 @@ class CRF(torchcrf.CRF):
         self, emissions: Tensor, mask: Tensor | None = None, *, offsets: Tensor | None = None
     ) -> Tensor:
         """The probability of each tag at each position, shaped like `emissions`; 0 on padding."""
-        if self.num_tags != 2:
+        if _too_wide(emissions):
             # Autograd cannot use tensors made in inference mode, hence the copy.
             with torch.inference_mode(False):
                 batch = self._batch(emissions, None, None if mask is None else mask.clone(), offsets)
             return reference.marginals(batch, emissions, *self.scores())
         batch = self._batch(emissions, None, mask, offsets)
-        plain = partial(reference.marginals, batch)
-        return Marginals.apply(batch, _BatchPass(batch, emissions, None), plain, emissions, *self.scores())
+        passes, plain = _BatchPass(batch, emissions, None, True), partial(reference.marginals, batch)
+        return Marginals.apply(batch, passes, plain, emissions, *self.scores())
 
     @overload
     def decode(self, emissions: Tensor, mask: Tensor | None = None) -> list[list[int]]: ...
@@ -77,11 +76,11 @@ class CRF(torchcrf.CRF):
     ) -> list[list[int]] | Tensor:
         """The most likely tags: a list per sequence, or one flat tensor for packed input."""
         batch = self._batch(emissions, None, mask, offsets)
-        if self.num_tags == 2 and on_triton(emissions):
-            from tracecrf.crf.triton.passes import decode
+        packed = batch.pack(emissions.detach())
+        if on_triton(emissions) and not _too_wide(emissions):
+            tags = cuda_passes().decode(packed, batch.offsets_on(packed.device), self.scores())
         else:
-            decode = viterbi.decode
-        tags = decode(batch.pack(emissions.detach()), batch.offsets, self.scores())
+            tags = viterbi.decode(packed, batch.offsets, self.scores())
         if offsets is not None:
             return tags.to(emissions.device)
         flat = cpu.as_array(tags)
@@ -91,12 +90,13 @@ class CRF(torchcrf.CRF):
         """The start, transition and end scores. A subclass may tie or constrain them here."""
         return self.start_transitions, self.transitions, self.end_transitions
 
-    def _totals(self, batch: Batch, emissions: Tensor, tags: Tensor | None) -> Tensor:
-        """Log Z of each sequence, less the score of `tags` if there are any."""
-        plain = partial(reference.totals, batch, tags)
-        if self.num_tags != 2:
-            return plain(emissions, *self.scores())
-        return Totals.apply(_BatchPass(batch, emissions, tags), plain, emissions, *self.scores())
+    def _totals(self, batch: Batch, emissions: Tensor, tags: Tensor | None, summed: bool = False) -> Tensor:
+        """The log likelihood of each sequence's `tags`, or with none, its log Z."""
+        plain, scores = partial(reference.totals, batch, tags), (emissions, *self.scores())
+        if _too_wide(emissions):
+            return plain(*scores).sum() if summed else plain(*scores)
+        tracked = torch.is_grad_enabled() and any(score.requires_grad for score in scores)
+        return Totals.apply(_BatchPass(batch, emissions, tags, tracked), plain, summed, *scores)
 
     def _batch(
         self, emissions: Tensor, tags: Tensor | None, mask: Tensor | None, offsets: Tensor | None
@@ -122,17 +122,25 @@ class CRF(torchcrf.CRF):
         return Packed(torch.as_tensor(offsets), shape[0])
 
 
+def _too_wide(emissions: Tensor) -> bool:
+    """Whether a GPU's registers cannot hold the transitions, so that plain torch must serve."""
+    return emissions.size(-1) > 64 and on_triton(emissions)
+
+
 class _BatchPass:
-    """The packed pass that suits the device, on input in the batch's own layout."""
+    """The packed pass that suits the device and the number of tags, on input in the batch's own layout."""
 
-    def __init__(self, batch: Batch, emissions: Tensor, tags: Tensor | None) -> None:
+    def __init__(self, batch: Batch, emissions: Tensor, tags: Tensor | None, tracked: bool) -> None:
         self.batch, packed_tags = batch, None if tags is None else batch.pack(tags)
-        if on_triton(emissions):
-            from tracecrf.crf.triton import passes as cuda
-
-            self.packed: ForwardBackward = cuda.PackedPass(batch.offsets, packed_tags)
+        backend, offsets = (
+            (cuda_passes(), batch.offsets_on(emissions.device))
+            if on_triton(emissions)
+            else (cpu, batch.offsets)
+        )
+        if emissions.size(-1) == 2:
+            self.packed: ForwardBackward = backend.PackedPass(offsets, packed_tags)
         else:
-            self.packed = cpu.PackedPass(batch.offsets, packed_tags)
+            self.packed = Expectations(backend.expectations, offsets, packed_tags, tracked)
 
     def forward(self, emissions: Tensor, parameters: Sequence[Tensor]) -> Tensor:
         return self.packed.forward(self.batch.pack(emissions), parameters)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tracecrf.crf import reference
-from tracecrf.crf.autograd import ForwardBackward, Totals, on_triton, uncompiled
+from tracecrf.crf.autograd import ForwardBackward, Totals, cuda_passes, on_triton, uncompiled
 from tracecrf.crf.batch import Packed, check_offsets
 from tracecrf.crf.cpu import passes as cpu
 from tracecrf.crf.cpu.grammar import Grammar, compress
@@ -45,11 +45,11 @@ class Chains:
     def grammar(self) -> Grammar:
         return compress(self.rows, self.offsets)
 
-    def _pass(self, table: Tensor) -> ForwardBackward:
+    def passes(self, table: Tensor) -> ForwardBackward:
+        """The kernels for the table's device, without autograd or checks of shape. Totals are float64."""
         if not on_triton(table):
             return cpu.GrammarPass(self.grammar)
-        from tracecrf.crf.triton import passes as cuda
-
+        cuda = cuda_passes()
         if table.device not in self._lookups:
             self._lookups[table.device] = cuda.Lookup(self.rows, self.offsets, table.device)
         return cuda.LookupPass(self._lookups[table.device])
@@ -71,4 +71,6 @@ def log_partition(table: Tensor, chains: Chains, start: Tensor, transitions: Ten
     shapes = [tuple(parameter.shape) for parameter in (start, transitions, end)]
     if shapes != [(2,), (2, 2), (2,)]:
         raise ValueError(f"expected start, transitions and end of shapes (2,), (2, 2) and (2,), got {shapes}")
-    return Totals.apply(chains._pass(table), chains._plain_log_partition, table, start, transitions, end)
+    return Totals.apply(
+        chains.passes(table), chains._plain_log_partition, False, table, start, transitions, end
+    )

@@ -1,4 +1,4 @@
-"""Marginals over two tags, with their gradient in linear time."""
+"""Marginals, and their gradient."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tracecrf.crf.autograd import ForwardBackward, result_type
+from tracecrf.crf.autograd import ForwardBackward, plain_gradients, result_type
 from tracecrf.crf.batch import Batch
 from tracecrf.crf.cpu.kernels import END, START, TRANSITIONS
 from tracecrf.crf.cpu.passes import PackedPass, as_array
@@ -18,7 +18,7 @@ from tracecrf.jit import kernel
 class Marginals(torch.autograd.Function):
     """`Marginals.apply(batch, passes, plain, emissions, start, transitions, end)`.
 
-    `plain` computes the same in torch alone; it serves higher derivatives.
+    `plain` computes the same in torch alone; it serves every derivative but the first over two tags.
     """
 
     @staticmethod
@@ -27,18 +27,14 @@ class Marginals(torch.autograd.Function):
     ) -> Tensor:
         ctx.batch, ctx.plain = batch, plain
         ctx.save_for_backward(*scores)
-        marginals, _ = passes.backward(torch.ones_like(passes.forward(scores[0], scores[1:])))
+        marginals, _ = passes.backward(passes.forward(scores[0], scores[1:]).new_ones(()))
         return marginals.to(scores[0].device, result_type(*scores))
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         batch, (emissions, *parameters) = ctx.batch, ctx.saved_tensors
-        if torch.is_grad_enabled():
-            inputs = [score.view_as(score).requires_grad_() for score in ctx.saved_tensors]
-            gradients = torch.autograd.grad(
-                ctx.plain(*inputs), inputs, upstream, create_graph=True, allow_unused=True
-            )
-            return None, None, None, *gradients
+        if torch.is_grad_enabled() or emissions.size(-1) != 2:
+            return None, None, None, *plain_gradients(ctx.plain, ctx.saved_tensors, upstream)
         passes = PackedPass(batch.offsets, None)
         passes.forward(batch.pack(emissions), parameters)
         pulls = np.diff(as_array(batch.pack(upstream)).astype(np.float64))[:, 0]
@@ -49,7 +45,7 @@ class Marginals(torch.autograd.Function):
             None,
             None,
             None,
-            batch.unpack(by_position),
+            batch.unpack(by_position).to(upstream.device),
             by_parameter[0],
             by_parameter[1:3],
             by_parameter[3],

@@ -18,12 +18,12 @@ _SHIFT_EVERY = 16
 
 
 def totals(batch: Batch, tags: Tensor | None, emissions: Tensor, *parameters: Tensor) -> Tensor:
-    """Log Z of each sequence, less the score of `tags` if there are any."""
+    """The log likelihood of each sequence's `tags`, or with none, its log Z."""
     emissions, mask = batch.time_first(emissions)
     last = None if mask is None else mask.sum(0, keepdim=True) - 1
     result = _log_partition(emissions, last, *parameters)
     if tags is not None:
-        result = result - _path_scores(emissions, batch.time_first(tags)[0], mask, last, *parameters)
+        result = _path_scores(emissions, batch.time_first(tags)[0], mask, last, *parameters) - result
     return result.to(result_type(emissions, *parameters))
 
 

@@ -9,20 +9,21 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tracecrf.crf.cpu import kernels
+from tracecrf.crf.cpu import kernels, scaled
 from tracecrf.crf.cpu.grammar import Grammar
 from tracecrf.crf.cpu.weights import exponentiate
 
-# Fewer steps than this do not repay starting a thread.
+# Fewer steps over two tags than this do not repay starting a thread.
 STEPS_PER_THREAD = 100_000
 
 _NO_RULES = np.empty((0, kernels.STEP_WIDTH))
 
 
-def over_sequences(work: Callable[[int, int], None], offsets: NDArray[np.int64]) -> None:
+def over_sequences(work: Callable[[int, int], None], offsets: NDArray[np.int64], num_tags: int = 2) -> None:
     """Calls `work(first, last)` on ranges of sequences. No thread outlives the call, so forking is safe."""
     sequences = len(offsets) - 1
-    threads = min(int(offsets[-1]) // STEPS_PER_THREAD, sequences, torch.get_num_threads())
+    steps = int(offsets[-1]) * num_tags // 2
+    threads = min(steps // STEPS_PER_THREAD, sequences, torch.get_num_threads())
     if threads < 2:
         work(0, sequences)
         return
@@ -56,8 +57,36 @@ def _mantissas_of(scores: NDArray) -> NDArray[np.float64]:
     return mantissas
 
 
+def expectations(
+    emissions: Tensor, offsets: Tensor, tags: Tensor | None, parameters: Sequence[Tensor], wanted: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """See `tracecrf.crf.autograd.Expectations`."""
+    scores, bounds = np.ascontiguousarray(as_array(emissions)), as_array(offsets)
+    stacked, count = stack_parameters(parameters), scores.shape[1]
+    path = None if tags is None else np.ascontiguousarray(as_array(tags), np.int64)
+    totals = np.empty(len(bounds) - 1)
+    marginals = np.empty((len(scores) * wanted, count), scores.dtype)
+    counts = np.zeros((len(totals) * wanted, *stacked.shape))
+
+    def work(first: int, last: int) -> None:
+        own = bounds[first : last + 1]
+        chain, results = (own, scores, stacked), (totals[first:last], marginals, counts[first:last])
+        scratch = np.empty((4, count, count)), np.empty((2, (own[1:] - own[:-1]).max(initial=0), count))
+        if scaled.scaled(*chain, *scratch, *results):
+            scaled.logarithmic(*chain, *scratch, *results)
+        if path is not None:
+            scaled.subtract_paths(*chain, path, *results)
+
+    over_sequences(work, bounds, count)
+    return (
+        torch.from_numpy(totals if path is None else -totals),
+        torch.from_numpy(marginals),
+        torch.from_numpy(counts),
+    )
+
+
 class PackedPass:
-    """One row of emissions per position. With `tags`, the score of their path is subtracted from log Z."""
+    """Two tags, with one row of emissions per position."""
 
     def __init__(self, offsets: Tensor, tags: Tensor | None) -> None:
         self.offsets = as_array(offsets).copy()
@@ -79,10 +108,11 @@ class PackedPass:
                 )
 
         over_sequences(work, offsets)
-        return torch.from_numpy(totals)
+        return torch.from_numpy(totals if self.tags is None else -totals)
 
     def backward(self, upstream: Tensor) -> tuple[Tensor, Tensor]:
-        offsets, weights = self.offsets, np.array(as_array(upstream), np.float64)
+        offsets, weights = self.offsets, np.full(len(self.offsets) - 1, 1.0 if self.tags is None else -1.0)
+        weights *= as_array(upstream)
         gradient, counts = np.zeros(self.shares.shape, self.dtype), np.zeros((len(weights), 4, 2))
 
         def work(first: int, last: int) -> None:

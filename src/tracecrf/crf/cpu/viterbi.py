@@ -19,7 +19,7 @@ def decode(emissions: Tensor, offsets: Tensor, parameters: Sequence[Tensor]) -> 
     def work(first: int, last: int) -> None:
         _decode(bounds[first : last + 1], scores, stacked, np.empty(count), np.empty(count), sources, tags)
 
-    over_sequences(work, bounds)
+    over_sequences(work, bounds, count)
     return torch.from_numpy(tags)
 
 

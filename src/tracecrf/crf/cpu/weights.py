@@ -34,23 +34,28 @@ def scale_of(score: float) -> float:
     return np.rint(score * (1 / SPAN))
 
 
+@inlined
+def exp(score: float) -> float:
+    """For scores up to 700; 0 below -700. `math.exp` cannot be vectorised, and would outweigh the chain."""
+    # exp(x) = 2^k exp(x - k ln 2), with k the whole number nearest to x / ln 2
+    rounded = np.float64(score * (1 / math.log(2)) + _ROUNDER)
+    doublings = rounded - _ROUNDER
+    rest = score - doublings * _LN2_HIGH - doublings * _LN2_LOW
+    square, even, odd = rest * rest, _EVEN_TERMS[0], _ODD_TERMS[0]
+    for term in _EVEN_TERMS[1:]:
+        even = even * square + term
+    for term in _ODD_TERMS[1:]:
+        odd = odd * square + term
+    result = (even + odd * rest) * np.int64(rounded.view(np.int64) << 52).view(np.float64)
+    return 0.0 if score < -700 else result
+
+
 @kernel(fastmath={"contract"})
 def exponentiate(scores: NDArray, mantissas: NDArray[np.float64]) -> None:
-    """The mantissas of exp(scores). `math.exp` cannot be vectorised, and would cost more than the chain."""
-    # exp(x) = 2^k exp(x - k ln 2), with k the whole number nearest to x / ln 2
+    """The mantissas of exp(scores)."""
     for index in range(len(scores)):
         score = np.float64(scores[index])
-        rest = 0.0 if abs(score) == np.inf else score - SPAN * scale_of(score)
-        rounded = np.float64(rest * (1 / math.log(2)) + _ROUNDER)
-        doublings = rounded - _ROUNDER
-        rest = rest - doublings * _LN2_HIGH - doublings * _LN2_LOW
-        square, even, odd = rest * rest, _EVEN_TERMS[0], _ODD_TERMS[0]
-        for term in _EVEN_TERMS[1:]:
-            even = even * square + term
-        for term in _ODD_TERMS[1:]:
-            odd = odd * square + term
-        series = even + odd * rest
-        mantissas[index] = series * np.int64(rounded.view(np.int64) << 52).view(np.float64)
+        mantissas[index] = exp(0.0 if abs(score) == np.inf else score - SPAN * scale_of(score))
 
 
 @inlined

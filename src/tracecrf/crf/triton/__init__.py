@@ -1,1 +1,1 @@
-"""The two-tag chain in Triton."""
+"""The chain in Triton."""

@@ -1,14 +1,15 @@
 """Forward, backward and Viterbi over two tags, in Triton.
 
-The packed batch is one chain, cut without regard to sequences: each thread (a *lane*) walks STEPS positions,
-and each program (a *block*) has LANES lanes. One position past the end opens a sequence that is never used,
-so that every real sequence is closed by the first position of the next.
+The packed batch is one chain, cut without regard to sequences: each thread (a *lane*) walks `steps`
+positions, and each program (a *block*) has LANES lanes. One position past the end opens a sequence that is
+never used, so that every real sequence is closed by the first position of the next.
 
     summarise   each lane's stretch, scanned within its block
-    (scan_blocks over the stretches)
     forward     alpha along each lane: totals, shares, and each lane's link, scanned within its block
-    (scan_blocks over the links)
     backward    marginals along each lane: gradients
+
+Each block multiplies the results of the blocks before it for itself, which costs less than another launch.
+For the same reason one `scratch` holds all that passes between the kernels.
 
 A *share* is the probability that the tag before a position is 1, given the tag at it. With max in place of
 logaddexp the shares are Viterbi's back pointers, and the marginals are the best path.
@@ -26,6 +27,8 @@ from tracecrf.crf.triton.scans import (
     Block,
     Blocks,
     empty_stretches,
+    first_links,
+    first_stretches,
     follow,
     join_links,
     join_stretches,
@@ -36,7 +39,9 @@ from tracecrf.crf.triton.scans import (
     store,
 )
 
-_SIZES = ["positions", "sequences"]
+_SIZES = ["positions", "sequences", "steps"]
+# What `scratch` holds for each lane and block, and for each position: two shares and a mark.
+SUMMARY_WIDTH, STEP_WIDTH = tl.constexpr(STRETCH_WIDTH + LINK_WIDTH), tl.constexpr(3)
 
 
 @triton.jit
@@ -50,9 +55,16 @@ def _mirrored(rank: Block, LANES: tl.constexpr) -> Block:
 
 
 @triton.jit
-def _shares_at(shares: Block, step: Block, LANES: tl.constexpr, STEPS: tl.constexpr) -> Block:
-    """Laid out as [block, step, tag, lane], so that neighbouring threads touch neighbouring words."""
-    return shares + (tl.program_id(0).to(tl.int64) * STEPS + step) * (2 * LANES) + tl.arange(0, LANES)
+def _parts(scratch: Block, steps: Block, LANES: tl.constexpr) -> Blocks:
+    """The stretches of lanes and of blocks, the links of lanes and of blocks, and each thread's first step.
+
+    Steps lie as [block, step, field, lane], so that neighbouring threads touch neighbouring words.
+    """
+    blocks = tl.num_programs(0).to(tl.int64)
+    links = scratch + blocks * (LANES + 1) * STRETCH_WIDTH
+    own = blocks * (LANES + 1) * SUMMARY_WIDTH + tl.program_id(0).to(tl.int64) * steps * STEP_WIDTH * LANES
+    by_block = scratch + blocks * LANES * STRETCH_WIDTH, links + blocks * LANES * LINK_WIDTH
+    return scratch, by_block[0], links, by_block[1], scratch + own + tl.arange(0, LANES)
 
 
 @triton.jit
@@ -132,21 +144,21 @@ def summarise(
     transitions: Block,
     positions: Block,
     sequences: Block,
-    lane_stretches: Block,
-    block_stretches: Block,
+    steps: Block,
+    scratch: Block,
     BEST: tl.constexpr,
     LANES: tl.constexpr,
-    STEPS: tl.constexpr,
 ) -> None:
-    begin = _rank(LANES) * STEPS
+    lane_stretches, block_stretches, _, _, _ = _parts(scratch, steps, LANES)
+    begin = _rank(LANES) * steps
     sequence = _sequence_before(begin, offsets, sequences)
-    stretch = empty_stretches(LANES)
-    for step in range(STEPS):
+    stretch, step = empty_stretches(LANES), 0
+    while step < steps:
         own = _stretch_at(
             begin + step, sequence, emissions, rows, tags, offsets, start, transitions, positions, sequences
         )
         stretch = join_stretches(stretch, own, BEST)
-        sequence += (own[5] != 0).to(tl.int64)
+        sequence, step = sequence + (own[5] != 0).to(tl.int64), step + 1
     _store_scanned(lane_stretches, block_stretches, scan_stretches(stretch, BEST), STRETCH_WIDTH, LANES)
 
 
@@ -160,21 +172,18 @@ def forward(
     transitions: Block,
     positions: Block,
     sequences: Block,
-    lane_stretches: Block,
-    block_stretches: Block,
+    steps: Block,
+    scratch: Block,
     end: Block,
     totals: Block,
-    shares: Block,
-    lane_links: Block,
-    block_links: Block,
     BEST: tl.constexpr,
     LANES: tl.constexpr,
-    STEPS: tl.constexpr,
 ) -> None:
-    lane = _mirrored(_rank(LANES), LANES)
-    sequence = _sequence_before(lane * STEPS, offsets, sequences)
+    lane_stretches, block_stretches, lane_links, block_links, stored = _parts(scratch, steps, LANES)
+    lane, step = _mirrored(_rank(LANES), LANES), 0
+    sequence = _sequence_before(lane * steps, offsets, sequences)
     before = join_stretches(
-        load_stretches(block_stretches, lane // LANES - 1, lane >= LANES),
+        first_stretches(block_stretches, tl.num_programs(0) - 1 - tl.program_id(0), BEST, LANES),
         load_stretches(lane_stretches, lane - 1, lane % LANES > 0),
         BEST,
     )
@@ -182,8 +191,8 @@ def forward(
     end_0, end_1 = _pair(end)
     link_0, link_1 = tl.zeros_like(path), tl.zeros_like(path) + 1.0
     # alpha[t, j] = plus over i of (alpha[t - 1, i] + stretch[t][i, j]); a first position closes with `end`
-    for step in range(STEPS):
-        position = lane * STEPS + step
+    while step < steps:
+        position = lane * steps + step
         own = _stretch_at(
             position, sequence, emissions, rows, tags, offsets, start, transitions, positions, sequences
         )
@@ -193,16 +202,23 @@ def forward(
         )
         to_1, share_1 = plus(alpha_0 + own[1], alpha_1 + own[3], BEST)
         share_1 = tl.where(first, share_0, share_1)
-        total = to_0
+        sequence_after = sequence + first.to(tl.int64)
+        last = position + 1 == tl.load(offsets + sequence_after + 1, position < positions, -1)
+        # All that backward needs of offsets and tags. From bit 0: first, last, tag, tag before, sequence.
+        total, mark = to_0, 16 * sequence_after + first.to(tl.int64) + 2 * last.to(tl.int64)
         if tags is not None:
-            total -= path + tl.where(_tag_at(tags, position - 1, positions) == 0, end_0, end_1)
+            previous, tag = _tag_at(tags, position - 1, positions), _tag_at(tags, position, positions)
+            total = path + tl.where(previous == 0, end_0, end_1) - total
+            mark += 4 * (tag & 1) + 8 * (previous & 1)
         tl.store(totals + sequence, total, first & (sequence >= 0))
-        tl.store(_shares_at(shares, step, LANES, STEPS), share_0)
-        tl.store(_shares_at(shares, step, LANES, STEPS) + LANES, share_1)
+        fields = stored + step * (STEP_WIDTH * LANES)
+        tl.store(fields, share_0)
+        tl.store(fields + LANES, share_1)
+        tl.store(fields + 2 * LANES, mark.to(tl.float64))
         alpha_0, alpha_1 = tl.where(first, own[0], to_0), tl.where(first, own[1], to_1)
         path = tl.where(first, own[4], path + own[4])
         link_0, link_1 = join_links(share_0, share_1, link_0, link_1)
-        sequence += first.to(tl.int64)
+        sequence, step = sequence_after, step + 1
     links = tl.associative_scan((link_0, link_1), 0, join_links)
     _store_scanned(lane_links, block_links, links, LINK_WIDTH, LANES)
 
@@ -219,49 +235,44 @@ def _add_where(wanted: Block, sums: Blocks, weight: Block, first: Block, second:
     return sums[0] + tl.where(wanted, weight * first, 0.0), sums[1] + tl.where(wanted, weight * second, 0.0)
 
 
-@triton.jit(do_not_specialize=[*_SIZES, "upstream_stride"])
+@triton.jit(do_not_specialize=["positions", "steps", "upstream_stride"])
 def backward(
-    tags: Block,
-    offsets: Block,
     positions: Block,
-    sequences: Block,
-    shares: Block,
-    lane_links: Block,
-    block_links: Block,
+    steps: Block,
+    scratch: Block,
     upstream: Block,
     upstream_stride: Block,
     slots: Block,
     gradient: Block,
     parameter_gradients: Block,
+    TAGGED: tl.constexpr,
     LANES: tl.constexpr,
-    STEPS: tl.constexpr,
 ) -> None:
     """Position `t` writes `gradient[slots[t]]`, and each block its own [4, 2] of `parameter_gradients`."""
-    rank = _rank(LANES)
-    begin = _mirrored(rank, LANES) * STEPS
-    sequence = _sequence_before(begin + STEPS, offsets, sequences)
-    blocks_after = load_links(block_links, rank // LANES - 1, rank >= LANES)
+    _, _, lane_links, block_links, stored = _parts(scratch, steps, LANES)
+    rank, step = _rank(LANES), steps
     lanes_after = load_links(lane_links, rank - 1, rank % LANES > 0)
-    at_1 = follow(lanes_after[0], lanes_after[1], blocks_after[0])
+    at_1 = follow(lanes_after[0], lanes_after[1], first_links(block_links, tl.program_id(0), LANES))
     zero = tl.zeros_like(at_1)
     starts, from_0, from_1, ends = (zero, zero), (zero, zero), (zero, zero), (zero, zero)
     # P(y[t - 1] = 1) = sum over j of P(y[t] = j) share[t, j]
-    for countdown in range(STEPS):
-        step = STEPS - 1 - countdown
-        position = begin + step
-        inside = position < positions
-        first = position == tl.load(offsets + sequence)
-        last = position + 1 == tl.load(offsets + sequence + 1, inside, -1)
-        weight = tl.load(upstream + sequence * upstream_stride, inside, 0.0).to(tl.float64)
-        share_0 = tl.load(_shares_at(shares, step, LANES, STEPS))
-        share_1 = tl.load(_shares_at(shares, step, LANES, STEPS) + LANES)
+    while step > 0:
+        step -= 1
+        position, fields = _mirrored(rank, LANES) * steps + step, stored + step * (STEP_WIDTH * LANES)
+        share_0, share_1, mark = (
+            tl.load(fields),
+            tl.load(fields + LANES),
+            tl.load(fields + 2 * LANES).to(tl.int64),
+        )
+        inside, first, last = position < positions, (mark & 1) != 0, (mark & 2) != 0
+        weight = tl.load(upstream + (mark >> 4) * upstream_stride, inside, 0.0).to(tl.float64)
         is_0, is_1, move_00, move_01, move_10, move_11 = _counts(at_1, share_0, share_1)
-        if tags is not None:
-            previous = _tag_at(tags, position - 1, positions).to(tl.float64)
-            given = _counts(_tag_at(tags, position, positions).to(tl.float64), previous, previous)
-            is_0, is_1 = is_0 - given[0], is_1 - given[1]
-            move_00, move_01 = move_00 - given[2], move_01 - given[3]
-            move_10, move_11 = move_10 - given[4], move_11 - given[5]
+        if TAGGED:
+            previous = (mark >> 3 & 1).to(tl.float64)
+            given = _counts((mark >> 2 & 1).to(tl.float64), previous, previous)
+            is_0, is_1 = given[0] - is_0, given[1] - is_1
+            move_00, move_01 = given[2] - move_00, given[3] - move_01
+            move_10, move_11 = given[4] - move_10, given[5] - move_11
         counted = weight != 0
         slot = position if slots is None else tl.load(slots + position, inside, 0)
         tl.store(gradient + 2 * slot, tl.where(counted, weight * is_0, 0.0), inside)
@@ -271,7 +282,6 @@ def backward(
         from_1 = _add_where(counted & ~first, from_1, weight, move_10, move_11)
         ends = _add_where(counted & last, ends, weight, is_0, is_1)
         at_1 = follow(share_0, share_1, at_1)
-        sequence -= first.to(tl.int64)
     sums = (starts[0], starts[1], from_0[0], from_0[1], from_1[0], from_1[1], ends[0], ends[1])
     for entry in tl.static_range(8):
         tl.store(parameter_gradients + tl.program_id(0).to(tl.int64) * 8 + entry, tl.sum(sums[entry], 0))

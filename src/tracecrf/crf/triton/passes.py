@@ -7,77 +7,129 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tracecrf.crf.triton import kernels
-from tracecrf.crf.triton.scans import LINK_WIDTH, STRETCH_WIDTH, scan_blocks
+from tracecrf.crf.autograd import result_type
+from tracecrf.crf.triton import kernels, padding, scaled
 
 # One lane per thread of Triton's default four warps.
 LANES = 128
-STEPS = 32
+# A lane walks at least FEWEST_STEPS positions, and as many more as it takes to stay within MOST_BLOCKS.
+FEWEST_STEPS, MOST_BLOCKS = 8, 1024
 # The most values that one thread adds up for a row of the table.
 FAN_IN = 128
+# How many values a program takes at once, where their order does not matter.
+TILE = 512
+# How many warps walk a sequence, by the width that its tags are padded to.
+WARPS = {4: 1, 8: 1, 16: 1, 32: 4, 64: 8}
 
 
 def _readable(scores: Tensor) -> Tensor:
     return (scores if scores.element_size() >= 4 else scores.float()).contiguous()
 
 
-def _own_copy(indices: Tensor, device: torch.device) -> Tensor:
-    return indices.to(device, non_blocking=True, copy=True, memory_format=torch.contiguous_format)
+def _width(num_tags: int) -> int:
+    return max(4, 1 << (num_tags - 1).bit_length())
+
+
+def measure(mask: Tensor, batch_first: bool) -> Tensor:
+    """The length of each sequence: 0 if it starts off, and -1 if it has a hole."""
+    order = slice(None, None, 1 if batch_first else -1)
+    sequences, time = mask.shape[order]
+    lengths = mask.new_empty(sequences, dtype=torch.int64)
+    with torch.cuda.device_of(mask):
+        padding.measure[(sequences,)](mask, time, *mask.stride()[order], lengths, TILE)
+    return lengths
+
+
+def copy(padded: Tensor, packed: Tensor, offsets: Tensor, batch_first: bool, packing: bool) -> None:
+    width = padded.size(2) if padded.dim() == 3 else 1
+    if padded.dim() == 3 and padded.stride(2) != 1:
+        padded = padded.contiguous()
+    size, time = padded.numel(), padded.size(int(batch_first))
+    strides = padded.stride()[:2][:: 1 if batch_first else -1]
+    with torch.cuda.device_of(padded):
+        padding.copy[(-(-size // TILE),)](padded, packed, offsets, size, width, time, *strides, packing, TILE)
+
+
+def expectations(
+    emissions: Tensor, offsets: Tensor, tags: Tensor | None, parameters: Sequence[Tensor], wanted: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """See `tracecrf.crf.autograd.Expectations`."""
+    emissions, *parameters = map(_readable, (emissions, *parameters))
+    (positions, count), sequences = emissions.shape, len(offsets) - 1
+    chain = (emissions, offsets, None if tags is None else tags.contiguous(), *parameters, count, int(wanted))
+    scratch = emissions.new_empty(positions * (2 * count + 1), dtype=torch.float64)
+    results = (
+        emissions.new_empty(sequences, dtype=result_type(emissions, *parameters)),
+        emissions.new_empty((positions * wanted, count)),
+        scratch.new_empty((sequences * wanted, count + 2, count)),
+    )
+    width = _width(count)
+    with torch.cuda.device_of(emissions):
+        scaled.expectations[(sequences,)](*chain, scratch, *results, width, TILE, num_warps=WARPS[width])
+    return results
 
 
 class PackedPass:
-    """One row of emissions per position. With `tags`, the score of their path is subtracted from log Z."""
+    """Two tags, with one row of emissions per position."""
 
     rows: Tensor | None = None
     slots: Tensor | None = None
     best = False
 
     def __init__(self, offsets: Tensor, tags: Tensor | None) -> None:
-        self.offsets, self.tags = offsets, tags
+        self.offsets, self.tags = offsets, None if tags is None else tags.contiguous()
 
     def forward(self, emissions: Tensor, parameters: Sequence[Tensor]) -> Tensor:
         emissions, start, transitions, end = map(_readable, (emissions, *parameters))
-        self.offsets = _own_copy(self.offsets, emissions.device)
-        self.tags = None if self.tags is None else _own_copy(self.tags, emissions.device)
-        self.sizes = (len(emissions if self.rows is None else self.rows), len(self.offsets) - 1)
+        self.positions, sequences = (
+            (emissions if self.rows is None else self.rows).size(0),
+            self.offsets.size(0) - 1,
+        )
         self.dtype = emissions.dtype if self.rows is None else torch.float64
-        self.blocks = blocks = self.sizes[0] // (LANES * STEPS) + 1
-
-        def scratch(size: int) -> Tensor:
-            return emissions.new_empty(size, dtype=torch.float64)
-
-        stretches = scratch(blocks * LANES * STRETCH_WIDTH.value), scratch(blocks * STRETCH_WIDTH.value)
-        self.links = scratch(blocks * LANES * LINK_WIDTH.value), scratch(blocks * LINK_WIDTH.value)
-        self.shares, totals = scratch(blocks * LANES * STEPS * 2), scratch(self.sizes[1])
-        chain = (emissions, self.rows, self.tags, self.offsets, start, transitions, *self.sizes, *stretches)
+        self.steps = steps = max(FEWEST_STEPS, self.positions // (LANES * MOST_BLOCKS) + 1)
+        self.blocks = blocks = self.positions // (LANES * steps) + 1
+        by_block = (LANES + 1) * kernels.SUMMARY_WIDTH.value + LANES * steps * kernels.STEP_WIDTH.value
+        self.scratch = emissions.new_empty(blocks * by_block, dtype=torch.float64)
+        totals = emissions.new_empty(
+            sequences, dtype=torch.promote_types(self.dtype, result_type(start, transitions, end))
+        )
+        chain = (emissions, self.rows, self.tags, self.offsets, start, transitions, self.positions, sequences)
         with torch.cuda.device_of(emissions):
-            kernels.summarise[(blocks,)](*chain, self.best, LANES, STEPS)
-            self._scan_blocks(stretches[1], links=False)
-            kernels.forward[(blocks,)](*chain, end, totals, self.shares, *self.links, self.best, LANES, STEPS)
-            self._scan_blocks(self.links[1], links=True)
+            kernels.summarise[(blocks,)](*chain, steps, self.scratch, self.best, LANES)
+            kernels.forward[(blocks,)](*chain, steps, self.scratch, end, totals, self.best, LANES)
         return totals
 
     def backward(self, upstream: Tensor) -> tuple[Tensor, Tensor]:
         upstream = upstream if upstream.element_size() >= 4 else upstream.float()
-        gradient = self.shares.new_empty((self.sizes[0], 2), dtype=self.dtype)
-        parameter_gradients = self.shares.new_empty((self.blocks, 4, 2))
-        chain = (self.tags, self.offsets, *self.sizes, self.shares, *self.links)
+        gradient = self.scratch.new_empty((self.positions, 2), dtype=self.dtype)
+        by_block = self.scratch.new_empty((self.blocks, 4, 2))
+        chain = (
+            self.positions,
+            self.steps,
+            self.scratch,
+            upstream,
+            upstream.stride(0) if upstream.dim() else 0,
+        )
         with torch.cuda.device_of(gradient):
             kernels.backward[(self.blocks,)](
-                *chain, upstream, upstream.stride(0), self.slots, gradient, parameter_gradients, LANES, STEPS
+                *chain, self.slots, gradient, by_block, self.tags is not None, LANES
             )
-        return gradient, parameter_gradients.sum(0)
-
-    def _scan_blocks(self, by_block: Tensor, links: bool) -> None:
-        if self.blocks > 2:  # The first block is its own product, and no one reads the last.
-            scan_blocks[(1,)](by_block, self.blocks - 1, links, self.best and not links, LANES)
+        return gradient, by_block.sum(0)
 
 
 def decode(emissions: Tensor, offsets: Tensor, parameters: Sequence[Tensor]) -> Tensor:
-    passes = PackedPass(offsets, None)
-    passes.best = True
-    chosen, _ = passes.backward(torch.ones_like(passes.forward(emissions, parameters)))
-    return chosen[:, 1].long()
+    positions, count = emissions.shape
+    if count == 2:
+        passes = PackedPass(offsets, None)
+        passes.best = True
+        chosen, _ = passes.backward(passes.forward(emissions, parameters).new_ones(()))
+        return chosen[:, 1].long()
+    chain = (_readable(emissions), offsets, *map(_readable, parameters), count)
+    sources, tags = offsets.new_empty(positions * count, dtype=torch.uint8), offsets.new_empty(positions)
+    width = _width(count)
+    with torch.cuda.device_of(emissions):
+        scaled.decode[(len(offsets) - 1,)](*chain, sources, tags, width, num_warps=WARPS[width])
+    return tags
 
 
 class Lookup:

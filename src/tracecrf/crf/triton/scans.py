@@ -129,25 +129,31 @@ def load_links(stored: Block, index: Block, present: Block) -> Blocks:
     return tl.load(entry, present, 0.0), tl.load(entry + 1, present, 1.0)
 
 
-@triton.jit(do_not_specialize=["count"])
-def scan_blocks(
-    stored: Block, count: Block, LINKS: tl.constexpr, BEST: tl.constexpr, LANES: tl.constexpr
-) -> None:
-    """One program replaces each block's stretch or link with its product with all those stored before it."""
-    done = tl.zeros([], tl.int64)
-    while done < count:
-        index = done + tl.arange(0, LANES)
-        carried = (index == done) & (index > 0)
-        if LINKS:
-            carry, own = load_links(stored, index - 1, carried), load_links(stored, index, index < count)
-            links = tl.associative_scan(join_links(carry[0], carry[1], own[0], own[1]), 0, join_links)
-            store(stored, index, links, index < count, LINK_WIDTH)
-        else:
-            carry, own = (
-                load_stretches(stored, index - 1, carried),
-                load_stretches(stored, index, index < count),
-            )
-            stretches = scan_stretches(join_stretches(carry, own, BEST), BEST)
-            store(stored, index, stretches, index < count, STRETCH_WIDTH)
-        tl.debug_barrier()  # The next round reads what another thread has just stored.
-        done += LANES
+@triton.jit
+def _last(values: Block, LANES: tl.constexpr) -> Block:
+    return tl.sum(tl.where(tl.arange(0, LANES) == LANES - 1, values, 0.0), 0)
+
+
+@triton.jit
+def first_stretches(stored: Block, count: Block, BEST: tl.constexpr, LANES: tl.constexpr) -> Blocks:
+    """The product of the first `count` stretches, the first of which starts a sequence."""
+    each, product = tl.cdiv(count, LANES), empty_stretches(LANES)
+    index, stop = tl.arange(0, LANES) * each, each
+    while stop > 0:
+        product = join_stretches(product, load_stretches(stored, index, index < count), BEST)
+        index, stop = index + 1, stop - 1
+    scanned = scan_stretches(product, BEST)
+    alpha_0, alpha_1 = _last(scanned[0], LANES), _last(scanned[1], LANES)
+    return alpha_0, alpha_1, alpha_0, alpha_1, _last(scanned[4], LANES), _last(scanned[5], LANES)
+
+
+@triton.jit
+def first_links(stored: Block, count: Block, LANES: tl.constexpr) -> Block:
+    """P(tag = 1) after following the first `count` links."""
+    each, if_0 = tl.cdiv(count, LANES), tl.zeros([LANES], tl.float64)
+    index, stop, if_1 = tl.arange(0, LANES) * each, each, if_0 + 1.0
+    while stop > 0:
+        own = load_links(stored, index, index < count)
+        if_0, if_1 = join_links(if_0, if_1, own[0], own[1])
+        index, stop = index + 1, stop - 1
+    return _last(tl.associative_scan((if_0, if_1), 0, join_links)[0], LANES)
