@@ -54,7 +54,7 @@ class Expectations:
         weights = (upstream if self.tags is None else -upstream).to(self.marginals.device)
         if not weights.dim():
             return self.marginals * weights, self.counts.sum(0) * weights
-        lengths = self.offsets.diff().to(weights.device, non_blocking=True)
+        lengths = self.offsets.diff().to(weights.device)
         by_position = weights.repeat_interleave(lengths, output_size=len(self.marginals))
         return _weighed(self.marginals, by_position[:, None]), _weighed(
             self.counts, weights[:, None, None]

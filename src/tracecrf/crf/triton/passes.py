@@ -16,10 +16,10 @@ LANES = 128
 FEWEST_STEPS, MOST_BLOCKS = 8, 1024
 # The most values that one thread adds up for a row of the table.
 FAN_IN = 128
-# How many values a program takes at once, where their order does not matter.
+# How many values a warp or a copying program takes at once, where their order does not matter.
 TILE = 512
 # How many warps walk a sequence, by the width that its tags are padded to.
-WARPS = {4: 1, 8: 1, 16: 1, 32: 4, 64: 8}
+WARPS = {4: 1, 8: 1, 16: 2, 32: 4, 64: 8}
 
 
 def _readable(scores: Tensor) -> Tensor:
@@ -65,7 +65,7 @@ def expectations(
     )
     width = _width(count)
     with torch.cuda.device_of(emissions):
-        scaled.expectations[(sequences,)](*chain, scratch, *results, width, TILE, num_warps=WARPS[width])
+        scaled.expectations[(sequences,)](*chain, scratch, *results, width, TILE * WARPS[width], num_warps=WARPS[width])
     return results
 
 
@@ -90,9 +90,8 @@ class PackedPass:
         self.blocks = blocks = self.positions // (LANES * steps) + 1
         by_block = (LANES + 1) * kernels.SUMMARY_WIDTH.value + LANES * steps * kernels.STEP_WIDTH.value
         self.scratch = emissions.new_empty(blocks * by_block, dtype=torch.float64)
-        totals = emissions.new_empty(
-            sequences, dtype=torch.promote_types(self.dtype, result_type(start, transitions, end))
-        )
+        self.widest = torch.promote_types(self.dtype, result_type(start, transitions, end))
+        totals = emissions.new_empty(sequences, dtype=self.widest)
         chain = (emissions, self.rows, self.tags, self.offsets, start, transitions, self.positions, sequences)
         with torch.cuda.device_of(emissions):
             kernels.summarise[(blocks,)](*chain, steps, self.scratch, self.best, LANES)
@@ -102,7 +101,7 @@ class PackedPass:
     def backward(self, upstream: Tensor) -> tuple[Tensor, Tensor]:
         upstream = upstream if upstream.element_size() >= 4 else upstream.float()
         gradient = self.scratch.new_empty((self.positions, 2), dtype=self.dtype)
-        by_block = self.scratch.new_empty((self.blocks, 4, 2))
+        by_block = self.scratch.new_empty((self.blocks, 4, 2), dtype=self.widest)
         chain = (
             self.positions,
             self.steps,
