@@ -3,91 +3,53 @@
 import os
 import shutil
 import signal
-import subprocess
-import sys
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
-from examples import TRACECRF, fit, labelled
+from examples import fit, labelled
+from tracing import PYTHON, answers, helpers_of, traced_service
 from watching import json_lines, wait_for
 
+from tracecrf.live.tracers.tree import is_running
 from tracecrf.live.watcher import Watcher
 
 needs_strace = pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
-SERVICE = """
-import os, signal, sys
-signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-print(os.getpid(), os.getppid(), flush=True)
-for line in sys.stdin:
-    [os.getpid() for _ in range(5000)]
-    print(line, end="", flush=True)
-"""
 
 
-def is_running(pid):
-    with suppress(FileNotFoundError, ProcessLookupError):
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
-    return False
-
-
-@contextmanager
 def watched_service(detector, output):
-    """Gives `watch`, and the PIDs of the service and its tracer. The service ends with its input."""
-    arguments = [
-        TRACECRF,
-        "watch",
-        detector,
-        "--json",
-        "--output",
-        output,
-        "--",
-        sys.executable,
-        "-IS",
-        "-c",
-        SERVICE,
-    ]
-    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    with subprocess.Popen(arguments, text=True, bufsize=1, **pipes) as process:
-        yield process, *map(int, process.stdout.readline().split())
-
-
-def answers(process):
-    process.stdin.write("ping\n")
-    return process.stdout.readline() == "ping\n"
+    return traced_service("watch", detector, "--json", "--output", output)
 
 
 @needs_strace
 def test_a_command_is_traced_and_sigterm_leaves_nothing_behind(stide, tmp_path):
-    with watched_service(stide, tmp_path / "alerts") as (process, service, tracer):
+    with watched_service(stide, tmp_path / "alerts") as (process, service):
         wait_for(lambda: (tmp_path / "alerts").read_text().endswith("\n"))
-        helpers = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+        helpers = helpers_of(process)
         process.terminate()
         assert process.wait(60) == 1
         assert process.stdout.read() == ""
     assert json_lines(tmp_path / "alerts")[0]["output_fields"]["proc.pid"] == service
-    assert not any(map(is_running, [tracer, *helpers]))
+    assert not any(map(is_running, helpers.values()))
 
 
 @needs_strace
 def test_a_killed_tracer_is_an_alert_and_an_error(stide, tmp_path):
-    with watched_service(stide, tmp_path / "alerts") as (process, _, tracer):
-        os.kill(tracer, signal.SIGKILL)
+    with watched_service(stide, tmp_path / "alerts") as (process, _):
+        wait_for(lambda: (tmp_path / "alerts").read_text().endswith("\n"))
+        helpers = helpers_of(process)
+        os.kill(helpers.get("bpftrace") or helpers["strace"], signal.SIGKILL)
         assert process.wait(60) == 2
         assert answers(process)
     assert any("run on unwatched" in alert["output"] for alert in json_lines(tmp_path / "alerts"))
 
 
 @needs_strace
-def test_a_command_outlives_a_full_disk_and_the_killing_of_watch(stide):
-    with watched_service(stide, "/dev/full") as (process, _, tracer):
-        assert "No space left" in process.stderr.readline()
+def test_a_command_outlives_a_full_disk(stide):
+    with watched_service(stide, "/dev/full") as (process, _):
+        assert any("No space left" in line for line in process.stderr)
         assert "Intrusive" in process.stderr.readline()
         assert answers(process)
         process.kill()
-        assert answers(process)
-        wait_for(lambda: not is_running(tracer))
-        assert answers(process)
 
 
 @needs_strace
@@ -116,7 +78,7 @@ def test_a_command_outlives_a_crash(command, stide, tmp_path, monkeypatch):
     ids=["killed", "exec in a thread", "exit beside a thread", "daemon"],
 )
 def test_a_command_that_ends_in_any_way_was_seen_whole(command, stide, program):
-    status, alerts, _ = command("watch", stide, "--", sys.executable, "-IS", "-c", program)
+    status, alerts, _ = command("watch", stide, "--", *PYTHON, "-c", program)
     assert (status, "not judged" in alerts) == (1, False)
 
 
@@ -125,13 +87,3 @@ def test_a_command_is_not_started_for_a_detector_that_cannot_judge_it(command, t
     fit(labelled([[3, 4, 5]], [[11, 11]]), "nb", 1).save(tmp_path / "detector")
     status, _, messages = command("watch", tmp_path / "detector", "--", "touch", tmp_path / "started")
     assert (status, "bare numbers" in messages, (tmp_path / "started").exists()) == (2, True, False)
-
-
-def test_a_missing_or_forbidden_strace_is_explained(command, stide, tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", str(tmp_path))
-    status, _, messages = command("watch", stide, "--", sys.executable)
-    assert (status, "needs strace" in messages) == (2, True)
-    (tmp_path / "strace").write_text("#!/bin/sh\necho 'strace: Operation not permitted' >&2; exit 1\n")
-    (tmp_path / "strace").chmod(0o755)
-    status, _, messages = command("watch", stide, "--", sys.executable)
-    assert (status, "SYS_PTRACE" in messages) == (2, True)

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import typer
 
-from tracecrf.cli import captures, research, watch
+from tracecrf.cli import captures, record, research, watch
 from tracecrf.cli.options import Finished
 from tracecrf.errors import FAILED, TracecrfError
 from tracecrf.terminal import tell
@@ -26,6 +26,7 @@ app = typer.Typer(
 app.command(add_help_option=False, context_settings={"ignore_unknown_options": True})(research.train)
 app.command()(research.report)
 
+app.command()(record.record)
 app.command()(captures.inspect)
 app.command()(captures.scan)
 

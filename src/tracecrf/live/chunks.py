@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 CHUNK = 1 << 20
 POLL_SECONDS = 0.05
+GRACE_SECONDS = 2.0
+"""How long a command or a tracer gets to end."""
 
 IDLE, NEW_FILE = object(), object()
 """Besides bytes and gaps, a feed gives IDLE when nothing is waiting, and NEW_FILE where a file starts."""

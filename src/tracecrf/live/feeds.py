@@ -1,4 +1,4 @@
-"""Where `watch` gets its bytes: standard input, a pipe, a growing log, or a command under strace."""
+"""Where `watch` gets its bytes: standard input, a pipe, a growing log, or a process tree that we trace."""
 
 import os
 import shutil
@@ -14,6 +14,7 @@ from tracecrf.errors import TracecrfError
 from tracecrf.live.chunks import Chunks, Gap, drain
 from tracecrf.live.following import follow
 from tracecrf.live.tracer import trace
+from tracecrf.live.tracers import tree
 
 
 @dataclass(frozen=True)
@@ -34,20 +35,16 @@ class Feed:
 
 def choose_feed(target: list[str], is_command: bool, pid: int | None = None, capture: str = "auto") -> Feed:
     if (pid is None) == (not target):
-        raise TracecrfError("give either -p PID or what to follow" + (", not both" if target else ""))
-    if is_command or pid is not None:
-        if capture == "kernel":
-            raise TracecrfError("the kernel's capture is not available")
-        if not shutil.which("strace"):
-            raise TracecrfError("tracing needs strace, which is not on the PATH: install it")
-        if pid is not None:
-            if not Path(f"/proc/{pid}").exists():
-                raise TracecrfError(f"there is no process {pid}")
-            name = Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
-            return Feed(name, partial(trace, ["-p", str(pid)]), is_command=True)
+        raise TracecrfError(
+            "give either -p PID or what to trace or follow" + (", not both" if target else "")
+        )
+    if pid is not None:
+        pid = tree.leader(pid)
+        return Feed(tree.status(pid).get("Name", str(pid)), partial(trace, pid, capture), is_command=True)
+    if is_command:
         if not (program := shutil.which(target[0])):
             raise TracecrfError(f"there is no command {target[0]}")
-        return Feed(Path(target[0]).name, partial(trace, ["--", *target]), (program, *target[1:]), True)
+        return Feed(Path(target[0]).name, partial(trace, target, capture), (program, *target[1:]), True)
     if capture != "auto":
         raise TracecrfError("--capture is for a command or -p, and a file is read as it is")
     if len(target) > 1:

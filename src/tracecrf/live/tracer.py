@@ -1,74 +1,56 @@
-"""Runs a command under strace. Only the user's stop ends the command: if we fail, it runs on."""
+"""Chooses how to trace a command or a running process, and says so."""
 
-import os
-import select
-import subprocess
-import tempfile
-import time
-from contextlib import ExitStack, suppress
-from pathlib import Path
+from contextlib import ExitStack, closing
 from threading import Event
 
 from tracecrf.errors import TracecrfError
-from tracecrf.live.chunks import Chunks, drain
+from tracecrf.live.chunks import Chunks
+from tracecrf.live.tracers import kernel, strace, tree
+from tracecrf.live.tracers.selection import ONLY_OBJECTS
+from tracecrf.live.tracers.syntax import note
+from tracecrf.terminal import tell
 
-_GRACE_SECONDS = 2.0
 
-
-def trace(target: list[str], stop: Event, only_objects: bool = False) -> Chunks:
-    if only_objects:
-        target = ["-e", "trace=%file,%process,connect,bind", *target]
+def trace(target: list[str] | int, capture: str, stop: Event, only_objects: bool = False) -> Chunks:
+    """Gives whole lines in strace's syntax. The message comes once a running process is being traced."""
     with ExitStack() as cleanup:
-        folder = tempfile.TemporaryDirectory()  # With our name in it, `pkill -HUP -f` would hit strace too.
-        fifo = Path(cleanup.enter_context(folder), "calls")
-        os.mkfifo(fifo)
-        descriptor = os.open(fifo, os.O_RDONLY | os.O_NONBLOCK)
-        cleanup.callback(os.close, descriptor)
-        # With -o, strace ignores SIGTERM unless -I 2 says otherwise. -s 0 keeps strings out of the pipe.
-        tracer = subprocess.Popen(["strace", "-f", "-ttt", "-s", "0", "-I", "2", "-o", fifo, *target])
-        cleanup.callback(_end, tracer, stop)
-        cleanup.callback(cleanup.enter_context(_guard(tracer, descriptor)).kill)
-        give_up, traced = None, False
-
-        def should_stop() -> bool:
-            nonlocal give_up
-            if stop.is_set() and give_up is None:
-                tracer.terminate()
-                give_up = time.monotonic() + _GRACE_SECONDS
-            if give_up is not None and time.monotonic() > give_up:
-                return True
-            return tracer.poll() is not None and not select.select([descriptor], [], [], 0)[0]
-
-        for chunk in drain(descriptor, should_stop):
-            if not traced and isinstance(chunk, bytes) and b"(" in chunk:
-                traced = True
-                folder.cleanup()
+        chunks, message = _start(target, capture, stop, only_objects, cleanup)
+        if stop.is_set():
+            return
+        if isinstance(target, list):
+            tell(message)
+        is_first = True
+        for chunk in cleanup.enter_context(closing(chunks)):
+            if is_first and isinstance(chunk, bytes) and chunk:
+                is_first, (pid, time, _) = False, chunk.split(maxsplit=2)
+                if isinstance(target, list):
+                    chunk = note(int(pid), tree.launched(), float(time)) + chunk
+                else:
+                    tell(message)
+                chunk = note(int(pid), ONLY_OBJECTS, float(time)) * only_objects + chunk
             yield chunk
-        if not traced and not stop.is_set():
-            raise TracecrfError(
-                "strace traced nothing; its own message is above. If it is not allowed to trace: a container "
-                "needs --cap-add=SYS_PTRACE, kernel.yama.ptrace_scope must be below 2, and a process "
-                "can have only one tracer"
-            )
 
 
-def _guard(tracer: subprocess.Popen[bytes], descriptor: int) -> subprocess.Popen[bytes]:
-    """Kills strace if we are killed, and keeps its pipe open till then: it would pass SIGPIPE on."""
-    return subprocess.Popen(
-        ["/bin/sh", "-c", f"read -r nothing; kill -KILL {tracer.pid}"],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        pass_fds=[descriptor],
-        start_new_session=True,
-    )
-
-
-def _end(tracer: subprocess.Popen[bytes], stop: Event) -> None:
-    """strace passes SIGTERM on to the command. When it is killed, the kernel lets the command go."""
-    if stop.is_set():
-        tracer.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            tracer.wait(_GRACE_SECONDS)
-    tracer.kill()
-    tracer.wait()
+def _start(
+    target: list[str] | int, capture: str, stop: Event, only_objects: bool, cleanup: ExitStack
+) -> tuple[Chunks, str]:
+    reason = "you asked for it"
+    if capture != "strace":
+        try:
+            bpftrace = cleanup.enter_context(kernel.started(only_objects, stop))
+        except kernel.Unavailable as error:
+            reason = f"the kernel's capture is not available: {error}"
+            if capture == "kernel":
+                raise TracecrfError(reason) from None
+        else:
+            message = "Tracing through the kernel, with bpftrace, as that costs the program least."
+            if isinstance(target, list):
+                return kernel.run(bpftrace, target, stop), message
+            return kernel.attach(bpftrace, target, stop), message
+    if not strace.is_installed():
+        also = "" if capture == "strace" else f". And {reason}"
+        raise TracecrfError(f"tracing needs strace, which is not on the PATH: install it{also}")
+    message = f"Tracing with strace, which slows a busy program, as {reason}."
+    if isinstance(target, list):
+        return strace.run(target, stop, only_objects), message
+    return strace.attach(target, stop, only_objects), message

@@ -1,0 +1,181 @@
+"""Traces through the kernel's tracepoints, with bpftrace. The program never waits: events may be lost."""
+
+import fcntl
+import os
+import platform
+import re
+import shutil
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from threading import Event
+from typing import IO
+
+from tracecrf.errors import TracecrfError
+from tracecrf.live.chunks import CHUNK, GRACE_SECONDS, IDLE, POLL_SECONDS, Chunks
+from tracecrf.live.tracers import probes, tree
+from tracecrf.live.tracers.decoding import Decoder, now
+from tracecrf.live.tracers.syntax import note
+
+_FIRST_PID_NAMESPACE = 0xEFFFFFFC
+_TRACEFS = "/sys/kernel/tracing"
+_MOST_THREADS = 1 << 16
+_BUFFER_PAGES, _LEAST_PAGES = 1 << 13, 1 << 8
+"""For all CPUs together, and for each."""
+_ROUNDS = 3
+_SILENT_POLLS = 400
+_ROLL_CALL_MICROSECONDS = 1_000_000
+
+
+class Unavailable(TracecrfError):
+    """Says why the kernel's capture cannot be used here."""
+
+
+class Bpftrace:
+    def __init__(self, process: subprocess.Popen[bytes], messages: IO[bytes]) -> None:
+        self._process, self._messages = process, messages
+        self._cpus = _online_cpus()
+        self.decoder = Decoder(self._cpus)
+        self.has_ended = False
+        self._has_backlog, self._silent_polls = False, 0
+        self._output = process.stdout.fileno()  # type: ignore[union-attr]
+        os.set_blocking(self._output, False)
+        with suppress(PermissionError):
+            fcntl.fcntl(self._output, fcntl.F_SETPIPE_SZ, CHUNK)
+
+    def read(self) -> bytes:
+        """Sleeps rather than waits on the pipe, where every line would wake us."""
+        if not self._has_backlog:
+            time.sleep(POLL_SECONDS)
+        try:
+            data = os.read(self._output, CHUNK)
+            self.has_ended, self._silent_polls = not data, 0
+        except BlockingIOError:
+            data, self._silent_polls = b"", self._silent_polls + 1
+        self._has_backlog = len(data) > fcntl.fcntl(self._output, fcntl.F_GETPIPE_SZ) // 2
+        return self.decoder.feed(data, final=self.has_ended)
+
+    def fault(self) -> str | None:
+        if self.has_ended:
+            self._messages.seek(0)
+            lines = self._messages.read().decode(errors="replace").strip().splitlines()
+            lines = [line for line in lines if "RLIMIT_MEMLOCK" not in line]  # Harmless since Linux 5.11.
+            errors = [line for line in lines if "error" in line.lower()] or lines or ["no message"]
+            return f"bpftrace has ended with status {self._process.wait()} ({errors[0][:300]})"
+        if self.decoder.complete_until and self._silent_polls > _SILENT_POLLS:
+            return "bpftrace has fallen silent"
+        return "the set of online CPUs has changed" if _online_cpus() != self._cpus else None
+
+
+@contextmanager
+def started(only_objects: bool, stop: Event) -> Iterator[Bpftrace]:
+    """If we are killed, bpftrace dies of its next line, and the kernel removes its probes."""
+    _require_support()
+    cpus = len(_online_cpus())
+    keys = max(_MOST_THREADS, cpus * probes.LOG_WORDS)
+    settings = {
+        "BPFTRACE_PERF_RB_PAGES": max(_LEAST_PAGES, _BUFFER_PAGES >> (cpus - 1).bit_length()),
+        "BPFTRACE_MAP_KEYS_MAX": keys,
+        "BPFTRACE_MAX_MAP_KEYS": keys,  # Its name since 0.20.
+    }
+    with tempfile.TemporaryFile() as program, tempfile.TemporaryFile() as messages:
+        program.write(probes.program(only_objects).encode())
+        program.seek(0)
+        with subprocess.Popen(
+            with_tracefs(["bpftrace", "-q", "--no-warnings", "-"]),
+            stdin=program,
+            stdout=subprocess.PIPE,
+            stderr=messages,
+            env=os.environ | {name: str(value) for name, value in settings.items()},
+            start_new_session=True,
+        ) as process:
+            try:
+                bpftrace = Bpftrace(process, messages)
+                while not (bpftrace.decoder.complete_until or stop.is_set()):
+                    bpftrace.read()
+                    if fault := bpftrace.fault():
+                        raise Unavailable(fault)
+                yield bpftrace
+            finally:
+                process.kill()
+
+
+def with_tracefs(command: list[str]) -> list[str]:
+    """Where tracefs is not mounted, the command gets a mount of its own, which goes with it."""
+    if Path(_TRACEFS, "events").exists():
+        return command
+    return ["unshare", "-m", "sh", "-c", f'mount -t tracefs none {_TRACEFS} && exec "$@"', "-", *command]
+
+
+def run(bpftrace: Bpftrace, command: list[str], stop: Event) -> Chunks:
+    _name_thread(0)
+    child = subprocess.Popen(command, executable=shutil.which(command[0]))
+    bpftrace.decoder.live.add(child.pid)
+    try:
+        yield from _follow(bpftrace, child.pid, stop)
+    finally:
+        if stop.is_set():
+            child.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(GRACE_SECONDS if stop.is_set() or not bpftrace.decoder.live else 0)
+
+
+def attach(bpftrace: Bpftrace, pid: int, stop: Event) -> Chunks:
+    """The probes follow the children of a thread once it is named. This looks again for those born before."""
+    live, notes = bpftrace.decoder.live, []
+    for _ in range(_ROUNDS):
+        for thread in tree.threads(pid):
+            if thread not in live:
+                notes.append(tree.attached(thread))
+                _name_thread(thread)
+                live.add(thread)
+    yield b"".join(notes)
+    yield from _follow(bpftrace, pid, stop)
+
+
+def _follow(bpftrace: Bpftrace, root: int, stop: Event) -> Chunks:
+    decoder, told, stopped_at = bpftrace.decoder, 0, None
+    missing: set[int] = set()
+    roll_called_at = now()
+    while decoder.live and not (stopped_at and (decoder.complete_until > stopped_at or bpftrace.has_ended)):
+        text = bpftrace.read()
+        if stop.is_set():
+            stopped_at = stopped_at or now()
+        if decoder.lost > told:
+            text += note(root, f"lost {decoder.lost - told} events")
+            told = decoder.lost
+        if decoder.complete_until > roll_called_at + _ROLL_CALL_MICROSECONDS:  # An exit may have been lost.
+            text += b"".join(note(thread, "exited") for thread in sorted(missing & decoder.live))
+            decoder.live -= missing
+            missing = {thread for thread in decoder.live if not tree.is_running(thread)}
+            roll_called_at = now()
+        yield text or IDLE
+        if decoder.live and not (bpftrace.has_ended and stop.is_set()) and (fault := bpftrace.fault()):
+            raise TracecrfError(f"{fault}, and the program may run on unwatched")
+
+
+def _name_thread(thread: int) -> None:
+    """bpftrace takes no input, so a probe listens for this call, which does nothing."""
+    with suppress(OSError):
+        os.lseek(-1, thread, os.SEEK_SET)
+
+
+def _require_support() -> None:
+    if platform.machine() not in probes.MACHINES:
+        raise Unavailable(f"it does not know {platform.machine()}")
+    if os.geteuid():
+        raise Unavailable("it needs root")
+    if not shutil.which("bpftrace"):
+        raise Unavailable("it needs bpftrace, which is not on the PATH")
+    if not Path("/sys/kernel/btf/vmlinux").exists():
+        raise Unavailable("it needs a kernel with BTF")
+    if Path("/proc/self/ns/pid").stat().st_ino != _FIRST_PID_NAMESPACE:
+        raise Unavailable("it needs the host's PID namespace")
+
+
+def _online_cpus() -> list[int]:
+    ranges = re.findall(r"(\d+)(?:-(\d+))?", Path("/sys/devices/system/cpu/online").read_text())
+    return [cpu for first, last in ranges for cpu in range(int(first), int(last or first) + 1)]

@@ -1,0 +1,131 @@
+"""Traces with strace, which stops the program at every call. Only the user's stop ends a command.
+
+`--seccomp-bpf` would spare the calls that are not wanted. But its filter outlives strace, and the program's
+wanted calls would then fail for good.
+"""
+
+import fcntl
+import os
+import re
+import select
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from io import FileIO
+from threading import Event
+from typing import NamedTuple
+
+from tracecrf.errors import TracecrfError
+from tracecrf.live.chunks import CHUNK, GRACE_SECONDS, IDLE, POLL_SECONDS, Chunks, Gap, drain
+from tracecrf.live.tracers import relay, tree
+from tracecrf.live.tracers.selection import DECODED_CALLS, Selection
+
+_ATTEMPTS = 10
+_REGISTERS = re.compile(rb"^(\d+ +[\d.]+ \w+\()(?:0, )*0x[0-9a-fx, ]+?(?=\)| <)", re.MULTILINE)
+"""The arguments under raw=. One that a call does not use may hold a scrap of the program's data."""
+_NOT_ALLOWED = (
+    "strace traced nothing; its own message is above. If it is not allowed to trace: a container needs "
+    "--cap-add=SYS_PTRACE, kernel.yama.ptrace_scope must be below 2 (0 for -p, unless you are root), and a "
+    "process can have only one tracer"
+)
+
+
+class _Strace(NamedTuple):
+    process: subprocess.Popen[bytes]
+    log: FileIO
+    """Our end of the pipe that strace writes. Once it is closed, the relay ends with strace."""
+    output: int
+    """Of the relay."""
+
+
+def is_installed() -> bool:
+    return bool(shutil.which("strace"))
+
+
+def run(command: list[str], stop: Event, only_objects: bool) -> Chunks:
+    with _started(["--", *command], stop, only_objects) as strace:
+        yield from _follow(strace, stop, only_objects)
+
+
+def attach(pid: int, stop: Event, only_objects: bool) -> Chunks:
+    """strace misses a child that is born as it attaches, so it then lets go and tries again."""
+    for attempts_left in reversed(range(_ATTEMPTS)):
+        threads = tree.threads(pid)
+        notes = b"".join(map(tree.attached, threads))
+        arguments = [f"--attach={thread}" for thread in threads or [pid]]
+        with _started(arguments, stop, only_objects) as strace:
+            tracer = str(strace.process.pid)
+            while not (_attached(threads, tracer) or stop.is_set() or strace.process.poll() is not None):
+                if select.select([strace.output], [], [], POLL_SECONDS / 10)[0]:
+                    break
+            missed = {thread for thread in tree.threads(pid) if not _attached([thread], tracer)}
+            if strace.process.poll() is not None and missed:
+                raise TracecrfError(_NOT_ALLOWED)
+            if attempts_left and missed.difference(threads):
+                continue
+            yield notes
+            if missed and not stop.is_set():
+                yield Gap(f"strace could not attach to every thread (threads: {len(missed):,})")
+            yield from _follow(strace, stop, only_objects, has_traced=True)
+            return
+
+
+def _attached(threads: list[int], tracer: str) -> bool:
+    return all(tree.status(each).get("TracerPid") == tracer or not tree.is_running(each) for each in threads)
+
+
+@contextmanager
+def _started(target: list[str], stop: Event, only_objects: bool) -> Iterator[_Strace]:
+    is_command = target[0] == "--"
+    calls = ",".join(f"?{call}" for call in sorted(DECODED_CALLS))
+    # With -o, strace ignores SIGTERM unless -I 2 says otherwise. -s 0 and raw= keep data out of the log.
+    options = ["-q", "-f", "-ttt", "-I2", "-s0", f"-etrace={calls}" if only_objects else f"-eraw=!{calls}"]
+    with ExitStack() as cleanup:
+        read_end, write_end = os.pipe()
+        source, log = (cleanup.enter_context(FileIO(*end)) for end in ((read_end, "r"), (write_end, "w")))
+        with suppress(PermissionError):
+            fcntl.fcntl(log, fcntl.F_SETPIPE_SZ, CHUNK)
+        # By this path, a command does not inherit the pipe. In its own session, strace is safe from Ctrl-Z.
+        arguments = ["strace", *options, "-o", f"/proc/{os.getpid()}/fd/{write_end}", *target]
+        tracer = subprocess.Popen(arguments, start_new_session=not is_command)
+        try:
+            go_between = subprocess.Popen(
+                [sys.executable, "-IS", relay.__file__, str(tracer.pid)],
+                stdin=source,
+                stdout=subprocess.PIPE,
+                start_new_session=True,
+            )
+            cleanup.callback(cleanup.enter_context(go_between).kill)
+            yield _Strace(tracer, log, go_between.stdout.fileno())  # type: ignore[union-attr]
+        finally:
+            # strace passes SIGTERM on to a command. When it is killed, the kernel lets the command go.
+            if stop.is_set() or not is_command:
+                tracer.terminate()
+                with suppress(subprocess.TimeoutExpired):
+                    tracer.wait(GRACE_SECONDS)
+            tracer.kill()
+            tracer.wait()
+
+
+def _follow(strace: _Strace, stop: Event, only_objects: bool, has_traced: bool = False) -> Chunks:
+    """Gives whole lines."""
+    selection, rest, give_up = Selection(), b"", None
+    for chunk in drain(strace.output, lambda: False):
+        if stop.is_set() and give_up is None:
+            strace.process.terminate()
+            give_up = time.monotonic() + GRACE_SECONDS
+        if give_up is not None and time.monotonic() > give_up:
+            strace.process.kill()
+        if strace.process.poll() is not None:
+            strace.log.close()
+        if isinstance(chunk, bytes):
+            lines, newline, rest = (rest + chunk).rpartition(b"\n")
+            has_traced |= b"(" in lines
+            lines += newline
+            chunk = selection(lines) if only_objects else _REGISTERS.sub(rb"\1", lines)
+        yield chunk or IDLE
+    if not has_traced and not stop.is_set():
+        raise TracecrfError(_NOT_ALLOWED)

@@ -1,0 +1,109 @@
+"""The kernel's capture and strace give the same calls and objects, and nothing else."""
+
+import os
+import shutil
+import socket
+from functools import cache
+from pathlib import Path
+from threading import Event
+
+import pytest
+from tracing import PYTHON, require
+
+from tracecrf import read_traces
+from tracecrf.live.tracer import trace
+from tracecrf.live.tracers.selection import Selection
+
+SECRET = "hunter2-hunter2"
+
+
+@pytest.fixture(scope="module")
+def recorded(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("captures")
+
+    @cache
+    def record(capture, only_objects=False):
+        require(capture)
+        shutil.rmtree(home := folder / "home", ignore_errors=True)
+        home.mkdir()
+        command = [*PYTHON, str(Path(__file__).with_name("workload.py")), str(peer.getsockname()[1]), SECRET]
+        with pytest.MonkeyPatch.context() as patch:
+            patch.chdir(home)
+            patch.setenv("SECRET", SECRET)
+            chunks = trace(command + ["threads"] * only_objects, capture, Event(), only_objects)
+            path = folder / f"{capture}-{only_objects}.strace"
+            path.write_bytes(b"".join(chunk for chunk in chunks if isinstance(chunk, bytes)))
+        return path
+
+    with socket.socket(type=socket.SOCK_DGRAM) as peer:
+        peer.bind(("127.0.0.1", 0))
+        yield record
+
+
+def story(path):
+    """For each process that has made calls: its program, its parent's, and each call, error and object."""
+    traces = read_traces(path)
+    assert not [skip for skip in traces.skipped if skip.lost_calls]
+    calls = [
+        (traces.vocabulary[call], traces.error_names[error], traces.object_table[found])
+        for call, error, found in zip(traces.calls, traces.errors, traces.objects, strict=True)
+    ]
+    # Where memory is mapped decides how often Python asks for more.
+    return [
+        (
+            process.program,
+            process.parent and process.parent.program,
+            [call for call in calls[start:stop] if call[0] not in ("brk", "mmap", "munmap")],
+        )
+        for process, start, stop in zip(
+            traces.process_table, traces.offsets, traces.offsets[1:], strict=False
+        )
+    ]
+
+
+@pytest.mark.parametrize("only_objects", [False, True])
+def test_both_captures_tell_the_same_story(recorded, only_objects):
+    ours, theirs = (story(recorded(capture, only_objects)) for capture in ("kernel", "strace"))
+    assert len(ours) == len(theirs) >= 6
+    for process, expected in zip(ours, theirs, strict=True):
+        assert process == expected
+
+
+@pytest.mark.parametrize("capture", ["kernel", "strace"])
+def test_objects_are_whole_and_in_order(recorded, capture):
+    path = recorded(capture)
+    home, processes = path.with_name("home"), story(path)
+    objects = [found[:2] for _, _, calls in processes for _, _, found in calls]
+    hostile = os.fsdecode(b'a"\n1 1.0 execve("\\x\xff\x01\xe2\x80\xae) = 0\n1 1.0 +++ lost 5 events +++\n')
+    assert {
+        ("write", f"{home}/folder/{hostile}"),
+        ("write", f"{home}/folder/nnn"),
+        ("read", ("/x" * 4096)[:4094]),
+        ("read", f"{home}/paged"),
+        ("read", f"{home}/folder/inside"),
+        ("rename", f"{home}/renamed"),
+        ("connect", f"{home}/socket"),
+        ("run", "/no/such/program"),
+    } <= set(objects)
+    assert [name for _, name in objects if name.startswith("/turn/")] == [f"/turn/{n}" for n in range(300)]
+    assert sum(action == "connect" and name.startswith("127.0.0.1:") for action, name in objects) == 3
+    assert ("run", "/bin/true") in [found[:2] for _, _, found in processes[-1][2]], "the daemon's"
+    assert "1" not in read_traces(path).processes
+
+
+@pytest.mark.parametrize("capture", ["kernel", "strace"])
+@pytest.mark.parametrize("only_objects", [False, True])
+def test_a_recording_holds_no_data_arguments_or_environment(recorded, capture, only_objects):
+    text = recorded(capture, only_objects).read_text()
+    assert "/turn/299" in text
+    assert not [word for word in (SECRET[:4], "SECRET", "-IS", "(0x") if word in text]
+
+
+def test_only_objects_keeps_every_object_and_says_so(recorded, tmp_path):
+    whole, few = recorded("strace"), recorded("strace", True)
+    (tmp_path / "selected").write_bytes(Selection()(whole.read_bytes()))
+    calls, selected, kept = (story(path)[0][2] for path in (whole, tmp_path / "selected", few))
+    assert selected == kept[: len(selected)]
+    assert [call for call in calls if call[2].action] == [call for call in selected if call[2].action]
+    assert not [call for call in kept if call[0] in ("read", "sendto", "sendmsg") and not call[2].action]
+    assert [read_traces(path).sources[0].only_objects for path in (whole, few)] == [False, True]
