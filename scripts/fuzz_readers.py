@@ -114,15 +114,14 @@ def pack(content: bytes, chance: random.Random) -> bytes:
 
 
 def calls_of(traces: Traces, trace: int) -> list[tuple[object, ...]]:
-    return [
-        (
-            traces.vocabulary[traces.calls[at]],
-            "" if traces.errors is None else traces.error_names[traces.errors[at]],
-            traces.lines[at],
-            "nan" if traces.times is None else str(traces.times[at]),
-        )
-        for at in range(traces.offsets[trace], traces.offsets[trace + 1])
-    ]
+    calls, program = [], traces.process_table[trace].program if traces.process_table else ""
+    for at in range(traces.offsets[trace], traces.offsets[trace + 1]):
+        error = "" if traces.errors is None else traces.error_names[traces.errors[at]]
+        found = traces.object_table[0 if traces.objects is None else traces.objects[at]]
+        time = "nan" if traces.times is None else str(traces.times[at])
+        calls.append((traces.vocabulary[traces.calls[at]], error, traces.lines[at], time, found, program))
+        program = found.name if found.action == "run" and not error else program
+    return calls
 
 
 def check_stream(content: bytes, path: Path, expected: Traces, chance: random.Random) -> None:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tracecrf.readers import objects
 from tracecrf.readers.streaming import StreamReader
 
 FUZZER = runpy.run_path(str(Path(__file__).parents[2] / "scripts/fuzz_readers.py"))
@@ -56,19 +57,21 @@ def test_a_forgotten_process_starts_a_new_trace():
 
 
 @pytest.mark.parametrize("pid", ["{} ", "[pid {}] "])
-def test_ended_processes_leave_nothing_behind(pid):
+def test_ended_processes_leave_nothing_behind(pid, monkeypatch):
     reader = StreamReader("live")
-    life = f"{pid}getpid() = 1\n{pid}exit_group(0) = ?\n{pid}+++ exited with 0 +++\n"
+    life = '@openat(AT_FDCWD, "/tmp/#", O_RDWR) = 3\n@exit_group(0) = ?\n@+++ exited with 0 +++\n'
+    monkeypatch.setattr(objects, "MEMO_SIZE", 100)
 
-    def memory_after(start, stop):
-        for first in range(start, stop, 2000):
-            reader.feed("".join(life.format(n, n, n) for n in range(first, first + 2000)).encode())
+    def memory_after(first):
+        lives = (life.replace("@", pid.format(n)).replace("#", str(n)) for n in range(first, first + 500))
+        reader.feed("".join(lives).encode())
         return tracemalloc.get_traced_memory()[0]
 
-    memory_after(2, 20_002)
+    for first in range(2, 5002, 500):
+        memory_after(first)
     tracemalloc.start()
     try:
-        early, late = memory_after(30_000, 32_000), memory_after(40_000, 60_000)
+        sizes = [memory_after(first) for first in range(10_000, 30_000, 500)]
     finally:
         tracemalloc.stop()
-    assert late - early < 50_000
+    assert max(sizes[-10:]) - max(sizes[:15]) < 50_000

@@ -12,17 +12,20 @@ from tracecrf.readers.parser import (
     CALLED,
     COMMENT,
     DAMAGED,
+    DETAIL,
     DROPPED,
     ERROR,
     EXTRA,
     IGNORED,
     LAST_TIME,
     LINES_READ,
+    NOTED,
     OUTPUT,
     OWN_STATE,
     UNTERMINATED,
     Events,
     State,
+    add_detail,
     emit,
     emit_skip,
 )
@@ -50,7 +53,7 @@ from tracecrf.readers.scanning import (
     trim,
     word_end,
 )
-from tracecrf.readers.words import WordIndex, word_number
+from tracecrf.readers.words import Wanted, WordIndex, word_number
 
 FROM_AUDITD, FROM_JOURNALD = range(OWN_STATE, OWN_STATE + 2)
 """Whether a record has come that only auditd, or only journald, would write."""
@@ -161,6 +164,20 @@ def names_syscall(text: bytes, start: int, stop: int) -> bool:
 
 
 @helper
+def names_object(text: bytes, start: int, stop: int) -> bool:
+    """Whether a record's type is PATH, SOCKADDR, CWD or OPENAT2."""
+    stop -= text[stop - 1] == ord(">")
+    if is_digit(text[stop - 1]) and number_before(text, start, stop)[0] in (1302, 1306, 1307, 1337):
+        return True
+    return (
+        ends(text, start, stop, b"path")
+        or ends(text, start, stop, b"sockaddr")
+        or ends(text, start, stop, b"cwd")
+        or ends(text, start, stop, b"openat2")
+    )
+
+
+@helper
 def read_journald_time(text: bytes, start: int, body: int, previous: int) -> int:
     """From a time of day, or from seconds at the start of the line."""
     colon = find(text, start, body - 2, b":")
@@ -179,9 +196,15 @@ def emit_record(
 
 @Scanner
 def scan_audit(
-    text: bytes, events: Events, state: State, calls: WordIndex, errors: WordIndex, hosts: WordIndex
+    text: bytes,
+    events: Events,
+    state: State,
+    calls: WordIndex,
+    errors: WordIndex,
+    hosts: WordIndex,
+    wanted: Wanted,
 ) -> int:
-    """EXTRA is the serial number, and an IGNORED event is the record of a boot."""
+    """EXTRA is the serial number, and an IGNORED event is the record of a boot. NOTED is one of an object."""
     count = next_line = 0
     while next_line < len(text):
         start = skip_blanks(text, next_line)
@@ -208,11 +231,16 @@ def scan_audit(
             continue
         state[FROM_AUDITD] = from_auditd
         is_boot = stamp >= 0 and (ends(text, kind, at, b"system_boot") or ends(text, kind, at, b"1127"))
+        is_note = wanted.verdicts[0] >= 0 and names_object(text, kind, at)
         # Beside journald's own copy of a record stands the kernel's.
-        if not (is_call or is_boot) or (state[FROM_JOURNALD] and not (from_journald or from_auditd)):
+        if not (is_call or is_boot or is_note) or (
+            state[FROM_JOURNALD] and not (from_journald or from_auditd)
+        ):
             continue
 
-        if from_journald:
+        if is_note and from_journald:
+            time, serial = NO_TIME, 0
+        elif from_journald:
             time, serial = read_journald_time(text, start, kind, state[LAST_TIME]), 0
             state[FROM_JOURNALD] = 1
         else:
@@ -221,6 +249,10 @@ def scan_audit(
         machine = word_number(hosts, text, host, field_end(text, host)) << PID_BITS if host >= 0 else 0
         if is_boot:
             count = emit_record(events, count, IGNORED, machine, serial, time, state)
+            continue
+        if is_note:
+            count = emit_record(events, count, NOTED, machine, serial, time, state)
+            events[count - 1, DETAIL] = add_detail(wanted, at, stop, state)
             continue
         word, word_stop = read_call(text, at, stop)
         pid, error = read_fields(text, word_stop, stop, errors)
@@ -232,4 +264,6 @@ def scan_audit(
         count = emit_record(events, count, CALLED, machine + pid, serial, time, state)
         events[count - 1, CALL] = word_number(calls, text, word, word_stop)
         events[count - 1, ERROR] = error
+        if wanted.verdicts[0] >= 0:
+            events[count - 1, DETAIL] = add_detail(wanted, word_stop, stop, state)
     return count

@@ -11,6 +11,7 @@ from tracecrf.readers.parser import (
     ACTION,
     CALLED,
     COLUMNS,
+    DETAIL,
     ENDED,
     EXTRA,
     IGNORED,
@@ -116,14 +117,18 @@ class ReorderBuffer:
         self._records, self._first_held = records[cut:], max(0, self._first_held - cut)
         return ready
 
-    def release(self, with_ends: bool) -> Events:
-        """All the calls. Unless `with_ends`, a process that has only just exited may still get more."""
+    def release(self, with_ends: bool, incomplete: list[int]) -> Events:
+        """The calls up to the first whose DETAIL is `incomplete`.
+
+        Unless `with_ends`, a process that has only just exited may still get more.
+        """
         held = self._records[self._first_held :]
         stays = np.zeros(len(held), np.bool_)
         if not with_ends and len(held):
             lasts = len(held) - 1 - np.unique(held[::-1, PROCESS], return_index=True)[1]
             is_recent = held[lasts, TIME] + SECOND >= held[:, TIME].max()
             stays[lasts] = (held[lasts, ACTION] == ENDED) & is_recent
+        stays |= np.logical_or.accumulate(np.isin(held[:, DETAIL], incomplete))
         self._records = np.concatenate([self._records[: self._first_held], held[~stays], held[stays]])
         self._first_held = len(self._records) - int(stays.sum())
         return held[~stays]

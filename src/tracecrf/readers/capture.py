@@ -24,6 +24,7 @@ from tracecrf.readers.parser import (
     LOSSES,
     MAX_LINE_LENGTH,
     NO_EVENTS,
+    SIGNATURE,
     SKIP_REASONS,
     UNFOLLOWED,
     UNTERMINATED,
@@ -32,6 +33,7 @@ from tracecrf.readers.parser import (
     Vocabulary,
 )
 from tracecrf.readers.recognition import Recogniser, undecorate
+from tracecrf.readers.resolver import Family
 from tracecrf.traces import Skipped, Source
 
 LINES_SHOWN = 5
@@ -79,6 +81,7 @@ class CaptureReader:
         vocabulary: Vocabulary,
         options: Options,
         first_serial: int = 0,
+        family: Family | None = None,
     ) -> None:
         self.path = path
         self.assembler: Assembler | None = None
@@ -86,6 +89,7 @@ class CaptureReader:
         self._vocabulary = vocabulary
         self._options = options
         self._first_serial = first_serial
+        self._family = family
         self._text = Text()
         self._recogniser = Recogniser(options)
         self._tail = bytearray()
@@ -181,13 +185,15 @@ class CaptureReader:
     def _begin(self, make: Maker) -> Iterator[Batch]:
         parser = make(self._vocabulary)
         self.assembler = Assembler(parser, self._options.positions, self._first_serial)
+        if self.assembler.resolver and parser.kind == "strace":
+            self.assembler.resolver.family = self._family
         text, start = bytes(self._recogniser.text), self._recogniser.start
         self._recogniser.text.clear()
         if start:
             preamble = text[: start - 1].split(b"\n")
             parser.state[LINES_READ] = len(preamble)
             for number, line in enumerate(preamble, 1):
-                if line.strip(b' \t,;-"'):
+                if line.strip(b' \t,;-"') not in (b"", SIGNATURE):
                     is_title = line.startswith(b"#") or not parser.fragment.search(line.strip())
                     self._skip(COMMENT if is_title else DAMAGED, [number])
         yield from self._parse(self.assembler, text[start:])

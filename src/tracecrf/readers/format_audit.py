@@ -5,16 +5,21 @@ import re
 import numpy as np
 
 from tracecrf.errors import TracecrfError
+from tracecrf.readers.audit_details import AuditEvent, OpenEvents, read_caller
 from tracecrf.readers.audit_lines import reports_loss, scan_audit
 from tracecrf.readers.audit_order import BOOT_SHIFT, PID_BITS, ReorderBuffer
 from tracecrf.readers.calls import architecture_name, call_name, numbered_calls
+from tracecrf.readers.objects import NO_DETAIL, OBJECT_CALLS, Memo
 from tracecrf.readers.parser import (
     ACTION,
     CALL,
     CALLED,
+    DETAIL,
     ENDED,
+    ERROR,
     EXTRA,
     IGNORED,
+    NOTED,
     PROCESS,
     TIME,
     Events,
@@ -73,6 +78,8 @@ def _architecture(word: str) -> str:
 class Audit(Parser):
     kind = "audit"
     is_recording = True
+    has_arguments = True
+    expects_objects = False
     fragment = re.compile(rb"[\x00-\x06]|\b(syscall|ppid)=")
 
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -80,6 +87,12 @@ class Audit(Parser):
         self._hosts = Words()
         self._order = ReorderBuffer()
         self._words_used: set[int] = set()
+        self._wanted = vocabulary.wanted(Audit)
+        self._callers = Memo(read_caller)
+        self._open = OpenEvents()
+        self._events: dict[int, AuditEvent] = {}
+        """Of the calls with objects that wait to be put in order, by DETAIL."""
+        self._last_call = 0
 
     @staticmethod
     def recognises(line: bytes) -> bool:
@@ -103,7 +116,44 @@ class Audit(Parser):
     def scan(self, text: bytes) -> Events:
         events = self.vocabulary.room_for(len(text) // 2 + 1)
         indexes = self.calls.index, self.errors.index, self._hosts.index
-        return events[: scan_audit(text, events, self.state, *indexes)]
+        events = events[: scan_audit(text, events, self.state, *indexes, self._wanted)]
+        if texts := self._wanted.take(text):
+            self._gather(events[events[:, DETAIL] != 0], texts)
+            events = events[events[:, ACTION] != NOTED]
+        return events
+
+    def _gather(self, records: Events, texts: list[bytes]) -> None:
+        callers = self._callers
+        self.add_details(
+            [
+                callers[text[max(0, text.find(b" ppid=")) :]] if is_call else NO_DETAIL
+                for text, is_call in zip(texts, (records[:, ACTION] == CALLED).tolist(), strict=True)
+            ]
+        )
+        # journald gives no serial numbers, so there a record belongs to the call before it.
+        last_calls = np.maximum.accumulate(np.where(records[:, ACTION] == CALLED, records[:, DETAIL], 0))
+        last_calls = last_calls.clip(self._last_call)
+        self._last_call = last_calls.item(-1)
+        rows = np.flatnonzero((records[:, ACTION] == NOTED) | self.is_call(records, *OBJECT_CALLS))
+        names = list(self.vocabulary.calls)
+        for row, record in zip(rows.tolist(), records[rows].tolist(), strict=True):
+            serial, key = record[EXTRA], record[DETAIL]
+            stamp = (record[PROCESS] >> PID_BITS, serial, record[TIME]) if serial else (last_calls.item(row),)
+            if record[ACTION] == NOTED:
+                self._open.add_record(stamp, texts[row])
+                self.expects_objects = True
+                del self.details[key]
+            else:
+                self._events[key] = self._open.add_call(
+                    stamp, names[self.calls.ids[record[CALL]]], texts[row]
+                )
+
+    def _with_details(self, events: Events) -> Events:
+        """By now, the calls' other records have come."""
+        for row in np.flatnonzero(np.isin(events[:, DETAIL], list(self._events))).tolist():
+            key, failed = events.item(row, DETAIL), events.item(row, ERROR) != 0
+            self.details[key], events[row, EXTRA] = self._events.pop(key).read(self.details[key].who, failed)
+        return events
 
     def parse(self, text: bytes) -> Events:
         events = self.scan(text)
@@ -116,10 +166,16 @@ class Audit(Parser):
         # The threads of a process share its PID here, so a thread's `exit` ends nothing.
         ready = self._order.add(follow(records, self.is_call(records, "exit_group"), ENDED))
         self._note_stamps(calls)
-        return np.concatenate([ready, events[~is_record]])
+        return self._with_details(np.concatenate([ready, events[~is_record]]))
 
     def release(self, final: bool) -> Events:
-        return self._order.release(with_ends=self.stayed_idle() or final)
+        is_over = self.stayed_idle() or final
+        incomplete = [
+            key
+            for key, event in self._events.items()
+            if not is_over and (self.expects_objects or key == self._last_call) and not event.is_complete
+        ]
+        return self._with_details(self._order.release(is_over, incomplete))
 
     def _note_stamps(self, calls: Events) -> None:
         hosts = calls[:, PROCESS] >> PID_BITS
@@ -135,6 +191,9 @@ class Audit(Parser):
     def process_name(self, process: int) -> str:
         host, pid = divmod(process & (1 << BOOT_SHIFT) - 1, 1 << PID_BITS)
         return f"{self._hosts.spellings[host]}/{pid}" if host else str(pid)
+
+    def neighbour(self, process: int, pid: int) -> int:
+        return process >> PID_BITS << PID_BITS | pid % (1 << PID_BITS)
 
     def architectures(self) -> tuple[str, ...]:
         return tuple(sorted({_architecture(self.calls.spellings[word]) for word in self._words_used}))

@@ -7,6 +7,7 @@ import numpy as np
 
 from tracecrf.readers.calls import KNOWN_CALLS, call_name
 from tracecrf.readers.foreign import is_like_strace, name_tool
+from tracecrf.readers.objects import Memo
 from tracecrf.readers.parser import (
     CUT_OFF,
     LINES_READ,
@@ -17,7 +18,7 @@ from tracecrf.readers.parser import (
     Vocabulary,
     emit,
 )
-from tracecrf.readers.strace_details import Details
+from tracecrf.readers.strace_details import read_detail
 from tracecrf.readers.strace_lines import ONLY_OBJECTS, OPEN_LINE, PID_COLUMN, scan_strace
 from tracecrf.readers.strace_owners import Owners
 from tracecrf.readers.words import known_calls
@@ -46,7 +47,7 @@ class Strace(Parser):
         self._lines_to_check = LINES_TO_CHECK
         self._strangers: list[bytes] = []
         self._wanted = vocabulary.wanted(Strace)
-        self._details = Details()
+        self._details = Memo(read_detail)
 
     @staticmethod
     def recognises(line: bytes) -> bool:

@@ -7,17 +7,25 @@ LID-DS 2021   TIME UID PID NAME THREAD CALL DIRECTION ARGUMENTS
 Releases that have only exit events print no direction. Under -A, -x and -X, data runs on over more lines.
 """
 
+import itertools
 import re
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tracecrf.readers.halves import RETURNED_ZERO, Halves
+from tracecrf.readers.objects import Memo
 from tracecrf.readers.parser import (
     BEGUN,
     CALLED,
     COMMENT,
     DAMAGED,
+    DETAIL,
     DROPPED,
     ENDED,
+    EXTRA,
     IGNORED,
+    LAST_DETAIL,
     LAST_TIME,
     LINES_READ,
     NO_EVENTS,
@@ -28,6 +36,7 @@ from tracecrf.readers.parser import (
     Parser,
     State,
     Vocabulary,
+    add_detail,
     emit,
     emit_skip,
     follow,
@@ -58,10 +67,13 @@ from tracecrf.readers.scanning import (
     trim,
     word_end,
 )
-from tracecrf.readers.words import WordIndex, has_word, known_calls, word_number
+from tracecrf.readers.sysdig_details import read_event, read_head
+from tracecrf.readers.words import Wanted, WordIndex, has_word, is_wanted, known_calls, word_number
 
 ENTRY, EXIT = b"><"
 MAX_THREAD = 10**8
+THREAD_SLOTS = 1 << 14
+"""For the threads whose names have been read. Those that share a slot are read again."""
 TEXT_LINE = re.compile(
     rb"\d+\s+(\d{4}-\d\d-\d\d[ T])?\d[\d:.]*\S*\s+\d+\s.*?"
     rb"((\d|:<NA>)\)?\s+[<>]\s+[\w<]|\s\(([-\d]+[.:]|<NA>\.)?\d+(:<NA>)?\)\s+[a-z]\w+(\s+\w+=|$))"
@@ -148,10 +160,35 @@ def reason_to_skip(text: bytes, start: int, stop: int, state: State) -> int:
     return COMMENT if text[start] == HASH else DAMAGED
 
 
+@helper
+def makes_process(text: bytes, name: int) -> bool:
+    return (
+        starts(text, name, b"exec")
+        or starts(text, name, b"clone")
+        or starts(text, name, b"fork")
+        or starts(text, name, b"vfork")
+    )
+
+
+@helper
+def is_dull(text: bytes, name: int, action: int) -> bool:
+    """sysdig follows descriptors itself, and only the entry of a send holds no data."""
+    is_copy = starts(text, name, b"fcntl") or starts(text, name, b"dup")
+    return is_copy or (starts(text, name, b"send") and action != BEGUN)
+
+
 @Scanner
 def scan_sysdig(
-    text: bytes, events: Events, state: State, calls: WordIndex, errors: WordIndex, known: WordIndex
+    text: bytes,
+    events: Events,
+    state: State,
+    calls: WordIndex,
+    errors: WordIndex,
+    known: WordIndex,
+    wanted: Wanted,
+    threads: NDArray[np.int64],
 ) -> int:
+    """An event with a DETAIL gives two spans: its head, if that is of use, and the rest."""
     count = next_line = 0
     while next_line < len(text):
         start = skip_blanks(text, next_line)
@@ -179,7 +216,9 @@ def scan_sysdig(
             state[HAS_DIRECTIONS] = 1 if direction >= 0 else -1
             is_bare = direction >= 0 and is_digit(text[trim(text, start, direction) - 1])
             state[IS_LID_DS] = time_first or is_bare
+        slot = thread % THREAD_SLOTS
         if starts(text, name, b"procexit"):
+            threads[slot] = -1
             count = emit(events, count, ENDED, thread, 0, 0, line, NO_TIME)
         elif name_end == name + 4 and starts(text, name, b"drop"):
             count = emit(events, count, DROPPED, 0, 0, 0, line, NO_TIME)
@@ -190,20 +229,30 @@ def scan_sysdig(
             time = state[LAST_TIME] = number if time_first else read_time(text, at, state[LAST_TIME])[0]
             action = CALLED if direction < 0 else BEGUN if text[direction] == ENTRY else RESULT
             error = 0 if action == BEGUN else read_error(text, max(name_end, direction + 1), errors)
-            count = emit(
-                events, count, action, thread, word_number(calls, text, name, name_end), error, line, time
-            )
+            word = word_number(calls, text, name, name_end)
+            count = emit(events, count, action, thread, word, error, line, time)
+            has_head = threads[slot] != thread or makes_process(text, name)
+            threads[slot] = -1 if starts(text, name, b"exit") else thread
+            has_rest = is_wanted(wanted, word, text, name, name_end) and not is_dull(text, name, action)
+            if wanted.verdicts[0] >= 0 and (has_head or has_rest):
+                add_detail(wanted, start, name if has_head else start, state)
+                events[count - 1, DETAIL] = add_detail(wanted, name, stop if has_rest else name, state)
+                events[count - 1, EXTRA] = -1
     return count
 
 
 class Sysdig(Parser):
     kind = "sysdig"
     is_recording = True
+    has_arguments = True
     stray_results = CALLED
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         super().__init__(vocabulary)
         self._halves = Halves(self)
+        self._wanted = vocabulary.wanted(Sysdig)
+        self._threads = np.full(THREAD_SLOTS, -1, np.int64)
+        self._details = Memo(read_event)
 
     @staticmethod
     def recognises(line: bytes) -> bool:
@@ -211,13 +260,21 @@ class Sysdig(Parser):
 
     def parse(self, text: bytes) -> Events:
         events = self.vocabulary.buffer
-        count = scan_sysdig(text, events, self.state, self.calls.index, self.errors.index, known_calls())
-        events = events[:count]
+        indexes = self.calls.index, self.errors.index, known_calls()
+        events = events[: scan_sysdig(text, events, self.state, *indexes, self._wanted, self._threads)]
+        spans = self._wanted.take(text)
+        for key, head, rest in zip(
+            itertools.count(self.state.item(LAST_DETAIL) - len(spans) + 2, 2), spans[::2], spans[1::2]
+        ):
+            self.details[key] = read_event(rest, read_head(head)) if head else self._details[rest]
         events = self._halves.pair(follow(events, self.is_call(events, "exit", "exit_group"), ENDED))
         # LID-DS filtered nothing, and counts entries: a lone exit is of a call before the log.
         if self.state[IS_LID_DS] and self._halves.has_entries:
             self.stray_results = IGNORED
         return events
+
+    def forget(self, process: int) -> None:
+        self._threads[process % THREAD_SLOTS] = -1
 
     def release(self, final: bool) -> Events:
         return self._halves.release() if final else NO_EVENTS

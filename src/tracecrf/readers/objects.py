@@ -2,6 +2,8 @@
 
 import ipaddress
 import posixpath
+import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 from tracecrf.traces import NO_OBJECT, Object
@@ -9,9 +11,12 @@ from tracecrf.traces import NO_OBJECT, Object
 AT_FDCWD = -100
 WRITE_FLAGS = 0o1103
 """O_WRONLY, O_RDWR, O_CREAT and O_TRUNC."""
+_WRITES = re.compile(rb"O_(WRONLY|RDWR|CREAT|TRUNC|TMPFILE)", re.IGNORECASE)
 MAX_PATH = 4096
 MAX_DETAIL = 1 << 16
 """How much of a call's text is looked at: two paths and their folders, with every byte escaped."""
+MEMO_SIZE = 1 << 14
+_HAS_DATA = re.compile(rb"exec|send|l?setxattr|mount", re.IGNORECASE)
 
 # Each call's verb and its first arguments: a folder's descriptor (d), a path (p), the same of a file's old
 # name (D, P), flags (f), an address (a), a number (n), or one that is passed over (-).
@@ -95,6 +100,21 @@ class ObjectTable(dict[Object, int]):
         return number
 
 
+class Memo(dict[bytes, Detail]):
+    """Remembers what recent texts meant, unless they may hold data, a command line or the environment."""
+
+    def __init__(self, read: Callable[[bytes], Detail]) -> None:
+        self._read = read
+
+    def __missing__(self, text: bytes) -> Detail:
+        detail = self._read(text)
+        if len(text) < 1024 and not _HAS_DATA.match(text):
+            if len(self) >= MEMO_SIZE:
+                self.clear()
+            self[text] = detail
+        return detail
+
+
 def text_of(raw: bytes) -> str:
     return raw[:MAX_PATH].decode(errors="surrogateescape")
 
@@ -105,10 +125,30 @@ def join(folder: str, name: str) -> str:
     return path.removeprefix("/")[:MAX_PATH] if path.startswith("//") else path[:MAX_PATH]
 
 
-def path_detail(verb: str, name: str, folder: int | str = AT_FDCWD, cwd: str = "") -> Detail:
-    if name.startswith("/"):
-        return Detail(verb, name, cwd=cwd, known=Object(verb, join("", name)))
-    return Detail(verb, name, folder, cwd=cwd) if name else Detail(cwd=cwd)
+def open_verb(names: bytes, bits: int) -> str:
+    """From the flags of `open`, by name or by number."""
+    return "write" if _WRITES.search(names) or (bits > 0 and bits & WRITE_FLAGS) else "read"
+
+
+def unescape(escapes: re.Pattern[bytes], text: bytes) -> bytes:
+    """Undoes these of C's escapes."""
+    if b"\\" not in text:
+        return text
+    return escapes.sub(lambda escape: escape[0].decode("unicode_escape").encode("latin-1"), text)
+
+
+def named_detail(verb: str, name: str) -> Detail:
+    return Detail(verb, name, known=Object(verb, name))
+
+
+def path_detail(
+    verb: str, name: str, folder: int | str = AT_FDCWD, old_name: str = "", old_folder: int | str = AT_FDCWD
+) -> Detail:
+    if verb == "run" and not name and isinstance(folder, int) and folder >= 0:
+        name = f"/dev/fd/{folder}"  # As the kernel names a program that is run by its descriptor.
+    if name.startswith("/") and not old_name:
+        return named_detail(verb, join("", name))
+    return Detail(verb, name, folder, old_name, old_folder) if name else NO_DETAIL
 
 
 def inet_detail(verb: str, host: str | bytes, port: int) -> Detail:
@@ -118,13 +158,11 @@ def inet_detail(verb: str, host: str | bytes, port: int) -> Detail:
     except ValueError:
         return NO_DETAIL
     address = getattr(address, "ipv4_mapped", None) or address
-    name = f"{address}:{port}" if address.version == 4 else f"[{address}]:{port}"
-    return Detail(verb, name, known=Object(verb, name))
+    return named_detail(verb, f"{address}:{port}" if address.version == 4 else f"[{address}]:{port}")
 
 
 def unix_detail(verb: str, path: bytes) -> Detail:
     """From a `sun_path`, which starts with a zero byte if it is abstract."""
     if path.startswith(b"\0") and path.strip(b"\0"):
-        name = "@" + text_of(path[1:].rstrip(b"\0"))
-        return Detail(verb, name, known=Object(verb, name))
+        return named_detail(verb, "@" + text_of(path[1:].rstrip(b"\0")))
     return path_detail(verb, text_of(path.partition(b"\0")[0]))

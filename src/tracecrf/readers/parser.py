@@ -17,6 +17,7 @@ from tracecrf.readers.words import MAX_WORDS, Wanted, Words, known_calls, too_ma
 
 BLOCK_SIZE = 1 << 18
 MAX_LINE_LENGTH = 64 << 20
+SIGNATURE = b"# tracecrf recording"
 
 Events = NDArray[np.int64]
 """A row per thing that happened. CALL and ERROR are word numbers, TIME is in nanoseconds.
@@ -180,7 +181,7 @@ class Parser:
     has_arguments = False
     """Whether the format can name objects and programs."""
     expects_objects = True
-    """Whether a file is taken to name objects before any call has shown that."""
+    """Whether a file is taken to name objects, unless its calls show otherwise."""
     only_objects = False
 
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -252,6 +253,10 @@ class Parser:
 
     def process_name(self, process: int) -> str:
         return str(process)
+
+    def neighbour(self, process: int, pid: int) -> int:
+        """The process with this PID, on the same host as another."""
+        return pid
 
     def architectures(self) -> tuple[str, ...]:
         named = self.vocabulary.architecture

@@ -2,7 +2,9 @@
 
 import os
 from dataclasses import replace
+from pathlib import Path
 
+from tracecrf.atomic import is_stream
 from tracecrf.errors import TracecrfError
 from tracecrf.escaping import printable
 from tracecrf.readers.archives import Broken, Stream, Unpacker
@@ -12,7 +14,8 @@ from tracecrf.readers.joining import join_batches
 from tracecrf.readers.options import Columns, Options, parse_columns
 from tracecrf.readers.parser import NoCapture, Seam, Unrecognised, Vocabulary
 from tracecrf.readers.recognition import LINE_SAMPLE, check_format, starts_as_log
-from tracecrf.readers.recordings import find_children, link_recordings
+from tracecrf.readers.recordings import PART, find_children, link_recordings
+from tracecrf.readers.resolver import Family, Task
 from tracecrf.readers.sources import (
     ErrorHandler,
     PathLike,
@@ -28,6 +31,9 @@ NO_CAPTURE = "not a capture"
 NO_CALLS = "holds no system calls"
 EMPTY = "the file is empty"
 LID_DS_SIDE_FILES = ("json", "pcap", "res")
+MAX_PASSES = 4
+
+Births = dict[str, dict[str, Task]]
 
 
 def read_traces(
@@ -50,18 +56,26 @@ def read_traces(
     """
     if not paths:
         raise TracecrfError("no path to read traces from")
-    reading = Reading(
-        Vocabulary(architecture, arguments),
-        Options(check_format(format), parse_columns(columns), positions),
-        on_error,
-    )
-    for path in paths:
-        reading.read_path(path)
-    return reading.finish()
+    births: Births = {}
+    options = Options(check_format(format), parse_columns(columns), positions)
+    for _ in range(MAX_PASSES):
+        reading = Reading(Vocabulary(architecture, arguments), options, on_error, births)
+        for path in paths:
+            reading.read_path(path)
+        traces = reading.finish()
+        # Under `strace -ff`, a child's file may have come before that of the fork which made it.
+        if reading.has_all_births or any(is_stream(Path(path)) for path in paths):
+            break
+        on_error = on_error and (lambda error: None)
+    return traces
 
 
 class Reading:
-    def __init__(self, vocabulary: Vocabulary, options: Options, on_error: ErrorHandler | None) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, options: Options, on_error: ErrorHandler | None, births: Births
+    ) -> None:
+        self._births = births
+        self._families: list[Family] = []
         self.sources: list[Source] = []
         self._vocabulary = vocabulary
         self._options = options
@@ -98,7 +112,7 @@ class Reading:
 
     def _read_file(self, stream: Stream) -> None:
         path = stream.path
-        reader = CaptureReader(path, self._vocabulary, self._options, first_serial=self._next_serial)
+        reader = CaptureReader(path, self._vocabulary, self._options, self._next_serial, self._family(path))
         batches: list[Batch] = []
         fault: Broken | None = None
         try:
@@ -135,6 +149,16 @@ class Reading:
             self._skipped.append(Skipped(path, NO_CAPTURE if is_clutter(path) else EMPTY, 0))
         elif not calls:
             self._skipped.append(Skipped(path, NO_CALLS, 0))
+
+    def _family(self, path: str) -> Family | None:
+        if not (match := PART.fullmatch(path)) or not match[2] or match[2] == "1" or match[2].startswith("0"):
+            return None
+        self._families.append(Family(self._births.setdefault(match[1], {}), match[2]))
+        return self._families[-1]
+
+    @property
+    def has_all_births(self) -> bool:
+        return all(family.is_current for family in self._families)
 
     def _is_bystander(self, stream: Stream) -> bool:
         """A README in a folder may quote a log, but does not start as one. A named file is always read."""

@@ -9,6 +9,7 @@ from tracecrf.readers.objects import AT_FDCWD, NO_DETAIL, UNREADABLE, Detail, Ob
 from tracecrf.readers.parser import (
     ACTION,
     BEGUN,
+    CALL,
     DETAIL,
     ENDED,
     ERROR,
@@ -34,6 +35,8 @@ FORK_EVENTS, FORK_TIME = 10_000, 2 * SECOND
 """How long later events wait for a fork to return, and so to say whose child they belong to."""
 NO_RESULT = -1
 FILE_ACTIONS = ("read", "write")
+SIMPLE = frozenset(["", *ACTIONS]) - {"run"}
+"""The verbs of nearly all calls, which change no more than a descriptor."""
 
 
 @dataclass(slots=True)
@@ -45,8 +48,10 @@ class Task:
     files: dict[int, str] = field(default_factory=dict)
     leader: int | None = None
     """The main thread, if that is another."""
-    begun: tuple[Detail, Object, Process] | None = None
-    """The call that has not returned, its object, and the process before it."""
+    begun: tuple[int, Detail, Object, Process] | None = None
+    """The call that has not returned, its detail and object, and the process before it."""
+    who: Who | None = None
+    """What the log last said of it."""
 
     def child(self, pid: str, own_id: int, shares: str) -> "Task":
         parent = self.process if self.leader is None else self.process.parent or self.process
@@ -62,6 +67,34 @@ class Task:
             folder = self.cwd[0] if folder == AT_FDCWD else self.files.get(folder, "")
         return join(folder, name) if name else folder
 
+    def name(self, detail: Detail) -> Object:
+        if detail.verb in ("", "fork", "user"):
+            return NO_OBJECT
+        old_name = detail.old_name and self.path(detail.old_name, detail.old_folder)
+        return Object(detail.verb, self.path(detail.name, detail.folder), old_name)
+
+    def copy(self) -> "Task":
+        return replace(self, cwd=self.cwd.copy(), files=self.files.copy())
+
+
+@dataclass
+class Family:
+    """What the files of `strace -ff` hand down: one holds a fork, and another the child's calls."""
+
+    tasks: dict[str, Task]
+    """Shared by the files: each child at its birth, by PID, and each thread once it has run a program."""
+    pid: str
+    """Of this file."""
+    taken: dict[str, Task | None] = field(default_factory=dict)
+
+    def take(self, key: str) -> Task | None:
+        task = self.taken[key] = self.tasks.get(key)
+        return task and task.copy()
+
+    @property
+    def is_current(self) -> bool:
+        return all(self.tasks.get(key) == task for key, task in self.taken.items())
+
 
 def _cut(process: Process, depth: int) -> Process:
     if process.parent is None:
@@ -75,6 +108,7 @@ class Resolver:
 
     def __init__(self, parser: Parser) -> None:
         self.held = NO_EVENTS
+        self.family: Family | None = None
         self._parser = parser
         self._tasks: dict[int, Task] = {}
         self._unseen: dict[int, None] = {}
@@ -87,7 +121,7 @@ class Resolver:
 
     @property
     def has_objects(self) -> bool:
-        return self._has_named or (self._parser.expects_objects and not self._has_failed)
+        return self._parser.expects_objects and (self._has_named or not self._has_failed)
 
     def resolve(self, events: Events, table: ObjectTable, patient: bool) -> Events:
         while len(self._unseen) > MAX_UNSEEN:
@@ -103,12 +137,14 @@ class Resolver:
             detail = details.pop(key, NO_DETAIL)
             verb, _, _, _, _, cwd, who, found = detail
             task = tasks.get(process)
-            # Nearly every call opens an absolute path, or connects.
-            if task and found and not (action or who or cwd) and verb != "run" and verb != "chdir":
-                if verb in FILE_ACTIONS and 0 <= result < MAX_DESCRIPTOR:
-                    task.files[result] = found[1]
-            else:
+            if task is None or action or verb not in SIMPLE or (who and who is not task.who):
                 found = self._follow(row, action, process, error, result, detail)
+            else:
+                if cwd:
+                    task.cwd[0] = cwd
+                found = found or task.name(detail)
+                if 0 <= result < MAX_DESCRIPTOR and verb in FILE_ACTIONS:
+                    task.files[result] = found[1]
             numbers.append(table[found])
         events[rows, DETAIL] = numbers
         events[rows[events[rows, ACTION] == NOTED], ACTION] = IGNORED
@@ -148,7 +184,10 @@ class Resolver:
 
     def _task(self, process: int) -> Task:
         if process not in self._tasks:
-            self._tasks[process] = Task(Process(self._parser.process_name(process)))
+            task = Task(Process(self._parser.process_name(process)))
+            if self.family and process < 0:
+                task = self.family.take(self.family.pid) or Task(Process(self.family.pid))
+            self._tasks[process] = task
         return self._tasks[process]
 
     def _leave(self, process: int, row: int) -> Task:
@@ -161,7 +200,7 @@ class Resolver:
         self._has_failed |= detail is UNREADABLE
         if detail.verb == "supersede":
             self._supersede(row, process, result)
-        if action > ENDED and detail.verb != "attach":
+        if action > ENDED and not (detail.who and action in (IGNORED, NOTED)):
             return NO_OBJECT
         if action == ENDED:
             self._leave(process, row)
@@ -171,34 +210,31 @@ class Resolver:
                 self._add(process, heir)
             return NO_OBJECT
         if detail.who:
-            self._identify(row, process, detail.who, detail.verb)
+            has_run = detail.verb == "run" and action != BEGUN and not error
+            self._identify(row, process, detail.who, detail.verb == "attach", has_run)
         task = self._task(process)
         if detail.cwd:
             task.cwd[0] = detail.cwd
         if action > ENDED:
             return NO_OBJECT
         begun, task.begun = task.begun, None
-        if action == RESULT and begun and begun[0].verb:
-            detail, found, before = begun
+        call = self._events.item(row, CALL)
+        if action == RESULT and begun and begun[0] == call and begun[1].verb:
+            _, detail, found, before = begun
             if error and detail.verb == "run":
                 self._leave(process, row).process = before
         else:
-            found, before = detail.known or self._name(task, detail), task.process
+            found, before = detail.known or task.name(detail), task.process
             # In a trace, a call that never returns has no error. So a program is run as soon as it is tried.
             if detail.verb == "run" and not error:
                 self._leave(process, row).process = replace(before, program=found.name)
+                if self.family and task.leader is not None:
+                    self.family.tasks[f"{self.family.pid} ran"] = task.copy()
         if action == BEGUN and not (detail.verb == "fork" and result != NO_RESULT):
-            task.begun = detail, found, before
+            task.begun = call, detail, found, before
         elif not error:
             self._succeed(row, process, detail, found.name, result)
         return found if detail.verb in ACTIONS else NO_OBJECT
-
-    @staticmethod
-    def _name(task: Task, detail: Detail) -> Object:
-        if detail.verb in ("", "fork", "user"):
-            return NO_OBJECT
-        old_name = detail.old_name and task.path(detail.old_name, detail.old_folder)
-        return Object(detail.verb, task.path(detail.name, detail.folder), old_name)
 
     def _succeed(self, row: int, process: int, detail: Detail, path: str, result: int) -> None:
         task = self._tasks[process]
@@ -210,6 +246,8 @@ class Resolver:
             self._leave(process, row).process = replace(task.process, user=detail.name)
         elif detail.verb == "fork" and result > 0:
             child = task.child(self._parser.process_name(result), process, detail.name)
+            if self.family and process < 0:
+                self.family.tasks[str(result)] = child.copy()
             if self._is_running(result, row):  # It keeps its program, as its trace does.
                 self._heirs[result] = int(self._events[row, LINE]), child
                 running = self._leave(result, row)
@@ -226,26 +264,34 @@ class Resolver:
             return bool(actions[-1] != ENDED)
         return process in self._tasks and process not in self._unseen
 
-    def _identify(self, row: int, process: int, who: Who, verb: str) -> None:
+    def _identify(self, row: int, process: int, who: Who, is_new: bool, has_run: bool) -> None:
         """Only a call changes a program, so what the log says of it counts for a new process alone."""
         task = self._tasks.get(process)
-        if task is None or (verb == "attach" and not self._is_running(process, row)):
-            pid, is_thread = self._parser.process_name(process), who.leader not in (None, process)
-            origin = who.leader if is_thread else who.parent
-            if origin is None:
-                task = Task(Process(pid))
-            else:
-                creator = self._tasks.get(origin) or Task(Process(self._parser.process_name(origin)))
-                task = creator.child(pid, origin, "thread fs files" * is_thread)
-            task.process = replace(task.process, program=who.program or task.process.program)
-            self._tasks[process] = task
+        if task is None or (is_new and not self._is_running(process, row)):
+            task = self._tasks[process] = self._descend(process, who, "" if has_run else who.program)
+        task.who = who
         if who.user and who.user != task.process.user:
             self._leave(process, row - 1).process = replace(task.process, user=who.user)
+
+    def _descend(self, process: int, who: Who, program: str) -> Task:
+        parser, pid = self._parser, self._parser.process_name(process)
+        is_thread = who.leader is not None and parser.neighbour(process, who.leader) != process
+        if (origin_pid := who.leader if is_thread else who.parent) is None:
+            return Task(Process(pid, program))
+        origin = parser.neighbour(process, origin_pid)
+        creator = self._tasks.get(origin) or Task(Process(parser.process_name(origin) or str(origin_pid)))
+        task = creator.child(pid, origin, "thread fs files" * is_thread)
+        # The path that the creator ran is better than what the log calls both.
+        is_same = is_thread or (creator.who is not None and creator.who.program == program)
+        if program and not (is_same and task.process.program):
+            task.process = replace(task.process, program=program)
+        return task
 
     def _supersede(self, row: int, thread: int, leader: int) -> None:
         """A thread has run a program, which goes on under the leader's PID, in a new trace."""
         task = self._leave(thread, row)
         leader = leader if task.leader is None else task.leader
+        task = (self.family and self.family.take(f"{thread} ran")) or task
         if leader != NO_RESULT:
             old = self._leave(leader, row).process
             self._add(leader, Task(replace(old, program=task.process.program), task.cwd, task.files))

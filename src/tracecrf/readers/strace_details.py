@@ -1,6 +1,5 @@
 """Reads the arguments that name a call's object, as strace prints them."""
 
-import codecs
 import re
 from contextlib import suppress
 
@@ -9,12 +8,13 @@ from tracecrf.readers.objects import (
     LAYOUTS,
     NO_DETAIL,
     UNREADABLE,
-    WRITE_FLAGS,
     Detail,
     Who,
     inet_detail,
+    open_verb,
     path_detail,
     text_of,
+    unescape,
     unix_detail,
 )
 
@@ -36,7 +36,7 @@ _PATTERNS = {
     for kinds in [layout.lower().rstrip("-")]
 }
 _CALL = re.compile(rb"(?:<\.\.\. (getcwd|clone) resumed> ?|(\w+)\(\s*)", re.IGNORECASE)
-_WRITES = re.compile(rb"O_(WRONLY|RDWR|CREAT|TRUNC|TMPFILE)", re.IGNORECASE)
+_ESCAPES = re.compile(rb'\\(?:[0-3][0-7]{0,2}|[4-7][0-7]?|x[0-9a-fA-F]{2}|[\\"fnrtv])')
 _INET = re.compile(
     rb'[^"]*?_port=(?:htons\((\d{1,5})\)|' + _STRING + rb').*?(?:addr[=(]|_pton\([^"]*)' + _STRING,
     re.IGNORECASE,
@@ -44,18 +44,6 @@ _INET = re.compile(
 _UNIX = re.compile(rb'[^"]*?path=(@?)' + _STRING, re.IGNORECASE)
 _NOTE = re.compile(rb" (\w+)=(?:" + _STRING + rb"|(\d{1,9}))")
 _SHARES = {"thread": 0x10000, "fs": 0x200, "files": 0x400}
-
-
-class Details(dict[bytes, Detail]):
-    """Remembers the text of the calls that repeat, if they have no other strings than their object."""
-
-    def __missing__(self, text: bytes) -> Detail:
-        detail = read_detail(text)
-        if detail.verb not in ("run", "change") and text[:4].lower() != b"send" and len(text) < 512:
-            if len(self) >= 1 << 14:
-                self.clear()
-            self[text] = detail
-        return detail
 
 
 def read_detail(text: bytes) -> Detail:
@@ -87,22 +75,15 @@ def read_detail(text: bytes) -> Detail:
                 folders[kind] = path
         elif kind == "f":
             flags = next(groups)
-            verb = "write" if _WRITES.search(flags) or _number(flags) & WRITE_FLAGS else "read"
-    if layout == "d" or (verb == "rename" and names["p"]):
-        return Detail(verb, names["p"], folders["d"], names["P"], folders["D"], cwd)
-    if verb == "run" and not names["p"] and "d" in layout:
-        return path_detail(verb, f"/dev/fd/{folders['d']}")
-    return path_detail(verb, names["p"], folders["d"], cwd)
+            verb = open_verb(flags, _number(flags))
+    if layout == "d":
+        return Detail(verb, folder=folders["d"], cwd=cwd)
+    detail = path_detail(verb, names["p"], folders["d"], names["P"], folders["D"])
+    return detail._replace(cwd=cwd) if cwd else detail
 
 
 def _bytes(escaped: bytes) -> bytes:
-    if b"\\" in escaped:
-        escaped = re.sub(rb'\\(?:[0-3][0-7]{0,2}|[4-7][0-7]?|x[0-9a-fA-F]{2}|[\\"fnrtv])', _unescape, escaped)
-    return escaped
-
-
-def _unescape(escape: re.Match[bytes]) -> bytes:
-    return codecs.decode(escape[0], "unicode_escape").encode("latin-1")
+    return unescape(_ESCAPES, escaped)
 
 
 def _text(escaped: bytes) -> str:

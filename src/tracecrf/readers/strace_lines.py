@@ -22,6 +22,7 @@ from tracecrf.readers.parser import (
     OUTPUT,
     OWN_STATE,
     RESULT,
+    SIGNATURE,
     UNFOLLOWED,
     Events,
     State,
@@ -190,7 +191,7 @@ def names_call(text: bytes, body: int, known: WordIndex, plausible: bool) -> boo
 def reason_to_skip(text: bytes, start: int, body: int, stop: int, finished: bool, state: State) -> int:
     """Tells a ruined line of strace's from the program's output."""
     if text[start] == HASH:
-        return COMMENT
+        return IGNORED if ends(text, start, stop, SIGNATURE) else COMMENT
     if state[OPEN_LINE]:
         return OUTPUT
     if starts(text, start, b"[pid ") or has_control_bytes(text, start, stop):
@@ -307,7 +308,8 @@ def scan_strace(
             state[OPEN_LINE], state[OPEN_CALL] = line, -abs(state[OPEN_CALL])
         elif not (is_known or (state[OPEN_LINE] if finished else state[IN_SUMMARY])):
             reason = reason_to_skip(text, start, body, stop, finished and not interrupted, state)
-            count = emit_skip(events, count, reason, state)
+            if reason != IGNORED:
+                count = emit_skip(events, count, reason, state)
 
         if state[OPEN_LINE] and finished:
             count = finish_call(text, value, suspended, events, count, state, errors)

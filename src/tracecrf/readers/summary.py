@@ -55,8 +55,51 @@ def summarise(traces: Traces) -> dict[str, Any]:
         "lengths": {"shortest": lengths[0], "median": lengths[len(lengths) // 2], "longest": lengths[-1]},
         "distinct_calls": int(np.count_nonzero(counts)),
         "commonest_calls": {name: count for name, count in calls[:COMMONEST] if count},
+        "objects": _objects(traces),
+        "programs": _programs(traces),
         "skipped": [asdict(skip) for skip in traces.skipped],
     }
+
+
+def _objects(traces: Traces) -> dict[str, Any] | None:
+    if traces.objects is None or not any(source.has_objects for source in traces.sources):
+        return None
+    counts = np.bincount(traces.objects[traces.objects != 0])
+    actions: Counter[str] = Counter()
+    for number in np.flatnonzero(counts).tolist():
+        actions[traces.object_table[number].action] += counts.item(number)
+    return {
+        "calls": actions.total(),
+        "distinct": int(np.count_nonzero(counts)),
+        "actions": dict(actions.most_common()),
+        "files_without": sum(not source.has_objects for source in traces.sources),
+        "only_these_calls": any(source.only_objects for source in traces.sources),
+    }
+
+
+def _programs(traces: Traces) -> dict[str, int]:
+    """How many traces run each program, from their start or later."""
+    programs = {(trace, process.program) for trace, process in enumerate(traces.process_table or ())}
+    if traces.objects is not None:
+        runs = np.flatnonzero(
+            np.array([found.action == "run" for found in traces.object_table])[traces.objects]
+        )
+        runs = runs if traces.errors is None else runs[traces.errors[runs] == 0]
+        owners = np.searchsorted(traces.offsets, runs, "right") - 1
+        names = (traces.object_table[number].name for number in traces.objects[runs].tolist())
+        programs.update(zip(owners.tolist(), names, strict=True))
+    return dict(Counter(sorted(program for _, program in programs if program)).most_common())
+
+
+def _describe_objects(objects: dict[str, Any] | None) -> list[str]:
+    if objects is None:
+        return ["none: the capture does not name files, programs or peers"]
+    return [
+        f"{_plural(objects['calls'], 'call')} ({objects['distinct']:,} distinct objects)",
+        ", ".join(f"{action} {count:,}" for action, count in objects["actions"].items()),
+        f"none in {_plural(objects['files_without'], 'file')}" if objects["files_without"] else "",
+        "recorded without the other calls" if objects["only_these_calls"] else "",
+    ]
 
 
 def _forms(sources: Iterable[Source]) -> list[dict[str, Any]]:
@@ -125,6 +168,10 @@ def _lines(facts: dict[str, Any], skipped: Iterable[Skipped]) -> list[str]:
             f"{name:<20} {count:>12,} {count / facts['calls']:>6.1%}"
             for name, count in facts["commonest_calls"].items()
         ],
+        "Objects": _describe_objects(facts["objects"]),
+        "Programs": _first_few(
+            [f"{printable(name)} ({_plural(count, 'trace')})" for name, count in facts["programs"].items()]
+        ),
         "Skipped": describe_skipped(skipped) or ["nothing"],
     }
     return [

@@ -16,6 +16,7 @@ from tracecrf.readers.parser import (
     COLUMNS,
     CUT_OFF,
     DAMAGED,
+    DETAIL,
     DROPPED,
     ENDED,
     ERROR,
@@ -88,6 +89,8 @@ class CallRows(Rows):
         meanings[:, [ACTION, CALL]] = list(map(self._event, calls.values))
         meanings.take(calls.codes, axis=0, out=events, mode="clip")
         events[:, LINE] = lines
+        if "detail" in cells:
+            events[:, DETAIL], events[:, EXTRA] = cells.pop("detail"), -1
         events[:, PROCESS] = processes = self._processes(cells)
         if "time" in cells:
             events[:, TIME] = read_times(cells["time"], self._clock)

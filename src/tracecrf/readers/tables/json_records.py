@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from tracecrf.readers.parser import (
     COMMENT,
     DAMAGED,
     DROPPED,
+    LAST_DETAIL,
     LINES_READ,
     MAX_LINE_LENGTH,
     Events,
@@ -23,6 +25,7 @@ from tracecrf.readers.parser import (
 from tracecrf.readers.tables.layout import Layout
 from tracecrf.readers.tables.parser import TableParser
 from tracecrf.readers.tables.rows import skips
+from tracecrf.readers.tables.sensors import read_record
 
 JsonObject = dict[str, Any]
 FieldPath = tuple[str, ...]
@@ -141,6 +144,7 @@ class JsonTable(TableParser):
         super().__init__(vocabulary, layout, "JSON", positions)
         self.kind = layout.sensor or self.kind
         self.is_recording = bool(layout.sensor) and not self.has_labels
+        self.has_arguments = bool(layout.sensor) and not layout.trace_per_row
         self._paths = paths
         self._records = JsonRecords(indented)
 
@@ -156,6 +160,11 @@ class JsonTable(TableParser):
                 for record, line in zip(records, lines, strict=True)
                 if "level" in record and LOST_EVENTS.search(str(record.get("msg"))[:200])
             }
+        if self.has_arguments and self.vocabulary.arguments:
+            self.state[LAST_DETAIL] += len(records)
+            last = self.state.item(LAST_DETAIL)
+            self.add_details(list(map(partial(read_record, self.kind), cells["call"], records)))
+            cells["detail"] = list(range(last - len(records) + 1, last + 1))
         if reasons:
             yield skips(self, reasons)
         if records:

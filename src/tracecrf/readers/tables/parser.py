@@ -31,7 +31,10 @@ class TableParser(Parser):
         return self.rows.release(final)
 
     def process_name(self, process: int) -> str:
-        return self.rows.names[process]
+        return self.rows.names.get(process, "")
+
+    def neighbour(self, process: int, pid: int) -> int:
+        return hash("".join(self.process_name(process).rpartition("/")[:2]) + str(pid))
 
     def forget(self, process: int) -> None:
         self.rows.names.pop(process, None)
