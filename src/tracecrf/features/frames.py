@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
 from tracecrf.features import ngram_kernels
-from tracecrf.features.ngrams import count_windows, spell_out
+from tracecrf.features.ngrams import count_windows
 from tracecrf.features.vocabulary import Vocabulary
+from tracecrf.features.windows import distinct_windows
 from tracecrf.jit import kernel
 from tracecrf.traces import offsets_of
 
@@ -25,11 +26,7 @@ class Frames:
 
     @classmethod
     def of(cls, tokens: NDArray[np.uint16], offsets: NDArray[np.int64], vocabulary: Vocabulary) -> "Frames":
-        n = vocabulary.ngram
-        nodes, parents, last_tokens, _ = ngram_kernels.collect(tokens, offsets, vocabulary.own_tokens, n, 0)
-        return cls(
-            spell_out(_renumber(nodes, len(parents)), parents, last_tokens, vocabulary), nodes, offsets
-        )
+        return cls(*distinct_windows(tokens, offsets, vocabulary), offsets)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1

@@ -188,6 +188,34 @@ def locate(
 
 
 @kernel
+def overlap(windows: NDArray, padding: int) -> tuple[NDArray, NDArray]:
+    """One run of tokens that holds the windows, and where each ends. Neighbours share what they can."""
+    n, written = windows.shape[1], 0
+    tokens, ends = np.empty(len(windows) * (n + 1), np.uint16), np.empty(len(windows), np.int64)
+    for window in range(len(windows)):
+        differs = 0 if window else 1
+        for place in range(n - 1 if window else 0):
+            differs |= windows[np.uint64(window), place] ^ windows[np.uint64(window - 1), place + 1]
+        if differs:
+            tokens[written] = padding
+            for place in range(n - 1):
+                tokens[np.uint64(written + 1 + place)] = windows[window, place]
+            written += n
+        tokens[np.uint64(written)], ends[window] = windows[window, n - 1], written
+        written += 1
+    return tokens[:written], ends
+
+
+@kernel
+def known_suffixes(nodes: NDArray, suffixes: NDArray, orders: NDArray, table: NDArray) -> None:
+    for window in range(len(nodes)):
+        node = np.uint32(nodes[window])
+        for place in range(orders[node] - 1, -1, -1):
+            table[window, np.uint64(place)] = node
+            node = np.uint32(suffixes[node])
+
+
+@kernel
 def mark(values: NDArray, used: NDArray) -> None:
     for value in values:
         used[np.uint32(value)] = True

@@ -178,27 +178,27 @@ class NgramIndex:
 
     def rows_of(self, windows: NDArray[np.int32]) -> NDArray[np.int32]:
         """The rows of windows that are given as their tokens, padded in front."""
-        tokens, offsets = windows.astype(np.uint16).ravel(), self.n * np.arange(len(windows) + 1)
-        rows = self._locate(tokens, offsets, self.vocabulary.own_tokens, np.zeros(len(windows), CURSOR))
-        return rows[self.n - 1 :: self.n].copy()
+        tokens, ends = kernels.overlap(windows, self.vocabulary.padding)
+        offsets = np.array([0, len(tokens)])
+        return self._locate(tokens, offsets, self.vocabulary.own_tokens, np.zeros(1, CURSOR))[ends]
+
+    def nodes_of(self, rows: NDArray[np.int32]) -> NDArray[np.int32]:
+        """Each window's longest known suffix."""
+        return rows - np.int32(self.size) * (rows >= self.size)
 
     def windows_of(self, nodes: NDArray[np.int32]) -> NDArray[np.int32]:
-        return spell_out(nodes, self.parents, self.tokens, self.vocabulary)
+        """The tokens of some nodes, padded in front to whole windows."""
+        windows = np.empty((len(nodes), self.n), np.int32)
+        for place in reversed(range(self.n)):
+            windows[:, place] = np.where(nodes, self.tokens[nodes], self.vocabulary.padding)
+            nodes = self.parents[nodes]
+        return windows
 
     def _locate(self, calls: NDArray, offsets: NDArray, token_of_call: NDArray, cursors: NDArray) -> NDArray:
         rows = np.empty(len(calls), np.int32)
         automaton = (self._table, self.suffixes, self.orders, self.n, self.vocabulary.longest_skip)
         kernels.locate(calls, offsets, token_of_call, *automaton, cursors, rows)
         return rows
-
-
-def spell_out(nodes: NDArray, parents: NDArray, tokens: NDArray, vocabulary: Vocabulary) -> NDArray[np.int32]:
-    """The tokens of some nodes of a trie, padded in front to whole windows."""
-    windows = np.empty((len(nodes), vocabulary.ngram), np.int32)
-    for place in reversed(range(vocabulary.ngram)):
-        windows[:, place] = np.where(nodes, tokens[nodes], vocabulary.padding)
-        nodes = parents[nodes]
-    return windows
 
 
 def count_windows(rows: NDArray[np.int32], offsets: NDArray[np.int64], width: int) -> tuple[NDArray, ...]:

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from tracecrf.features.ngram_kernels import known_suffixes
 from tracecrf.features.ngrams import NgramIndex
 
 
@@ -23,11 +24,8 @@ class NgramStatistics:
 
     def suffixes(self, rows: NDArray[np.int32]) -> NDArray[np.int32]:
         """Windows by `ngram`: the known suffix of each length from 1 up, or node 0."""
-        nodes, table = rows % self.index.size, np.zeros((len(rows), self.index.n), np.int32)
-        for order in range(self.index.n, 0, -1):
-            reached = self.index.orders[nodes] == order
-            table[:, order - 1] = nodes * reached
-            nodes = np.where(reached, self.index.suffixes[nodes], nodes)
+        index, table = self.index, np.zeros((len(rows), self.index.n), np.int32)
+        known_suffixes(index.nodes_of(rows), index.suffixes, index.orders, table)
         return table
 
     def familiar_orders(self, rows: NDArray[np.int32], own_group: bool = False) -> NDArray[np.int64]:
@@ -35,7 +33,7 @@ class NgramStatistics:
 
         With `own_group`, the windows are from a normal training trace, which must not make them familiar.
         """
-        return self._familiar_orders[int(own_group), rows].astype(np.int64)
+        return self._familiar_orders[int(own_group)].take(rows).astype(np.int64)
 
     @cached_property
     def _familiar_orders(self) -> NDArray[np.uint8]:

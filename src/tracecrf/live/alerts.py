@@ -52,7 +52,9 @@ def _fields(source: str, process: str) -> dict[str, Any]:
     }
 
 
-def falco_event(date: datetime, rule: str, priority: str, line: str, fields: dict[str, Any]) -> dict[str, Any]:
+def falco_event(
+    date: datetime, rule: str, priority: str, line: str, fields: dict[str, Any]
+) -> dict[str, Any]:
     return {
         "time": f"{date:%Y-%m-%dT%H:%M:%S.%f}000Z",
         "rule": rule,

@@ -17,7 +17,10 @@ from tracecrf.training.settings import Settings
 
 
 class Batch:
-    """Row `i` of `frames` lists the frames of example `i`, the last one repeated to fill it."""
+    """Row `i` of `frames` lists the frames of example `i`, the last one repeated to fill it.
+
+    `signs` are 1 for normal and -1 for intrusive, and `weights` add up to 1.
+    """
 
     def __init__(self, examples: Examples, network: Network, training: bool) -> None:
         recorded = examples.labels * (not examples.all_from_normal)
@@ -25,8 +28,16 @@ class Batch:
         self.inputs = network.prepare(examples.frames, list(network.poolings), *own)
         starts, stops = examples.offsets[:-1, None], examples.offsets[1:, None]
         frames = np.minimum(starts + np.arange((stops - starts).max()), stops - 1)
-        arrays = [frames, examples.labels.astype(np.int64), examples.weights]
-        self.frames, self.labels, self.weights = network.tensors(arrays)
+        arrays = [
+            frames,
+            examples.labels,
+            1.0 - 2 * examples.labels,
+            examples.weights / examples.weights.sum(),
+        ]
+        self.frames, self.labels, self.signs, self.weights = network.tensors(arrays)
+
+    def __len__(self) -> int:
+        return len(self.labels)
 
 
 class Batches(Dataset[Batch]):

@@ -4,6 +4,7 @@ import math
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from pytorch_lightning import LightningModule
 from pytorch_lightning.utilities.types import OptimizerLRScheduler
@@ -40,33 +41,44 @@ class TaggerModule(LightningModule):
         # Buffers, since only the state dict comes back from the processes of DDP.
         self.register_buffer("epochs_done", torch.zeros((), dtype=torch.long))
         self.register_buffer("validation_losses", torch.ones(len(tagger.weights)))
+        self._unlogged: dict[str, list[tuple[Tensor, int]]] = {stage: [], "val": []}
 
-    def forward(self, batch: Batch) -> tuple[dict[str, Tensor], Tagging]:
-        """Each pooling's log-odds for each example, which are those of its worst frame."""
-        tagging = self.tagger.network.tag(batch.inputs)
-        by_frame = self.tagger.network.pool(tagging, batch.inputs)
-        stacked = torch.stack([log_odds.to(batch.weights.dtype) for log_odds in by_frame.values()])
-        return dict(zip(by_frame, stacked[:, batch.frames].amax(2), strict=True)), tagging
+    def forward(self, batch: Batch) -> tuple[Tensor, Tagging]:
+        """Poolings by examples: the log-odds of each example's worst frame."""
+        network = self.tagger.network
+        tagging = network.tag(batch.inputs)
+        by_frame = [odds.to(batch.weights.dtype) for odds in network.pool(tagging, batch.inputs).values()]
+        log_odds = torch.stack(by_frame)
+        if batch.frames.size(1) > 1:
+            worst = batch.frames[:, 0] + log_odds.detach()[:, batch.frames].argmax(2)
+            log_odds = log_odds.gather(1, worst)
+        return log_odds, tagging
 
-    def training_step(self, batch: Batch, *_: Any) -> Tensor:
-        network, (log_odds, tagging) = self.tagger.network, self(batch)
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        log_odds, tagging = self(batch)
         loss = self._losses(log_odds, batch).sum()
-        self._log(f"{self.stage}/loss", loss, batch)
+        self._unlogged[self.stage].append((loss.detach(), len(batch)))
+        if self.trainer.is_last_batch:  # Callbacks end an epoch before the module does.
+            self._log_means(self.stage, ["loss"])
+        deviations, encoded = self.tagger.network.deviations(), tagging.encoded.to(loss.dtype)
+        loss = loss.add(deviations.dot(deviations), alpha=0.5 / self.total_weight)
         # Unchecked, the encoder sinks familiar windows so low that a few of them cancel an attack.
-        activity = network.emissions.linear(tagging.vectors).to(loss.dtype).square().mean()
-        return loss + network.penalty() / self.total_weight + self.settings.activity_penalty * activity
+        return loss.add(encoded.dot(encoded), alpha=self.settings.activity_penalty / len(encoded))
 
-    def validation_step(self, batch: Batch, *_: Any) -> None:
-        log_odds, _tagging = self(batch)
-        losses = self._losses(log_odds, batch)
-        self._log("val/loss", losses.sum(), batch)
-        for name, loss in zip(log_odds, losses, strict=True):
-            self._log(f"val/loss_{name}", loss, batch)
-        chain = log_odds.get(self.tagger.chain_name, torch.zeros_like(batch.weights))
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        stacked, _ = self(batch)
+        losses = self._losses(stacked, batch).sum(1)
+        self._unlogged["val"].append((torch.cat([losses.sum(0, keepdim=True), losses]), len(batch)))
+        log_odds = dict(zip(self.tagger.weights, stacked, strict=True))
+        chain = log_odds.get(self.tagger.chain_name or "", torch.zeros_like(batch.weights))
         scores = self.tagger.mixed(chain, self.tagger.weighted_sum(log_odds))
         # torchmetrics would apply a sigmoid, under which large scores tie.
-        self.metrics.update(0.5 + scores.double().atan() / math.pi, batch.labels)
-        self.log_dict(self.metrics, on_step=False, on_epoch=True, batch_size=len(batch.labels))
+        self.metrics.update(0.5 + scores.double().atan() / math.pi, batch.labels.long())
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_means("val", ["loss", *(f"loss_{name}" for name in self.tagger.weights)])
+        self.log_dict(self.metrics.compute())
+        self.metrics.reset()
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         settings = self.settings
@@ -84,6 +96,7 @@ class TaggerModule(LightningModule):
         self.epochs_done.fill_(self.current_epoch + 1)
 
     def on_train_epoch_end(self) -> None:
+        self._log_means(self.stage, ["loss"])  # Of an epoch that was cut short.
         if not all(parameter.isfinite().all() for parameter in self.parameters()):
             raise TracecrfError("training diverged: set a lower model.lr")
         for place, name in enumerate(self.tagger.weights):
@@ -92,13 +105,20 @@ class TaggerModule(LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[FINGERPRINT_KEY] = self.fingerprint
 
-    def _losses(self, log_odds: dict[str, Tensor], batch: Batch) -> Tensor:
+    def _losses(self, log_odds: Tensor, batch: Batch) -> Tensor:
         knee = self.settings.loss_knee
-        losses = softplus(torch.stack(list(log_odds.values())) * (1 - 2 * batch.labels))
-        return (torch.log1p(losses / knee) * batch.weights).sum(1) * (knee / batch.weights.sum())
+        return (softplus(log_odds * batch.signs) / knee).log1p() * (knee * batch.weights)
 
-    def _log(self, name: str, value: Tensor, batch: Batch) -> None:
-        self.log(name, value, on_step=False, on_epoch=True, sync_dist=True, batch_size=len(batch.labels))
+    def _log_means(self, stage: str, names: list[str]) -> None:
+        """Once an epoch, since a call of `log` costs a third as much as a small step."""
+        if steps := self._unlogged[stage]:
+            values, sizes = zip(*steps, strict=True)
+            means = np.average(torch.stack(values).numpy(force=True), axis=0, weights=sizes)
+            named = {
+                f"{stage}/{name}": mean for name, mean in zip(names, np.ravel(means).tolist(), strict=True)
+            }
+            self.log_dict(named, on_step=False, on_epoch=True, sync_dist=True, batch_size=sum(sizes))
+            steps.clear()
 
 
 def _warm_cosine(step: int, steps: float, warmup: float) -> float:

@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
 from tracecrf.features.statistics import NgramStatistics
+from tracecrf.jit import kernel
+from tracecrf.models.tagger.sums import row_sums
 
 
 class Gaussian(nn.Module):
@@ -20,7 +21,7 @@ class Gaussian(nn.Module):
         self.deviations = nn.Parameter(torch.zeros(size))
 
     def forward(self) -> Tensor:
-        return self.mean + self.spread * self.deviations
+        return torch.rsub(self.deviations, self.mean, alpha=-self.spread)  # mean + spread * deviations
 
 
 class Emissions(nn.Module):
@@ -33,6 +34,8 @@ class Emissions(nn.Module):
     With no attacks to learn from, a familiar window is never evidence, and emits 0.
     """
 
+    novel: Tensor
+
     def __init__(
         self, statistics: NgramStatistics, width: int, priors: Mapping[str, Sequence[float]]
     ) -> None:
@@ -41,7 +44,7 @@ class Emissions(nn.Module):
         self._has_attacks = bool(statistics.intrusive.any())
         # An n-gram of one normal group alone is for novelty to learn from, and gets no weight.
         weighted = (statistics.intrusive > 0) | (statistics.normal > 1)
-        self._columns = np.cumsum(weighted, dtype=np.int32) * weighted
+        self._columns = np.cumsum(weighted, dtype=np.int32) * weighted - 1
 
         def shared_by_lengths(size: int, mean: float, spread: float) -> Gaussian:
             return Gaussian(size, mean / n, spread / np.sqrt(n))
@@ -52,20 +55,45 @@ class Emissions(nn.Module):
         self.novelty = shared_by_lengths(n, *priors["novelty"])
         self.unknown_call = Gaussian(1, *priors["unknown_call"])
         self.contrast = Gaussian(1, *priors["contrast"])
+        # Row k says what is novel if k is the longest familiar length: each length, and then the call.
+        novel = torch.cat([torch.ones(n + 1, n).triu(), torch.eye(n + 1, 1)], 1)
+        self.register_buffer("novel", novel, persistent=False)
 
     def features(self, rows: NDArray[np.int32], own_groups: Sequence[bool]) -> list[NDArray]:
         """Novelty has a row for each of `own_groups`: whether a normal training trace meets the windows."""
         statistics = self.statistics
-        suffixes = statistics.suffixes(rows)
+        columns, starts, contrast = _by_suffix(statistics.suffixes(rows), self._columns, statistics.contrast)
         familiar = [statistics.familiar_orders(rows, own_group) for own_group in own_groups]
-        return [self._columns[suffixes], statistics.contrast[suffixes].mean(axis=1), np.array(familiar)]
+        return [columns, starts, self.ngrams.mean * np.diff(starts), contrast, np.array(familiar)]
 
-    def forward(self, vectors: Tensor, columns: Tensor, contrast: Tensor, familiar_orders: Tensor) -> Tensor:
-        """`[rows of familiar_orders, windows]`."""
-        ngrams = pad(self.ngrams(), (1, 0)).index_select(0, columns.flatten()).view(columns.shape).sum(1)
-        novelty = self.novelty().flip(0).cumsum(0).flip(0)
-        novelty = torch.cat([novelty[:1] + self.unknown_call(), novelty[1:], novelty.new_zeros(1)])
-        shared = self.linear(vectors)[:, 0] + ngrams + self.contrast() * contrast
+    def forward(
+        self,
+        encoded: Tensor,
+        columns: Tensor,
+        starts: Tensor,
+        means: Tensor,
+        contrast: Tensor,
+        familiar: Tensor,
+    ) -> Tensor:
+        """`[rows of familiar, windows]`. `encoded` is what `linear` makes of the encoder's vectors."""
+        ngrams = means.add(row_sums(self.ngrams.deviations, columns, starts), alpha=self.ngrams.spread)
+        shared = (encoded + ngrams).addcmul(self.contrast(), contrast)
         if not self._has_attacks:
-            shared = shared * (familiar_orders < self.statistics.index.n)
-        return shared + novelty.index_select(0, familiar_orders.flatten()).view(familiar_orders.shape)
+            shared = shared * (familiar < self.statistics.index.n)
+        novelty = (self.novel * torch.cat([self.novelty(), self.unknown_call()])).sum(1)
+        return shared + novelty.index_select(0, familiar.flatten()).view(familiar.shape)
+
+
+@kernel
+def _by_suffix(suffixes: NDArray, column_of_node: NDArray, contrasts: NDArray) -> tuple[NDArray, ...]:
+    """The columns of the windows' weighted suffixes, where each window's start, and its mean contrast."""
+    columns, starts = np.empty(suffixes.size + 1, np.int32), np.zeros(len(suffixes) + 1, np.int32)
+    means, written = np.empty(len(suffixes)), 0
+    for window in range(len(suffixes)):
+        total = 0.0
+        for place in range(suffixes.shape[1]):
+            node = np.uint32(suffixes[window, place])
+            columns[np.uint64(written)] = column = column_of_node[node]
+            written, total = written + (column >= 0), total + contrasts[node]
+        starts[window + 1], means[window] = written, total / suffixes.shape[1]
+    return columns[:written], starts, means

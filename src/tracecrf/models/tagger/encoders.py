@@ -8,6 +8,9 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear, pad
+
+from tracecrf.models.tagger.sums import row_sums
 
 
 class Concatenation(nn.Flatten):
@@ -24,6 +27,20 @@ class Convolution(nn.Sequential):
         super().__init__(nn.Flatten(), nn.Linear(ngram * embedding_size, hidden_size), nn.ReLU())
         for _ in range(layers - 1):
             self.extend(nn.Sequential(nn.Linear(hidden_size, hidden_size), nn.ReLU()))
+
+    def of_tokens(self, embeddings: Tensor, windows: Tensor) -> Tensor:
+        """`self(embeddings[windows])`, with each token's product with each part of the filter taken once."""
+        _, first, _, *others = self
+        (count, n), width = windows.shape, first.out_features
+        by_place = first.weight.view(width, n, -1).transpose(0, 1).reshape(n * width, -1)
+        products = linear(embeddings, by_place, pad(first.bias, (0, (n - 1) * width))).view(-1, width)
+        rows = torch.arange(n).to(windows).add(windows, alpha=n).flatten()
+        vectors = row_sums(
+            products, rows, torch.arange(0, count * n + 1, n, out=windows.new_empty(0))
+        ).relu_()
+        for layer in others:
+            vectors = layer(vectors)
+        return vectors
 
 
 class GRU(nn.Module):

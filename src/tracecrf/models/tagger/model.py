@@ -207,7 +207,7 @@ class Tagger(IndexedModel):
             tokens, *features = network.tensors(
                 [windows[part], *network.emissions.features(rows[part], [own_group])]
             )
-            emissions[part] = network.encode(tokens, features)[1].numpy(force=True)
+            emissions[part] = network.encode(tokens, features)[-1].numpy(force=True)
         if np.isnan(emissions).any():  # The maximum over stretches would pass them by.
             raise TracecrfError("the model scored some calls as NaN")
         return emissions + self._transitions()[1]

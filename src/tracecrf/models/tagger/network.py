@@ -17,7 +17,9 @@ from tracecrf.models.base import require_positive
 from tracecrf.models.registry import ENCODERS, POOLINGS, build_part
 from tracecrf.models.tagger.chain import IntrusionCRF
 from tracecrf.models.tagger.emissions import Emissions, Gaussian
+from tracecrf.models.tagger.encoders import Convolution
 from tracecrf.models.tagger.poolings import Pooling, Tagging
+from tracecrf.models.tagger.sums import rows_of
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Inputs:
 
 
 class Network(nn.Module):
+    is_known: Tensor
+
     def __init__(
         self,
         statistics: NgramStatistics,
@@ -47,6 +51,8 @@ class Network(nn.Module):
                 raise TracecrfError(f"model.priors.{name} must be [mean, standard deviation], not {prior!r}")
         # No training call is unknown, so that embedding stays 0, and novelty speaks for it.
         self.embedding = nn.Embedding(vocabulary.padding + 1, embedding_size, padding_idx=vocabulary.unknown)
+        is_known = torch.arange(vocabulary.padding + 1)[:, None] != vocabulary.unknown
+        self.register_buffer("is_known", is_known.float(), persistent=False)
         self.encoder = build_part(ENCODERS, "model.encoder", encoder, embedding_size, vocabulary.ngram)
         with torch.no_grad():
             _, width = self.encoder.eval()(torch.zeros(2, vocabulary.ngram, embedding_size)).shape
@@ -58,6 +64,7 @@ class Network(nn.Module):
                 for name, config in poolings.items()
             }
         )
+        self._priors = [module for module in self.modules() if isinstance(module, Gaussian)]
         self.train()
 
     def pooling(self, name: str) -> Pooling:
@@ -72,17 +79,21 @@ class Network(nn.Module):
     def pool(self, tagging: Tagging, inputs: Inputs) -> dict[str, Tensor]:
         return {name: self.poolings[name](tagging, *given) for name, given in inputs.pooling_features.items()}
 
-    def encode(self, windows: Tensor, features: list[Tensor]) -> tuple[Tensor, Tensor]:
-        """Each window's vector and emission."""
-        # CUDA's attention takes at most 65,535 sequences in a call.
-        parts = [self.encoder(self.embedding(part)) for part in windows.split(1 << 15)]
-        vectors = parts[0] if len(parts) == 1 else torch.cat(parts)
-        return vectors, self.emissions(vectors, *features).flatten()
+    def encode(self, windows: Tensor, features: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        """Each window's vector, the encoder's term of its emission, and its emission."""
+        embeddings = self.embedding.weight * self.is_known
+        if type(self.encoder) is Convolution and windows.is_cpu and len(windows) >= len(embeddings):
+            vectors = self.encoder.of_tokens(embeddings, windows)
+        else:
+            # CUDA's attention takes at most 65,535 sequences in a call.
+            parts = [self.encoder(rows_of(embeddings, part)) for part in windows.split(1 << 15)]
+            vectors = parts[0] if len(parts) == 1 else torch.cat(parts)
+        encoded = self.emissions.linear(vectors).flatten()
+        return vectors, encoded, self.emissions(encoded, *features).flatten()
 
-    def penalty(self) -> Tensor:
-        """Minus the log of the priors' density."""
-        priors = [module.deviations for module in self.modules() if isinstance(module, Gaussian)]
-        return torch.stack([deviations.square().sum() for deviations in priors]).sum() / 2
+    def deviations(self) -> Tensor:
+        """Of all weights that have a prior, in its standard deviations."""
+        return torch.cat([prior.deviations for prior in self._priors])
 
     def prepare(
         self,

@@ -8,12 +8,13 @@ import torch
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 from torch import Tensor, nn
-from torch.nn.functional import dropout, embedding_bag, pad
+from torch.nn.functional import dropout, pad
 
-from tracecrf.crf.lookup import Chains, log_partition
+from tracecrf.crf.lookup import Chains
 from tracecrf.features.frames import Frames
 from tracecrf.features.statistics import NgramStatistics
 from tracecrf.models.tagger.chain import IntrusionCRF
+from tracecrf.models.tagger.sums import row_sums
 
 _USUAL_LOG_LENGTH = 5.5
 """Only centres an input."""
@@ -25,6 +26,8 @@ class Tagging:
 
     vectors: Tensor
     """One per distinct window."""
+    encoded: Tensor
+    """The encoder's term of each window's emission."""
     emissions: Tensor
     """Of the intrusive tag. `chains` say which belongs to each position."""
     chains: Chains
@@ -55,9 +58,7 @@ class AnyStretch(Pooling):
         super().__init__()
 
     def forward(self, tagging: Tagging) -> Tensor:
-        table = pad(tagging.emissions.double()[:, None], (1, 0))
-        log_z = log_partition(table, tagging.chains, *tagging.crf.scores()).clamp(min=1e-100)
-        return (log_z + torch.log(-torch.expm1(-log_z))).to(tagging.emissions.dtype)
+        return tagging.crf.any_stretch(tagging.emissions, tagging.chains)
 
 
 class MeanMarginal(Pooling):
@@ -105,7 +106,7 @@ class DampedMean(Pooling):
         return self.classifier(torch.cat([means, lengths], 1))[:, 0]
 
     def mean(self, vectors: Tensor, windows: Tensor, starts: Tensor, weights: Tensor) -> Tensor:
-        return _weighted_sums(vectors, windows, starts, weights)
+        return row_sums(vectors, windows, starts, weights)
 
 
 class Attention(DampedMean):
@@ -118,7 +119,7 @@ class Attention(DampedMean):
     def mean(self, vectors: Tensor, windows: Tensor, starts: Tensor, weights: Tensor) -> Tensor:
         # Bounded, so that the softmax needs no maximum per frame.
         gates = (8 * torch.tanh(self.gate(vectors).to(weights.dtype) / 8)).exp()
-        sums = _weighted_sums(torch.cat([gates * vectors, gates], 1), windows, starts, weights)
+        sums = row_sums(torch.cat([gates * vectors, gates], 1), windows, starts, weights)
         return sums[:, :-1] / (sums[:, -1:] + 1e-9)
 
 
@@ -142,7 +143,7 @@ class TfIdf(Pooling):
 
     def forward(self, tagging: Tagging, ngrams: Tensor, starts: Tensor, values: Tensor) -> Tensor:
         values = dropout(values, self.dropout, self.training)
-        return self.scale * _weighted_sums(self.weights, ngrams, starts, values)[:, 0] + self.bias
+        return self.scale * row_sums(self.weights.flatten(), ngrams, starts, values) + self.bias
 
 
 def damped(counts: csr_array) -> csr_array:
@@ -157,8 +158,4 @@ def normalised(matrix: csr_array, power: int) -> csr_array:
 
 
 def _as_bags(matrix: csr_array) -> list[NDArray]:
-    return [matrix.indices.astype(np.int32), matrix.indptr[:-1].astype(np.int32), matrix.data]
-
-
-def _weighted_sums(table: Tensor, rows: Tensor, starts: Tensor, weights: Tensor) -> Tensor:
-    return embedding_bag(rows, table.to(weights.dtype), starts, mode="sum", per_sample_weights=weights)
+    return [matrix.indices.astype(np.int32), matrix.indptr.astype(np.int32), matrix.data]
