@@ -45,7 +45,7 @@ class _AnyStretch(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, chains: Chains, emissions: Tensor, enter: Tensor, stay: Tensor) -> Tensor:
         table = pad(emissions.double().unsqueeze(1), (1, 0))
-        ctx.passes = chains._pass(table)
+        ctx.passes = chains.passes(table)
         log_z = ctx.passes.forward(table, _scores(enter, stay)).to(table.device).clamp(min=1e-100)
         ctx.chances = -torch.expm1(-log_z)
         return (log_z + ctx.chances.log()).to(emissions.dtype)
