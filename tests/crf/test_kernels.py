@@ -128,7 +128,7 @@ def test_agrees_with_pytorch_crf(device, num_tags, lengths, batch_first):
     assert layer.decode(emissions, mask) == peer.decode(emissions, mask)
 
 
-@pytest.mark.parametrize("num_tags", [1, 4, 9, 32, 33, 64, 70])
+@pytest.mark.parametrize("num_tags", [1, 4, 9, 70] if INTERPRETING else [1, 4, 9, 32, 33, 64, 70])
 @pytest.mark.parametrize("case", ["free", "frozen"])
 def test_any_number_of_tags_agrees_with_plain_torch(device, num_tags, case):
     lengths = [7, 1, 2] if INTERPRETING else [7, 1, 2, 600, 34]
@@ -314,6 +314,13 @@ def test_narrow_emissions_are_summed_in_full_precision(device, num_tags, dtype):
     (ours + exact).backward()
     assert_close(ours, exact.float())
     assert_close(narrow.grad, wide.grad.to(dtype))
+
+
+@any_tags
+def test_emissions_may_be_whole_numbers(device, num_tags):
+    layer, emissions, _, offsets = draw([5, 4], device, num_tags, spread=3, dtype=torch.float32)
+    whole = emissions.long()
+    assert_close(*(layer.marginals(scores, offsets=offsets) for scores in (whole, whole.float())))
 
 
 @any_tags

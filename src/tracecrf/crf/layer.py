@@ -10,10 +10,11 @@ import torchcrf
 from torch import Tensor
 
 from tracecrf.crf import reference
-from tracecrf.crf.autograd import Expectations, ForwardBackward, Totals, cuda_passes, on_triton, uncompiled
+from tracecrf.crf.autograd import ForwardBackward, Totals, cuda_passes, on_triton, uncompiled
 from tracecrf.crf.batch import Batch, Packed, Padded
 from tracecrf.crf.cpu import passes as cpu
 from tracecrf.crf.cpu import viterbi
+from tracecrf.crf.expectations import Expectations
 from tracecrf.crf.marginals import Marginals
 
 
@@ -131,12 +132,10 @@ class _BatchPass:
     """The packed pass that suits the device and the number of tags, on input in the batch's own layout."""
 
     def __init__(self, batch: Batch, emissions: Tensor, tags: Tensor | None, tracked: bool) -> None:
-        self.batch, packed_tags = batch, None if tags is None else batch.pack(tags)
-        backend, offsets = (
-            (cuda_passes(), batch.offsets_on(emissions.device))
-            if on_triton(emissions)
-            else (cpu, batch.offsets)
-        )
+        self.batch, packed_tags = batch, None if tags is None else batch.pack(tags.to(emissions.device))
+        backend, offsets = cpu, batch.offsets
+        if on_triton(emissions):
+            backend, offsets = cuda_passes(), batch.offsets_on(emissions.device)
         if emissions.size(-1) == 2:
             self.packed: ForwardBackward = backend.PackedPass(offsets, packed_tags)
         else:

@@ -1,5 +1,6 @@
 """Runs the numba kernels on tensors."""
 
+import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
@@ -43,6 +44,11 @@ def as_array(tensor: Tensor) -> NDArray:
     return tensor.numpy(force=True)
 
 
+def as_scores(tensor: Tensor) -> NDArray[np.floating]:
+    scores = as_array(tensor)
+    return np.ascontiguousarray(scores, np.promote_types(scores.dtype, np.float32))
+
+
 def stack_parameters(parameters: Sequence[Tensor]) -> NDArray[np.float64]:
     """The start scores, the rows of transitions and the end scores, as one matrix."""
     start, transitions, end = map(as_array, parameters)
@@ -57,21 +63,29 @@ def _mantissas_of(scores: NDArray) -> NDArray[np.float64]:
     return mantissas
 
 
+def _aligned(*shape: int) -> NDArray[np.float64]:
+    """Zeros that start on a cache line. Products are a third faster if each row does."""
+    spare = np.zeros(math.prod(shape) + 7)
+    first = -spare.ctypes.data // 8 % 8
+    return spare[first : first + len(spare) - 7].reshape(shape)
+
+
 def expectations(
     emissions: Tensor, offsets: Tensor, tags: Tensor | None, parameters: Sequence[Tensor], wanted: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """See `tracecrf.crf.autograd.Expectations`."""
-    scores, bounds = np.ascontiguousarray(as_array(emissions)), as_array(offsets)
+    """See `tracecrf.crf.expectations.Expectations`."""
+    scores, bounds = as_scores(emissions), as_array(offsets)
     stacked, count = stack_parameters(parameters), scores.shape[1]
     path = None if tags is None else np.ascontiguousarray(as_array(tags), np.int64)
     totals = np.empty(len(bounds) - 1)
     marginals = np.empty((len(scores) * wanted, count), scores.dtype)
-    counts = np.zeros((len(totals) * wanted, *stacked.shape))
+    counts = _aligned(len(totals) * wanted, *stacked.shape)
+    width = count if count < 16 else -(-count // 8) * 8
 
     def work(first: int, last: int) -> None:
         own = bounds[first : last + 1]
         chain, results = (own, scores, stacked), (totals[first:last], marginals, counts[first:last])
-        scratch = np.empty((4, count, count)), np.empty((2, (own[1:] - own[:-1]).max(initial=0), count))
+        scratch = _aligned(4, count, width), _aligned(2, (own[1:] - own[:-1]).max(initial=0), width)
         if scaled.scaled(*chain, *scratch, *results):
             scaled.logarithmic(*chain, *scratch, *results)
         if path is not None:
@@ -93,7 +107,7 @@ class PackedPass:
         self.tags = None if tags is None else np.ascontiguousarray(as_array(tags), np.int64)
 
     def forward(self, emissions: Tensor, parameters: Sequence[Tensor]) -> Tensor:
-        scores, stacked = np.ascontiguousarray(as_array(emissions)), stack_parameters(parameters)
+        scores, stacked = as_scores(emissions), stack_parameters(parameters)
         offsets, chain = self.offsets, (stacked, _mantissas_of(stacked), _NO_RULES)
         self.dtype, self.shares = scores.dtype, np.empty(scores.shape)
         totals, self.path = np.empty(len(offsets) - 1), np.empty(len(scores), np.uint8)

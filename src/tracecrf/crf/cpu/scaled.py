@@ -59,9 +59,11 @@ def _weigh(emissions: NDArray, parameters: Floats, peaks: Floats, weights: Float
             top = weights[t, j] if weights[t, j] > top else top
         for j in range(count):
             weights[t, j] -= top
+        for j in range(count, weights.shape[1]):
+            weights[t, j] = -np.inf
         total += top
     flat = weights.reshape(weights.size)
-    for index in range(length * count):
+    for index in range(length * weights.shape[1]):
         flat[index] = exp(flat[index])
     return total
 
@@ -137,7 +139,8 @@ def scaled(
 ) -> bool:
     """Returns whether it gave up on a sequence, whose total is then NaN.
 
-    `square` is scratch of shape [4, tags, tags], and `by_position` of shape [2, longest sequence, tags].
+    `square` and `by_position` are zeros to work in: [4, tags, width] and [2, longest sequence, width], for a
+    width of at least the number of tags.
     """
     count, gave_up = emissions.shape[1], False
     moves, moves_back, peaks, beta = square[0], square[1], square[2, 0], square[3]

@@ -7,12 +7,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tracecrf.crf.cpu.passes import as_array, over_sequences, stack_parameters
+from tracecrf.crf.cpu.passes import as_array, as_scores, over_sequences, stack_parameters
 from tracecrf.jit import kernel
 
 
 def decode(emissions: Tensor, offsets: Tensor, parameters: Sequence[Tensor]) -> Tensor:
-    scores, bounds = np.ascontiguousarray(as_array(emissions)), as_array(offsets)
+    scores, bounds = as_scores(emissions), as_array(offsets)
     stacked, count = stack_parameters(parameters), scores.shape[1]
     sources, tags = np.empty(scores.shape, np.int32), np.empty(len(scores), np.int64)
 

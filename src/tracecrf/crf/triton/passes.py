@@ -23,7 +23,7 @@ WARPS = {4: 1, 8: 1, 16: 2, 32: 4, 64: 8}
 
 
 def _readable(scores: Tensor) -> Tensor:
-    return (scores if scores.element_size() >= 4 else scores.float()).contiguous()
+    return (scores if scores.dtype in (torch.float32, torch.float64) else scores.float()).contiguous()
 
 
 def _width(num_tags: int) -> int:
@@ -36,7 +36,7 @@ def measure(mask: Tensor, batch_first: bool) -> Tensor:
     sequences, time = mask.shape[order]
     lengths = mask.new_empty(sequences, dtype=torch.int64)
     with torch.cuda.device_of(mask):
-        padding.measure[(sequences,)](mask, time, *mask.stride()[order], lengths, TILE)
+        padding.measure[(sequences,)](mask, time, *mask.stride()[order], lengths, 4 * TILE)
     return lengths
 
 
@@ -53,7 +53,7 @@ def copy(padded: Tensor, packed: Tensor, offsets: Tensor, batch_first: bool, pac
 def expectations(
     emissions: Tensor, offsets: Tensor, tags: Tensor | None, parameters: Sequence[Tensor], wanted: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """See `tracecrf.crf.autograd.Expectations`."""
+    """See `tracecrf.crf.expectations.Expectations`."""
     emissions, *parameters = map(_readable, (emissions, *parameters))
     (positions, count), sequences = emissions.shape, len(offsets) - 1
     chain = (emissions, offsets, None if tags is None else tags.contiguous(), *parameters, count, int(wanted))
@@ -65,7 +65,9 @@ def expectations(
     )
     width = _width(count)
     with torch.cuda.device_of(emissions):
-        scaled.expectations[(sequences,)](*chain, scratch, *results, width, TILE * WARPS[width], num_warps=WARPS[width])
+        scaled.expectations[(sequences,)](
+            *chain, scratch, *results, width, TILE * WARPS[width], num_warps=WARPS[width]
+        )
     return results
 
 

@@ -4,8 +4,10 @@ Each program walks one sequence, with the transitions in its registers, padded t
 all latency, so the loops load one step ahead, and whatever does not depend on the step before is done apart,
 a tile of positions at once. Threads exchange those results through `scratch`, hence the barriers.
 
-`scratch` has a row for each position: its weights, its alphas, and the inverse of the alphas' sum.
+`scratch` has a row for each position: its weights, its alphas, and their scale.
 """
+
+import math
 
 import triton
 import triton.language as tl
@@ -14,6 +16,7 @@ from tracecrf.crf.cpu import scaled
 from tracecrf.crf.triton.scans import Block, Blocks
 
 SAFE_SUM = tl.constexpr(scaled.SAFE_SUM)
+LN_2 = tl.constexpr(math.log(2))
 NEVER = tl.constexpr(float("-inf"))
 
 
@@ -54,30 +57,34 @@ def _weigh(chain: Blocks, peaks: Block, WIDTH: tl.constexpr, TILE: tl.constexpr)
 
 
 @triton.jit
-def _forward(chain: Blocks, moves: Block, WIDTH: tl.constexpr, TILE: tl.constexpr) -> Block:
+def _add_both(left_0: Block, left_1: Block, right_0: Block, right_1: Block) -> Blocks:
+    return left_0 + right_0, left_1 + right_1
+
+
+@triton.jit
+def _forward(chain: Blocks, moves: Block, WIDTH: tl.constexpr) -> Block:
     """The log of the paths' summed weights, or NaN."""
-    _, _, _, _, scratch, length, count = chain
+    _, _, _, _, row, length, count = chain
     j, stride = tl.arange(0, WIDTH), 2 * count + 1
-    alpha = tl.load(scratch + j, j < count, 0.0)
-    ahead = tl.load(scratch + stride + j, j < tl.where(length > 1, count, 0), 0.0)
-    least, t = tl.full([WIDTH], 1.0, tl.float64), tl.zeros([], tl.int64)
-    # alpha[t + 1] = (alpha[t] @ moves) weights[t + 1] / sum(alpha[t])
-    while t < length:
-        row = scratch + t * stride
-        weights, ahead = ahead, tl.load(row + 2 * stride + j, j < tl.where(t + 2 < length, count, 0), 0.0)
-        reach, mass = tl.sum(alpha[:, None] * moves, 0), tl.sum(alpha, 0)
-        scale = 1.0 / mass
+    alpha = tl.load(row + j, j < count, 0.0)
+    ahead = tl.load(row + stride + j, j < tl.where(length > 1, count, 0), 0.0)
+    least, halvings, left = tl.full([WIDTH], 1.0, tl.float64), tl.zeros([WIDTH], tl.int64), length - 1
+    # alpha[t + 1] = (alpha[t] @ moves) weights[t + 1] scale[t], a power of 2 near 1 / sum(alpha[t])
+    while left > 0:
+        weights, ahead = ahead, tl.load(row + 2 * stride + j, j < tl.where(left > 1, count, 0), 0.0)
+        spread = tl.broadcast_to(alpha[:, None], WIDTH, WIDTH)
+        reach, masses = tl.reduce((spread * moves, spread), 0, _add_both)
+        exponent = (masses.to(tl.int64, bitcast=True) >> 52) - 1023
+        scale = ((1023 - exponent) << 52).to(tl.float64, bitcast=True)
         tl.store(row + count + j, alpha, j < count)
-        tl.store(row + 2 * count, scale)
-        least = tl.minimum(least, tl.where(j < tl.where(t + 1 < length, count, 0), reach, mass))
-        alpha, t = reach * (weights * scale), t + 1
-    tl.debug_barrier()
-    logs, begin = tl.zeros([TILE // 4], tl.float64), tl.zeros([], tl.int64)
-    while begin < length:
-        at = begin + tl.arange(0, TILE // 4)
-        logs -= tl.log(tl.load(scratch + at * stride + 2 * count, at < length, 1.0))
-        begin += TILE // 4
-    return tl.where(tl.min(least, 0) >= tl.full([], SAFE_SUM, tl.float64), tl.sum(logs, 0), float("nan"))
+        tl.store(row + 2 * count + j, scale, j == 0)
+        alpha, least, halvings = reach * (weights * scale), tl.minimum(least, reach), halvings + exponent
+        row, left = row + stride, left - 1
+    mass = tl.sum(alpha, 0)
+    tl.store(row + count + j, alpha, j < count)
+    tl.store(row + 2 * count, 1.0 / mass)
+    safe = tl.minimum(tl.min(tl.where(j < count, least, 1.0), 0), mass) >= tl.full([], SAFE_SUM, tl.float64)
+    return tl.where(safe, tl.log(mass) + tl.max(halvings, 0) * tl.full([], LN_2, tl.float64), float("nan"))
 
 
 @triton.jit
@@ -95,7 +102,7 @@ def _backward(chain: Blocks, moves: Block, marginals: Block, counts: Block, WIDT
     tl.store(counts + (count + 1) * count + j, marginal, j < count)
     ahead = _row_before(row, t > 0, count, WIDTH)
     pairs = tl.zeros([WIDTH, WIDTH], tl.float64)
-    # beta[t - 1] = moves @ (weights[t] beta[t]) / sum(alpha[t - 1]);  P(y[t] = j) = alpha[t, j] beta[t, j]
+    # beta[t - 1] = moves @ (weights[t] beta[t]) scale[t - 1];  P(y[t] = j) = alpha[t, j] beta[t, j]
     while t > 0:
         weights, alpha, scale = ahead
         ahead = _row_before(scratch + (t - 1) * stride, t > 1, count, WIDTH)
@@ -228,7 +235,7 @@ def expectations(
     moves = tl.where(real, _exp_below(scores, peaks[None, :]), 0.0)
     total = _weigh(chain, peaks, WIDTH, TILE)
     tl.debug_barrier()
-    total += _forward(chain, moves, WIDTH, TILE)
+    total += _forward(chain, moves, WIDTH)
     tl.debug_barrier()
     if total != total:
         total = _logarithmic(chain, marginals, counts, wanted != 0, WIDTH)
