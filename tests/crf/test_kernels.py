@@ -242,6 +242,16 @@ def test_long_ragged_sequences_keep_their_digits(fast_device, num_tags, dtype, t
     )
 
 
+@pytest.mark.parametrize("num_tags", [2, 3, 64])
+@pytest.mark.parametrize("score", [-50, 0, 50])
+def test_equal_scores_count_the_paths(fast_device, num_tags, score):
+    layer, emissions, _, offsets = draw([3000], fast_device, num_tags, spread=0)
+    for parameter in layer.parameters():
+        torch.nn.init.zeros_(parameter)
+    log_z = layer.log_partition(emissions + score, offsets=offsets)
+    assert log_z.item() == pytest.approx(3000 * (score + math.log(num_tags)), rel=1e-12)
+
+
 def test_likelihood_of_200_000_positions_is_that_of_pytorch_crf(fast_device):
     layer, emissions, tags, _ = draw([200_000], fast_device)
     peer = torchcrf.CRF(2).double()

@@ -87,7 +87,7 @@ def _forward(length: int, moves: Floats, weights: Floats, alphas: Floats) -> flo
         if not (safe and mass >= SAFE_SUM):
             return np.nan
         scale, product = 1 / mass, product * mass
-        if product < 1e-20:
+        if not 1e-20 < product < 1e20:
             total, product = total + math.log(product), 1.0
     for j in range(count):
         weights[length - 1, j] *= scale
