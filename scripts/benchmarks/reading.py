@@ -50,6 +50,18 @@ def strace_lines() -> Iterator[str]:
         yield f"{4000 + pid}  10:00:{number // 20_000:02}.{number % 20_000 * 50:06} {STRACE_CALLS[call]}\n"
 
 
+def server_lines(pages: int | None) -> Iterator[str]:
+    """A web server that opens a file in every fifth line: one of so many pages, or never the same."""
+    numbers = np.random.default_rng(0).integers(0, pages, LINES // 5) if pages else np.arange(LINES // 5)
+    for request, page in enumerate(numbers.tolist()):
+        start = f"{4000 + request % 4} {1_700_000_000 + request / 1000:.6f}"
+        yield f'{start} recvfrom(4, "GET /docs/page-{page}.html HTTP/1"..., 1024, 0, NULL, NULL) = 90\n'
+        yield f'{start} openat(AT_FDCWD, "/var/www/html/docs/page-{page}.html", O_RDONLY|O_NONBLOCK) = 12\n'
+        yield f'{start} newfstatat(12, "", {{st_mode=S_IFREG|0644, st_size=2460, ...}}, AT_EMPTY_PATH) = 0\n'
+        yield f"{start} sendfile(4, 12, [0] => [2460], 2460) = 2460\n"
+        yield f"{start} close(12)       = 0\n"
+
+
 def audit_lines() -> Iterator[str]:
     random = np.random.default_rng(0)
     for serial, (pid, call) in enumerate(random.integers(0, [16, 12], (LINES // 2, 2)).tolist(), 1):
@@ -131,6 +143,17 @@ def at_scale(work: str, path: Path, calls: int) -> Row:
     note = f"{calls:,} calls in {path.stat().st_size >> 20:,} MiB; peak {megabytes:,.0f} MB; with start-up"
     path.unlink()
     return Row(work, seconds, note=note)
+
+
+def with_objects(work: str, path: Path, distinct: int) -> Row:
+    require(len(read_traces(path).object_table) == 1 + distinct, f"{work}: other objects were read")
+    seconds = best_time(partial(read_traces, path))
+    without = best_time(partial(read_traces, path, arguments=False))
+    _, megabytes = time_command(
+        sys.executable, "-c", "import sys, tracecrf; tracecrf.read_traces(sys.argv[1])", path
+    )
+    note = f"{LINES / seconds / 1e6:.1f}M lines/s; {distinct:,} objects; peak {megabytes:,.0f} MB"
+    return Row(work, seconds, "arguments=False", without, note)
 
 
 def stream(path: Path) -> Row:
@@ -228,6 +251,10 @@ def run(device: str) -> Iterator[Row]:
             ("Audit log, 1M lines", audit, "auparse", with_auparse),
         ]:
             yield compare(work, path, peer_name, peer if find_spec(peer_name) else None, "lines")
+        yield with_objects("strace's objects, 1M lines", log, 1)
+        for work, pages in [("A web server's pages", 2000), ("Objects that never repeat", None)]:
+            path = write(folder / "server.strace", server_lines(pages))
+            yield with_objects(f"{work}, 1M lines", path, pages or LINES // 5)
         yield stream(log)
         yield from tables(folder)
     cold = compare("unm_stide, uncached", data_folder() / "unm_stide", "plain Python", plain_python, "calls")

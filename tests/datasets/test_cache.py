@@ -1,10 +1,12 @@
 import os
 import random
+import re
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+from behaviour import LOGS, STEPS
 
 from tracecrf import read_traces
 from tracecrf.datasets import cache, labelling
@@ -102,3 +104,30 @@ def test_kinds_of_attack_are_joined_and_cached(write_unm, monkeypatch):
         assert load_dataset("files", **paths).traces.kinds == ["", "", "Hydra_FTP", ""]
         cache._latest.clear()
         monkeypatch.setattr(labelling, "read_traces", None)
+
+
+@pytest.mark.parametrize("name", ["strace", "audit", "sysdig", "tracee"])
+def test_objects_and_processes_are_joined_and_cached_in_private(name, parses):
+    Path("a.log").write_text('5 unlink("/first") = 0\n')
+    Path("b.log").write_text(LOGS[name])
+    parsed = load_afresh()
+    assert parsed == load_afresh()
+    assert len(parses) == 1
+    found = [parsed["object_table"][number] for number in parsed["objects"][1]]
+    assert [tuple(filter(None, each)) for each in found] == [
+        ("remove", "/first"),
+        *(step.found for step in STEPS),
+    ]
+    assert parsed["process_table"][2].parent.program == "/usr/bin/server"
+    assert b"SECRET" not in entry().read_bytes()
+    assert [path.stat().st_mode & 0o777 for path in (entry(), *entry().parents[:2])] == [0o600, 0o700, 0o700]
+
+
+def test_without_arguments_no_object_stays_in_the_cache(parses):
+    Path("b.log").write_text(LOGS["audit"])
+    digest = load_dataset("files", normal="a.log", intrusion="b.log").digest
+    assert b"/srv" in entry().read_bytes()
+    data = load_dataset("files", arguments=False, normal="a.log", intrusion="b.log")
+    assert (data.traces.objects, data.traces.process_table) == (None, None)
+    assert data.digest != digest
+    assert not re.search(rb"/srv|/usr/bin", entry().read_bytes())

@@ -15,14 +15,14 @@ from tracecrf.errors import TracecrfError
 __all__ = ["LabelledTraces", "load_data", "load_dataset"]
 
 
-def load_dataset(name: str, **options: Any) -> LabelledTraces:
+def load_dataset(name: str, *, arguments: bool = True, **options: Any) -> LabelledTraces:
     """A data set from `conf/data`, as a grouped split sees it. `options` override its config."""
     conf = files("tracecrf.conf")
     config = conf / "data" / f"{name}.yaml"
     if not config.is_file():
         raise TracecrfError(f"there is no data set named {name!r}")
     defaults = yaml.safe_load((conf / "config.yaml").read_text())["data"]
-    return load_data(defaults | yaml.safe_load(config.read_text()) | options).with_enough_groups()
+    return load_data(defaults | yaml.safe_load(config.read_text()) | options, arguments).with_enough_groups()
 
 
 def load_data(config: Mapping[str, Any], arguments: bool = True) -> LabelledTraces:

@@ -28,7 +28,7 @@ _STRING = (
     rb"|(.*?)(?= (?:inode|nametype|objtype|subj|key)=|\x1d|$))"
 )
 _NAME, _CWD, _EXE = (re.compile(key + _STRING) for key in (rb"\sname", rb"\scwd", rb"\sexe"))
-_NUMBERS = re.compile(rb"\b(exit|a[0-3]|items|item|ppid|uid|nametype|objtype|oflag)=(\S+)")
+_NUMBERS = re.compile(rb"\b(exit|a[0-3]|items|item|ppid|uid|nametype|objtype|oflag)=([^\s\x1d]+)")
 _USER = re.compile(rb'(?<![A-Z])UID="([^"]*)"')
 _PACKED = re.compile(rb"\ssaddr=((?:[0-9A-Fa-f]{2})+)")
 _INTERPRETED = re.compile(rb"saddr=\{ \w+=\w+ (?:laddr=(\S+) lport=(\d{1,5})|path=(.*) \})")
@@ -44,10 +44,11 @@ class AuditEvent:
     records: dict[bytes, bytes] = field(default_factory=dict)
     """Its PATH, CWD, SOCKADDR and OPENAT2 records, by their first field."""
 
-    @property
-    def is_complete(self) -> bool:
+    def is_complete(self, is_latest: bool) -> bool:
+        """Nothing says whether a send has an address, so the latest waits for one."""
         items = _integer(_fields(self.fields).get(b"items", b"0"), 10)
-        lacks_address = self.call in ("connect", "bind") and b"saddr" not in self.records
+        has_address = self.call in ("connect", "bind") or (is_latest and self.call.startswith("send"))
+        lacks_address = has_address and b"saddr" not in self.records
         return not lacks_address and sum(slot.startswith(b"item") for slot in self.records) >= items
 
     def read(self, who: Who | None, failed: bool) -> tuple[Detail, int]:
@@ -58,7 +59,7 @@ class AuditEvent:
             detail = path_detail("run", who.program)
         cwd = _string(_CWD, self.records.get(b"cwd", b""))
         result = _integer(fields.get(b"exit", b""), 10)
-        return detail._replace(cwd=cwd if cwd.startswith("/") else "", who=who), result
+        return detail.within(who, cwd if cwd.startswith("/") else ""), result
 
     def _detail(self, fields: dict[bytes, bytes]) -> Detail:
         verb, layout = LAYOUTS[self.call]
@@ -69,8 +70,12 @@ class AuditEvent:
         if layout == "d":
             is_other_command = self.call.startswith("fcntl") and fields.get(b"a1") not in F_DUPFD
             return NO_DETAIL if is_other_command else Detail(verb, folder=folder)
+        is_interpreted = any(argument.startswith(b"0x") for argument in fields.values())
         paths = [
-            ((kinds := _fields(record)).get(b"nametype", kinds.get(b"objtype")), _string(_NAME, record))
+            (
+                (kinds := _fields(record)).get(b"nametype", kinds.get(b"objtype")),
+                _string(_NAME, record, is_interpreted),
+            )
             for slot, record in sorted(self.records.items())
             if slot.startswith(b"item")
         ]
@@ -145,13 +150,11 @@ def _fields(record: bytes) -> dict[bytes, bytes]:
     return dict(reversed(_NUMBERS.findall(record)))
 
 
-def _string(pattern: re.Pattern[bytes], record: bytes) -> str:
+def _string(pattern: re.Pattern[bytes], record: bytes, is_interpreted: bool = False) -> str:
     if not (match := pattern.search(record)) or match[3] == b"(null)":
         return ""
-    # The kernel would have quoted a name that needs no escaping, so a bare `1234` is a name already.
-    if match[2] and re.search(rb'[^!-~]|"', packed := bytes.fromhex(match[2].decode())):
-        is_interpreted = re.search(rb"\b(mode=[a-z]|ouid=[a-z])", record)
-        return text_of(match[2] if is_interpreted else packed)
+    if match[2] and not is_interpreted:
+        return text_of(bytes.fromhex(match[2].decode()))
     return text_of(match[1] or match[2] or unescape(_OCTAL, match[3] or b""))
 
 

@@ -173,7 +173,9 @@ class Audit(Parser):
         incomplete = [
             key
             for key, event in self._events.items()
-            if not is_over and (self.expects_objects or key == self._last_call) and not event.is_complete
+            if not is_over
+            and (self.expects_objects or key == self._last_call)
+            and not event.is_complete(key == self._last_call)
         ]
         return self._with_details(self._order.release(is_over, incomplete))
 

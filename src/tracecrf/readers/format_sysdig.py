@@ -231,10 +231,12 @@ def scan_sysdig(
             error = 0 if action == BEGUN else read_error(text, max(name_end, direction + 1), errors)
             word = word_number(calls, text, name, name_end)
             count = emit(events, count, action, thread, word, error, line, time)
+            if wanted.verdicts[0] < 0:
+                continue
             has_head = threads[slot] != thread or makes_process(text, name)
             threads[slot] = -1 if starts(text, name, b"exit") else thread
             has_rest = is_wanted(wanted, word, text, name, name_end) and not is_dull(text, name, action)
-            if wanted.verdicts[0] >= 0 and (has_head or has_rest):
+            if has_head or has_rest:
                 add_detail(wanted, start, name if has_head else start, state)
                 events[count - 1, DETAIL] = add_detail(wanted, name, stop if has_rest else name, state)
                 events[count - 1, EXTRA] = -1

@@ -4,6 +4,7 @@ import ipaddress
 import posixpath
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tracecrf.traces import NO_OBJECT, Object
@@ -65,7 +66,8 @@ class Who(NamedTuple):
     """The main thread of its process."""
 
 
-class Detail(NamedTuple):
+@dataclass(slots=True)
+class Detail:
     """What a log says of a call beyond its name. It never holds data, a command line or the environment."""
 
     verb: str = ""
@@ -80,6 +82,9 @@ class Detail(NamedTuple):
     who: Who | None = None
     known: Object | None = None
     """The object, if it does not depend on the process."""
+
+    def within(self, who: Who | None, cwd: str = "") -> "Detail":
+        return Detail(self.verb, self.name, self.folder, self.old_name, self.old_folder, cwd, who, self.known)
 
 
 NO_DETAIL = Detail()
@@ -138,7 +143,7 @@ def unescape(escapes: re.Pattern[bytes], text: bytes) -> bytes:
 
 
 def named_detail(verb: str, name: str) -> Detail:
-    return Detail(verb, name, known=Object(verb, name))
+    return Detail(verb, name, AT_FDCWD, "", AT_FDCWD, "", None, Object(verb, name))
 
 
 def path_detail(

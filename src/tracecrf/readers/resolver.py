@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from itertools import repeat
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tracecrf.readers.objects import AT_FDCWD, NO_DETAIL, UNREADABLE, Detail, ObjectTable, Who, join
 from tracecrf.readers.parser import (
@@ -35,8 +37,9 @@ FORK_EVENTS, FORK_TIME = 10_000, 2 * SECOND
 """How long later events wait for a fork to return, and so to say whose child they belong to."""
 NO_RESULT = -1
 FILE_ACTIONS = ("read", "write")
-SIMPLE = frozenset(["", *ACTIONS]) - {"run"}
-"""The verbs of nearly all calls, which change no more than a descriptor."""
+DESCRIPTOR_VERBS = (*FILE_ACTIONS, "dup")
+PLAIN_VERBS = frozenset(ACTIONS) - {"run"}
+_COLUMNS = np.array([[ACTION], [PROCESS], [DETAIL], [EXTRA]])
 
 
 @dataclass(slots=True)
@@ -52,6 +55,8 @@ class Task:
     """The call that has not returned, its detail and object, and the process before it."""
     who: Who | None = None
     """What the log last said of it."""
+    idle: Detail | None = None
+    """A detail that says only that."""
 
     def child(self, pid: str, own_id: int, shares: str) -> "Task":
         parent = self.process if self.leader is None else self.process.parent or self.process
@@ -127,29 +132,29 @@ class Resolver:
         while len(self._unseen) > MAX_UNSEEN:
             self.forget([next(iter(self._unseen))])
         events = np.concatenate([self.held, events]) if len(self.held) else events
-        ready = self._join_forks(events, patient)
+        rows = np.flatnonzero(events[:, DETAIL] | (events[:, ACTION] == ENDED))
+        ready = self._join_forks(events, rows[events[rows, ACTION] == BEGUN], patient)
         self._events, self.held, self._past = events[:ready], events[ready:].copy(), {}
-        events, tasks, details = self._events, self._tasks, self._parser.details
-        rows = np.flatnonzero((events[:, DETAIL] != 0) | (events[:, ACTION] == ENDED))
-        columns = events[rows].T[[ACTION, PROCESS, ERROR, EXTRA, DETAIL]].tolist()
-        numbers = []
-        for row, action, process, error, result, key in zip(rows.tolist(), *columns, strict=True):
-            detail = details.pop(key, NO_DETAIL)
-            verb, _, _, _, _, cwd, who, found = detail
-            task = tasks.get(process)
-            if task is None or action or verb not in SIMPLE or (who and who is not task.who):
-                found = self._follow(row, action, process, error, result, detail)
-            else:
-                if cwd:
-                    task.cwd[0] = cwd
-                found = found or task.name(detail)
+        rows = rows[: rows.searchsorted(ready)]
+        actions, processes, keys, results = events[rows, _COLUMNS].tolist()
+        details = map(self._parser.details.pop, keys, repeat(NO_DETAIL))
+        task_of, last, task, objects = self._tasks.get, None, None, []
+        for row, action, process, result, detail in zip(
+            rows.tolist(), actions, processes, results, details, strict=True
+        ):
+            if process != last:
+                last, task = process, task_of(process)
+            verb, found = detail.verb, detail.known
+            # Nearly all are whole calls that change no more than a descriptor.
+            if found and task and not (action or detail.who or detail.cwd) and verb in PLAIN_VERBS:
                 if 0 <= result < MAX_DESCRIPTOR and verb in FILE_ACTIONS:
-                    task.files[result] = found[1]
-            numbers.append(table[found])
-        events[rows, DETAIL] = numbers
-        events[rows[events[rows, ACTION] == NOTED], ACTION] = IGNORED
+                    task.files[result] = detail.name
+            elif action or not task or detail is not task.idle:
+                found, last = self._follow(row, action, process, result, detail), None
+            objects.append(found or NO_OBJECT)
+        events[rows, DETAIL] = numbers = list(map(table.__getitem__, objects))
         self._has_named = self._has_named or any(numbers)
-        return events
+        return self._events
 
     def process_at(self, process: int, row: int) -> Process:
         """Before a call of the last block."""
@@ -164,12 +169,11 @@ class Resolver:
             for table in (self._tasks, self._unseen, self._heirs):
                 table.pop(process, None)
 
-    def _join_forks(self, events: Events, patient: bool) -> int:
+    def _join_forks(self, events: Events, rows: NDArray[np.int64], patient: bool) -> int:
         """Gives each fork its result at its start. Returns how many events need not wait for one."""
         details = self._parser.details
-        rows = np.flatnonzero((events[:, ACTION] == BEGUN) & (events[:, DETAIL] != 0))
         for row, key in zip(rows.tolist(), events[rows, DETAIL].tolist(), strict=True):
-            if details.get(key, NO_DETAIL).verb != "fork" or events[row, EXTRA] != NO_RESULT:
+            if (fork := details.get(key, NO_DETAIL)).verb != "fork" or events[row, EXTRA] != NO_RESULT:
                 continue
             later = events[row + 1 : row + FORK_EVENTS]
             is_own = (later[:, PROCESS] == events[row, PROCESS]) & (later[:, ACTION] <= ENDED)
@@ -178,7 +182,7 @@ class Resolver:
                 return row
             if len(decisive) and is_own[decisive[0]] and (end := later[decisive[0]])[ACTION] == RESULT:
                 rest = details.pop(int(end[DETAIL]), NO_DETAIL)
-                details[key] = rest if rest.name else details[key]  # An old strace shows the flags late.
+                details[key] = rest if rest.name else fork  # An old strace shows the flags late.
                 events[row, EXTRA], end[DETAIL] = max(end[EXTRA], 0), 0
         return len(events)
 
@@ -196,64 +200,76 @@ class Resolver:
         self._past.setdefault(process, []).append((row, task.process))
         return task
 
-    def _follow(self, row: int, action: int, process: int, error: int, result: int, detail: Detail) -> Object:
+    def _follow(self, row: int, action: int, process: int, result: int, detail: Detail) -> Object:
+        verb, who, error = detail.verb, detail.who, self._events.item(row, ERROR)
         self._has_failed |= detail is UNREADABLE
-        if detail.verb == "supersede":
-            self._supersede(row, process, result)
-        if action > ENDED and not (detail.who and action in (IGNORED, NOTED)):
+        if action >= ENDED:
+            self._note(row, action, process, result, detail)
             return NO_OBJECT
+        if who:
+            self._identify(row, process, who, False, verb == "run" and action != BEGUN and not error)
+        task = self._tasks.get(process) or self._task(process)
+        if detail.cwd:
+            task.cwd[0] = detail.cwd
+        elif who and not verb:
+            task.idle = detail
+        begun, task.begun = task.begun, None
+        if action == RESULT and begun and begun[0] == self._events.item(row, CALL):
+            _, detail, found, before = begun
+            verb = detail.verb
+            if error and verb == "run":
+                self._leave(process, row).process = before
+        elif not verb:
+            return NO_OBJECT
+        else:
+            found, before = detail.known or task.name(detail), task.process
+            # In a trace, a call that never returns has no error. So a program is run as soon as it is tried.
+            if verb == "run" and not error:
+                self._leave(process, row).process = replace(before, program=found.name)
+                if self.family and task.leader is not None:
+                    self.family.tasks[f"{self.family.pid} ran"] = task.copy()
+        if action == BEGUN and not (verb == "fork" and result != NO_RESULT):
+            task.begun = self._events.item(row, CALL), detail, found, before
+        elif error:
+            pass
+        elif verb in DESCRIPTOR_VERBS and 0 <= result < MAX_DESCRIPTOR:
+            task.files[result] = found.name
+        elif verb == "chdir":
+            task.cwd[0] = found.name
+        elif verb == "user":
+            self._leave(process, row).process = replace(task.process, user=detail.name)
+        elif verb == "fork" and result > 0:
+            self._fork(
+                row, process, task.child(self._parser.process_name(result), process, detail.name), result
+            )
+        return found if verb in ACTIONS else NO_OBJECT
+
+    def _note(self, row: int, action: int, process: int, result: int, detail: Detail) -> None:
+        """Follows an event that is no call."""
+        if action == NOTED:
+            self._events[row, ACTION] = IGNORED
         if action == ENDED:
             self._leave(process, row)
             line, heir = self._heirs.get(process, (0, None))
             self.forget([process])
             if heir and self._events[row, LINE] < line:
                 self._add(process, heir)
-            return NO_OBJECT
-        if detail.who:
-            has_run = detail.verb == "run" and action != BEGUN and not error
-            self._identify(row, process, detail.who, detail.verb == "attach", has_run)
-        task = self._task(process)
-        if detail.cwd:
-            task.cwd[0] = detail.cwd
-        if action > ENDED:
-            return NO_OBJECT
-        begun, task.begun = task.begun, None
-        call = self._events.item(row, CALL)
-        if action == RESULT and begun and begun[0] == call and begun[1].verb:
-            _, detail, found, before = begun
-            if error and detail.verb == "run":
-                self._leave(process, row).process = before
-        else:
-            found, before = detail.known or task.name(detail), task.process
-            # In a trace, a call that never returns has no error. So a program is run as soon as it is tried.
-            if detail.verb == "run" and not error:
-                self._leave(process, row).process = replace(before, program=found.name)
-                if self.family and task.leader is not None:
-                    self.family.tasks[f"{self.family.pid} ran"] = task.copy()
-        if action == BEGUN and not (detail.verb == "fork" and result != NO_RESULT):
-            task.begun = call, detail, found, before
-        elif not error:
-            self._succeed(row, process, detail, found.name, result)
-        return found if detail.verb in ACTIONS else NO_OBJECT
+        elif detail.verb == "supersede":
+            self._supersede(row, process, result)
+        elif detail.who and action in (IGNORED, NOTED):
+            self._identify(row, process, detail.who, detail.verb == "attach", False)
+            if detail.cwd:
+                self._tasks[process].cwd[0] = detail.cwd
 
-    def _succeed(self, row: int, process: int, detail: Detail, path: str, result: int) -> None:
-        task = self._tasks[process]
-        if detail.verb in (*FILE_ACTIONS, "dup") and 0 <= result < MAX_DESCRIPTOR:
-            task.files[result] = path
-        elif detail.verb == "chdir":
-            task.cwd[0] = path
-        elif detail.verb == "user":
-            self._leave(process, row).process = replace(task.process, user=detail.name)
-        elif detail.verb == "fork" and result > 0:
-            child = task.child(self._parser.process_name(result), process, detail.name)
-            if self.family and process < 0:
-                self.family.tasks[str(result)] = child.copy()
-            if self._is_running(result, row):  # It keeps its program, as its trace does.
-                self._heirs[result] = int(self._events[row, LINE]), child
-                running = self._leave(result, row)
-                running.process = replace(running.process, parent=child.process.parent)
-            else:
-                self._add(result, child)
+    def _fork(self, row: int, parent: int, child: Task, process: int) -> None:
+        if self.family and parent < 0:
+            self.family.tasks[str(process)] = child.copy()
+        if self._is_running(process, row):  # It keeps its program, as its trace does.
+            self._heirs[process] = self._events.item(row, LINE), child
+            running = self._leave(process, row)
+            running.process = replace(running.process, parent=child.process.parent)
+        else:
+            self._add(process, child)
 
     def _add(self, process: int, task: Task) -> None:
         self._tasks[process], self._unseen[process] = task, None
@@ -269,7 +285,7 @@ class Resolver:
         task = self._tasks.get(process)
         if task is None or (is_new and not self._is_running(process, row)):
             task = self._tasks[process] = self._descend(process, who, "" if has_run else who.program)
-        task.who = who
+        task.who, task.idle = who, None
         if who.user and who.user != task.process.user:
             self._leave(process, row - 1).process = replace(task.process, user=who.user)
 

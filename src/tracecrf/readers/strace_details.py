@@ -11,6 +11,7 @@ from tracecrf.readers.objects import (
     Detail,
     Who,
     inet_detail,
+    named_detail,
     open_verb,
     path_detail,
     text_of,
@@ -35,6 +36,8 @@ _PATTERNS = {
     for call, (verb, layout) in LAYOUTS.items()
     for kinds in [layout.lower().rstrip("-")]
 }
+_PLAIN_OPEN = re.compile(rb'openat\(AT_FDCWD, "((?:/[\w-][\w.+-]{0,99}+){1,32}+)", (O_[A-Z_|]*)')
+"""The commonest call, with a path that needs no work."""
 _CALL = re.compile(rb"(?:<\.\.\. (getcwd|clone) resumed> ?|(\w+)\(\s*)", re.IGNORECASE)
 _ESCAPES = re.compile(rb'\\(?:[0-3][0-7]{0,2}|[4-7][0-7]?|x[0-9a-fA-F]{2}|[\\"fnrtv])')
 _INET = re.compile(
@@ -48,6 +51,8 @@ _SHARES = {"thread": 0x10000, "fs": 0x200, "files": 0x400}
 
 def read_detail(text: bytes) -> Detail:
     """From `call(arguments`, `<... call resumed>arguments` or a note."""
+    if plain := _PLAIN_OPEN.match(text):
+        return named_detail(open_verb(plain[2], 0), plain[1].decode())
     if text.startswith(b"+++"):
         return _read_note(text)
     if not (call := _CALL.match(text)):
@@ -79,7 +84,7 @@ def read_detail(text: bytes) -> Detail:
     if layout == "d":
         return Detail(verb, folder=folders["d"], cwd=cwd)
     detail = path_detail(verb, names["p"], folders["d"], names["P"], folders["D"])
-    return detail._replace(cwd=cwd) if cwd else detail
+    return detail.within(None, cwd) if cwd else detail
 
 
 def _bytes(escaped: bytes) -> bytes:

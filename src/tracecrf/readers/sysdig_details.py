@@ -65,7 +65,7 @@ def read_event(text: bytes, who: Who | None = None) -> Detail:
         detail = Detail(verb, folder=_folder(fields[b"fd"]))
     elif "p" in layout:
         detail = _read_paths(verb, fields)
-    return detail._replace(who=who) if who else detail
+    return detail.within(who) if who else detail
 
 
 def _read_paths(verb: str, fields: dict[bytes, bytes]) -> Detail:
@@ -117,4 +117,4 @@ def _read_process(verb: str, arguments: bytes, who: Who) -> Detail:
     detail = path_detail(verb, *_path(path, b""))
     if succeeded and who.program and not detail.verb:
         detail = named_detail(verb, who.program)
-    return detail._replace(who=who)
+    return detail.within(who)

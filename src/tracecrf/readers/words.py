@@ -123,9 +123,12 @@ def known_calls(names: frozenset[str] = KNOWN_CALLS) -> WordIndex:
 class Wanted(NamedTuple):
     """Tells a scanner the calls whose arguments are read, and takes the spans of their text."""
 
-    index: WordIndex
+    names: WordIndex
     verdicts: NDArray[np.int8]
-    """For each word of the calls: 1 if it is wanted, -1 if not, 0 before it is first met."""
+    """For each word of the calls: 1 if it is wanted, -1 if not, 0 before it is first met.
+
+    All are -1 when arguments are not read, even that of the empty word.
+    """
     spans: NDArray[np.int64]
     """The number of spans, and then each one's start and stop."""
 
@@ -138,5 +141,5 @@ class Wanted(NamedTuple):
 @helper
 def is_wanted(wanted: Wanted, word: int, text: bytes, start: int, stop: int) -> bool:
     if not wanted.verdicts[word]:
-        wanted.verdicts[word] = 1 if has_word(wanted.index, text, start, stop) else -1
+        wanted.verdicts[word] = 1 if has_word(wanted.names, text, start, stop) else -1
     return wanted.verdicts[word] > 0

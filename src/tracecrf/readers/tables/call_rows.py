@@ -91,6 +91,8 @@ class CallRows(Rows):
         events[:, LINE] = lines
         if "detail" in cells:
             events[:, DETAIL], events[:, EXTRA] = cells.pop("detail"), -1
+            if "result" in cells:
+                events[:, EXTRA] = Column(cells["result"]).map(_descriptor)
         events[:, PROCESS] = processes = self._processes(cells)
         if "time" in cells:
             events[:, TIME] = read_times(cells["time"], self._clock)
@@ -200,6 +202,10 @@ class CallRows(Rows):
         ]
         self.names.update(zip(numbers, names, strict=True))
         return np.array(numbers, np.int64).take(codes)
+
+
+def _descriptor(text: str) -> int:
+    return int(text) if text.isdecimal() and len(text) < 10 else -1
 
 
 def _exit_of(word: str) -> str:

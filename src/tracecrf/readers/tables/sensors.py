@@ -23,7 +23,7 @@ def read_record(sensor: str, call: Any, record: dict[str, Any]) -> Detail:
     if not isinstance(call, str) or call not in KNOWN_CALLS:
         return NO_DETAIL
     if sensor == "tracee":
-        return _read_arguments(call, record.get("args", record.get("data")))._replace(who=_caller(record))
+        return _read_arguments(call, record.get("args", record.get("data"))).within(_caller(record))
     name = _text(record.get("proc.name"))
     who = Who(
         "" if name == "<NA>" else name, _text(record.get("user.name")), None, _number(record.get("proc.pid"))
