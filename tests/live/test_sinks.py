@@ -10,12 +10,10 @@ from pathlib import Path
 
 import pytest
 from examples import ATTACK, strace_log
-from watching import json_lines, watch_chunks
+from watching import json_lines, made_up, run_watch, watch_chunks
 
 from tracecrf.live import sinks
 from tracecrf.live.chunks import IDLE
-from tracecrf.live.feeds import Feed
-from tracecrf.live.watching import watch
 
 ATTACKED = strace_log([ATTACK]).encode()
 
@@ -44,13 +42,14 @@ def test_nothing_is_appended_to_an_input_or_a_capture(command, stide, tmp_path, 
 def test_alerts_follow_earlier_text_on_lines_of_their_own(stide, tmp_path, as_json, before):
     (alerts := tmp_path / "alerts").write_text(before)
     for _ in range(2):
-        assert watch(stide, Feed("log", three_attacks), alerts, as_json, tmp_path / "verdicts", 10, None) == 1
+        assert run_watch(stide, made_up(three_attacks), output=alerts, as_json=as_json) == 1
     assert alerts.read_text().splitlines()[:-6] == before.splitlines()
 
 
 @pytest.mark.parametrize("hangup", [False, True])
 def test_alerts_follow_their_file_through_rotation(stide, tmp_path, hangup):
-    (alerts := tmp_path / "alerts").touch(0o600)
+    (alerts := tmp_path / "alerts").touch()
+    alerts.chmod(0o640)
 
     def chunks(stop):
         yield ATTACKED
@@ -65,7 +64,7 @@ def test_alerts_follow_their_file_through_rotation(stide, tmp_path, hangup):
     status, new, _ = watch_chunks(stide, chunks, tmp_path)
     signal.signal(signal.SIGHUP, usual)
     assert (status, len(new), len(json_lines(tmp_path / "alerts.1"))) == (1, 1, 1)
-    assert stat.S_IMODE(alerts.stat().st_mode) == 0o600
+    assert stat.S_IMODE(alerts.stat().st_mode) == 0o640
 
 
 def test_alerts_go_to_standard_error_while_their_file_is_full(stide, tmp_path, capsys):
@@ -80,7 +79,7 @@ def test_alerts_go_to_standard_error_while_their_file_is_full(stide, tmp_path, c
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         yield ATTACKED
 
-    assert watch(stide, Feed("log", chunks), alerts, False, None, 10, None) == 2
+    assert run_watch(stide, made_up(chunks), output=alerts) == 2
     messages = capsys.readouterr().err
     assert (messages.count("cannot write"), messages.count("UTC intrusion in log:100")) == (1, 2)
     assert [len(line) > 10 for line in alerts.read_text().splitlines()] == [True, False, True]
@@ -92,16 +91,16 @@ def test_a_closed_pipe_loses_no_alert_and_leaves_no_writer(stide, capsys, monkey
     os.close(reading)
     with os.fdopen(writing, "w") as stdout:
         monkeypatch.setattr(sys, "stdout", stdout)
-        assert watch(stide, Feed("log", three_attacks, is_log=is_log), None, False, None, 10, None) == 1
+        assert run_watch(stide, made_up(three_attacks, is_log=is_log)) == 1
     assert capsys.readouterr().err.count("intrusion in") == alerts
 
 
 def test_a_stalled_reader_does_not_hold_up_a_command(stide, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(sinks, "_PATIENCE_SECONDS", 0)
     os.mkfifo(pipe := tmp_path / "pipe")
-    feed = Feed("log", lambda _: (strace_log([ATTACK] * 400).encode() for _ in range(3)), is_command=True)
+    feed = made_up(lambda _: (strace_log([ATTACK] * 400).encode() for _ in range(3)), is_command=True)
     with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as unread:
-        assert watch(stide, feed, pipe, False, None, 1000, None) == 2
+        assert run_watch(stide, feed, output=pipe) == 2
         assert (unread.read() + capsys.readouterr().err).count("intrusion in") == 1200
 
 

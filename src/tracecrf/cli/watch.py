@@ -4,33 +4,70 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Option
 
 from tracecrf.cli.options import Architecture, Columns, DetectorPath, Finished, Format
+from tracecrf.cli.record import Capture, Pid
+
+Target = Annotated[list[str] | None, Argument(metavar="(FILE | - | -p PID | -- COMMAND...)")]
+Output = Annotated[Path | None, Option(metavar="FILE", help="Append alerts to this file.")]
+AsJson = Annotated[bool, Option("--json", help="Alerts as JSON, with Falco's fields.")]
+Verdicts = Annotated[Path | None, Option(metavar="FILE", help="Append each process's final score, as JSON.")]
+Syslog = Annotated[bool, Option("--syslog", help="Also send alerts to syslog, at /dev/log.")]
+SyslogSocket = Annotated[Path | None, Option(metavar="PATH", help="The same, at another socket.")]
+Http = Annotated[str | None, Option(metavar="URL", help="Also post alerts here, as Falco does.")]
+RateLimit = Annotated[
+    int, Option(metavar="N", min=0, help="Alerts a minute of each priority, to syslog and HTTP. 0: no limit.")
+]
+State = Annotated[
+    Path | None, Option(metavar="FILE", help="Keep the place in a log here, and go on from it next time.")
+]
+Status = Annotated[float, Option(metavar="SECONDS", min=0, help="Time between status lines. 0: none.")]
+MaxProcesses = Annotated[int, Option(metavar="N", min=1, help="Past this, the idlest are closed.")]
 
 
 def watch(
     detector: DetectorPath,
-    target: Annotated[list[str], typer.Argument(metavar="(FILE | - | -- COMMAND...)")],
-    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Append alerts to this file.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Alerts as JSON, with Falco's fields.")] = False,
-    verdicts: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Append each process's final score, as JSON.")
-    ] = None,
-    max_processes: Annotated[int, typer.Option(min=1, help="Past this, the idlest are closed.")] = 20_000,
+    target: Target = None,
+    pid: Pid = None,
+    capture: Capture = "auto",
+    output: Output = None,
+    as_json: AsJson = False,
+    verdicts: Verdicts = None,
+    syslog: Syslog = False,
+    syslog_socket: SyslogSocket = None,
+    http: Http = None,
+    rate_limit: RateLimit = 120,
+    state: State = None,
+    status: Status = 60,
+    max_processes: MaxProcesses = 20_000,
     architecture: Architecture = None,
     format: Format = None,
     columns: Columns = None,
 ) -> None:
-    """Raise alerts from a growing log, standard input or a command.
+    """Raise alerts from a growing log, standard input, a running process or a command.
 
+    SIGHUP loads the detector anew.
     Exits with 0 if all processes were normal, 1 if there was an intrusion, and 2 on any error.
     """
     from tracecrf.live.feeds import choose_feed
+    from tracecrf.live.options import Options
     from tracecrf.live.watching import watch
 
-    is_command = sys.argv[-len(target) - 1] == "--"
-    feed = choose_feed(target, is_command)
-    raise Finished(
-        watch(detector, feed, output, as_json, verdicts, max_processes, architecture, format, columns)
+    target = target or []
+    feed = choose_feed(target, bool(target) and sys.argv[-len(target) - 1] == "--", pid, capture)
+    options = Options(
+        output=output,
+        as_json=as_json,
+        verdicts=verdicts,
+        syslog=syslog_socket or (Path("/dev/log") if syslog else None),
+        http=http,
+        rate_limit=rate_limit,
+        state=state,
+        status_seconds=status,
+        max_processes=max_processes,
+        architecture=architecture,
+        format=format,
+        columns=columns,
     )
+    raise Finished(watch(detector, feed, options))

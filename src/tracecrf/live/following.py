@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,18 +10,27 @@ from threading import Event
 from typing import BinaryIO
 
 from tracecrf.live.chunks import CHUNK, IDLE, NEW_FILE, POLL_SECONDS, Chunks, Gap
-from tracecrf.live.rotation import READ_ERRORS, Part, holds, rotated_parts
+from tracecrf.live.rotation import (
+    COARSE_SECONDS,
+    READ_ERRORS,
+    Part,
+    holds,
+    lacks_a_part,
+    later_parts,
+    rotated_parts,
+)
 
 _REMEMBERED = 256
 _LAG_SECONDS = 0.5
 """No log is rotated twice in less."""
-_COARSE_SECONDS = 2.0
-"""How far compression may round a file's time down."""
 _PATIENCE_SECONDS = 2.0
+
+Entering = Callable[[os.stat_result], None]
+"""Hears of each further file, just before its NEW_FILE."""
 
 
 @dataclass
-class _Cursor:
+class Cursor:
     """Our place in the file that is growing."""
 
     file: BinaryIO
@@ -66,8 +76,11 @@ class _Turn:
 
 def follow(path: Path, stop: Event) -> Chunks:
     written_at = path.stat().st_mtime
-    cursor, failing_since, has_failed = _Cursor(path.open("rb"), written_at), None, False
-    stop_at = None
+    yield from follow_from(path, Cursor(path.open("rb"), written_at), stop, lambda _: None)
+
+
+def follow_from(path: Path, cursor: Cursor, stop: Event, entering: Entering) -> Chunks:
+    failing_since, has_failed, stop_at = None, False, None
     try:
         while True:
             stopping, status = stop.is_set(), cursor.status
@@ -83,9 +96,9 @@ def follow(path: Path, stop: Event) -> Chunks:
                         yield Gap(f"cannot read {error.filename or path}: {error.strerror}")
                 if turn:
                     successor = os.fdopen(os.dup(turn.files[-1].fileno()), "rb")
-                    cursor, left, stop_at = _Cursor(successor, turn.parts[-1].status.st_mtime), cursor, None
+                    cursor, left, stop_at = Cursor(successor, turn.parts[-1].status.st_mtime), cursor, None
                     with left.file:
-                        yield from _catch_up(left, turn)
+                        yield from _catch_up(left, turn, entering)
                     continue
             if data:
                 cursor.advance(data, status.st_mtime)
@@ -101,25 +114,31 @@ def follow(path: Path, stop: Event) -> Chunks:
         cursor.file.close()
 
 
-def _catch_up(cursor: _Cursor, turn: _Turn) -> Chunks:
+def _catch_up(cursor: Cursor, turn: _Turn, entering: Entering) -> Chunks:
     while not turn.truncated and (data := cursor.peek()):
         cursor.advance(data, cursor.written_at)
         yield data
     yield from turn.gaps
     for part, file in zip(turn.parts[:-1], turn.files, strict=False):
         if part is not turn.copy:
+            entering(part.status)
             yield NEW_FILE
-        try:
-            text = part.unpacked(file)
-            text.seek(cursor.position if part is turn.copy else 0)
-            while data := text.read(CHUNK):
-                yield data
-        except READ_ERRORS as error:
-            yield Gap(f"cannot read all of {part.path}: {error}")
+        yield from read_part(part, file, cursor.position if part is turn.copy else 0)
+    entering(turn.parts[-1].status)
     yield NEW_FILE
 
 
-def _look(path: Path, cursor: _Cursor, stopping: bool, opened: ExitStack) -> _Turn | None:
+def read_part(part: Part, file: BinaryIO, start: int) -> Chunks:
+    try:
+        text = part.unpacked(file)
+        text.seek(start)
+        while data := text.read(CHUNK):
+            yield data
+    except READ_ERRORS as error:
+        yield Gap(f"cannot read all of {part.path}: {error}")
+
+
+def _look(path: Path, cursor: Cursor, stopping: bool, opened: ExitStack) -> _Turn | None:
     """None while the cursor's file is the one to read. Tries again if a rotation is under way."""
     now = time.monotonic()
     current, ours = _current(path), cursor.status
@@ -146,27 +165,27 @@ def _current(path: Path) -> Part | None:
     return None
 
 
-def _parts(path: Path, cursor: _Cursor) -> list[Part]:
+def _parts(path: Path, cursor: Cursor) -> list[Part]:
     """On Linux, the descriptor also leads to parts that are kept in another folder."""
     moved_to = Path(f"/proc/self/fd/{cursor.file.fileno()}").resolve().parent
-    return rotated_parts(path, moved_to) or rotated_parts(path.resolve(), moved_to)
+    return rotated_parts(path, moved_to)
 
 
 def _inodes(parts: list[Part]) -> dict[Path, int]:
     return {part.path: part.status.st_ino for part in parts}
 
 
-def _choose(path: Path, cursor: _Cursor, parts: list[Part], stopping: bool) -> _Turn | None:
+def _choose(path: Path, cursor: Cursor, parts: list[Part], stopping: bool) -> _Turn | None:
     now, current, ours, truncated = time.monotonic(), _current(path), cursor.status, cursor.is_truncated
     in_place = current is not None and os.path.samestat(current.status, ours)
     parts = [part for part in parts if not (current and os.path.samestat(part.status, current.status))]
     own = _own_part(parts, cursor, truncated)
-    later = _later_parts(parts, own, cursor.written_at if truncated or in_place else ours.st_mtime)
+    later = later_parts(parts, own, cursor.written_at if truncated or in_place else ours.st_mtime)
     if in_place and not truncated and not later:
         return None
 
     gaps = []
-    if own and own.number and not set(range(1, own.number)) <= {part.number for part in parts}:
+    if own and lacks_a_part(own, parts):
         gaps.append(Gap(f"{path} was rotated more than once, and a part is gone", certain=False))
     elif truncated and not own:
         gaps.append(Gap(f"{path} was truncated, and its last lines may not have been read", certain=False))
@@ -187,30 +206,15 @@ def _choose(path: Path, cursor: _Cursor, parts: list[Part], stopping: bool) -> _
     return None
 
 
-def _own_part(parts: list[Part], cursor: _Cursor, truncated: bool) -> Part | None:
+def _own_part(parts: list[Part], cursor: Cursor, truncated: bool) -> Part | None:
     """The cursor's file under its new name, or else a copy of it."""
     ours = cursor.status
     for part in parts if not truncated else ():
         if os.path.samestat(part.status, ours):
             return part
-    recent = [part for part in parts if part.status.st_mtime > cursor.written_at - _COARSE_SECONDS]
+    recent = [part for part in parts if part.status.st_mtime > cursor.written_at - COARSE_SECONDS]
     for part in recent if cursor.last else ():
         if holds(part, cursor.last, cursor.position):
             return part
     packed = [part for part in recent if part.packing and not truncated and not ours.st_nlink]
     return next((part for part in packed if part.status.st_mtime_ns == ours.st_mtime_ns), None)
-
-
-def _later_parts(parts: list[Part], own: Part | None, written_at: float) -> list[Part]:
-    """Times are coarse, and names may follow another scheme, so either is reason enough to read a part."""
-    since = own.status.st_mtime if own else written_at
-    later = [
-        part
-        for part in parts
-        if part is not own
-        and part.status.st_size
-        and part.status.st_mtime > since - (_COARSE_SECONDS if own and part.rank > own.rank else 0)
-    ]
-    if own and all(part.rank > own.rank for part in later):
-        return later
-    return sorted(later, key=lambda part: part.status.st_mtime)

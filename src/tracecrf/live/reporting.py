@@ -2,9 +2,6 @@
 
 import json
 from collections.abc import Iterable
-from pathlib import Path
-from threading import Event
-from typing import Any
 
 import numpy as np
 
@@ -14,43 +11,54 @@ from tracecrf.detection.monitor import Alert, Ended
 from tracecrf.detection.outcome import Outcome
 from tracecrf.live.alerts import gap_alert, intrusion_alert, trace_name
 from tracecrf.live.chunks import Gap
-from tracecrf.live.feeds import Feed
-from tracecrf.live.sinks import Sink
+from tracecrf.live.delivery import Delivery
+from tracecrf.live.events import Event, reload_alert
 from tracecrf.readers.summary import describe_skipped
 from tracecrf.terminal import tell
 from tracecrf.traces import Skipped
 
 
 class Reporter:
-    def __init__(
-        self, feed: Feed, stop: Event, output: Path | None, verdicts: Path | None, as_json: bool
-    ) -> None:
+    def __init__(self, source: str, delivery: Delivery) -> None:
         self.outcome = Outcome()
-        self._feed, self._stop, self._as_json = feed, stop, as_json
-        self._alerts, self._verdicts = self._sink(output), verdicts and self._sink(verdicts)
-        self.sinks = [sink for sink in (self._alerts, self._verdicts) if sink]
+        self.drops = 0
         self.losses_told: dict[str, int] = {}
+        self.is_quiet = False
+        """While we read again what an earlier run has reported. It counts towards the status only."""
+        self.raised_early: set[str] = set()
+        """What was raised only because a run stopped, and so would come again in the next."""
+        self._raised_before: set[str] | None = None
+        self._source, self._delivery = source, delivery
 
-    def intrusions(self, alerts: list[Alert]) -> None:
-        self._raise(intrusion_alert(alert, self._feed.name) for alert in alerts)
+    def stopping(self) -> None:
+        self._raised_before, self.raised_early = self.raised_early, set()
+
+    def intrusions(self, alerts: list[Alert], at_end: bool = False) -> None:
+        news = (a for a in alerts if self._is_news(a.process, "end" if at_end else a.call))
+        self._raise(intrusion_alert(alert, self._source) for alert in news)
 
     def verdicts(self, ended: Ended) -> None:
-        for at in np.flatnonzero(ended.blind):
-            self.gap(Gap(blind_reason(trace_name(self._feed.name, ended.processes[at]))), ended.processes[at])
+        for process in (ended.processes[at] for at in np.flatnonzero(ended.blind)):
+            self.outcome.fail(reason := blind_reason(trace_name(self._source, process)))
+            if self._is_news(process, "end"):
+                self._raise([gap_alert(reason, self._source, process)])
         if (unscored := np.isnan(ended.scores)).any():
             self.gap(Gap("the model scored some traces as NaN"))
         judged = np.flatnonzero(~ended.blind & ~unscored)
         self.outcome.count(ended.scores[judged])
-        if self._verdicts:
-            self._verdicts.write(self._verdict(ended, at) for at in judged.tolist())
+        if not self.is_quiet:
+            self._delivery.verdicts(self._verdict(ended, at) for at in judged.tolist())
+            if self.raised_early and self._raised_before is None:
+                self.raised_early -= {f"{process} end" for process in ended.processes}
 
-    def gap(self, gap: Gap, process: str = "") -> None:
+    def gap(self, gap: Gap, drops: int = 1) -> None:
+        self.drops += drops
         (self.outcome.fail if gap.certain else self.outcome.doubt)(gap.reason)
-        self._raise([gap_alert(gap.reason, self._feed.name, process)])
+        self._raise([gap_alert(gap.reason, self._source, "")])
 
     def unfamiliar(self, processes: list[str]) -> None:
         """Only a warning, since what these processes do later may yet be judged."""
-        source = self._feed.name
+        source = self._source
         self._raise(
             gap_alert(f"{blind_reason(trace_name(source, process))} so far", source, process)
             for process in processes
@@ -62,29 +70,30 @@ class Reporter:
             if skip.lost_calls and (told := self.losses_told.get(skip.reason)) != skip.count:
                 self.losses_told[skip.reason] = skip.count
                 if told is None:
-                    self.gap(Gap(describe_skipped([skip])[0]))
+                    self.gap(Gap(describe_skipped([skip])[0]), skip.count)
                 else:
-                    self.gap(Gap(f"{skip.path}: skipped {skip.count - told:,} more: {skip.reason}"))
+                    more = skip.count - told
+                    self.gap(Gap(f"{skip.path}: skipped {more:,} more: {skip.reason}"), max(more, 0))
 
-    def _raise(self, alerts: Iterable[dict[str, Any]]) -> None:
-        self._alerts.write(json.dumps(alert) if self._as_json else alert["output"] for alert in alerts)
+    def not_reloaded(self, reason: str) -> None:
+        tell(f"warning: the old detector stays: {reason}")
+        self._raise([reload_alert(reason, self._source)])
+
+    def _is_news(self, process: str, where: int | str) -> bool:
+        key = f"{process} {where}"
+        if self._raised_before is not None:
+            self.raised_early.add(key)
+            return key not in self._raised_before
+        if self.is_quiet or key not in self.raised_early:
+            return True
+        self.raised_early.remove(key)
+        return False
+
+    def _raise(self, alerts: Iterable[Event]) -> None:
+        if not self.is_quiet and (events := list(alerts)):
+            self._delivery.alerts(events)
 
     def _verdict(self, ended: Ended, at: int) -> str:
-        name = trace_name(self._feed.name, ended.processes[at])
+        name = trace_name(self._source, ended.processes[at])
         fields = finding(name, int(ended.calls[at]), float(ended.scores[at])).items()
         return json.dumps({key: value for key, value in fields if key != "spans"})
-
-    def _sink(self, path: Path | None) -> Sink:
-        return Sink(path, lambda: self._feed.is_command or self._stop.is_set(), self._cannot_write)
-
-    def _cannot_write(self, sink: Sink, error: OSError) -> None:
-        if sink.path is None and isinstance(error, BrokenPipeError):
-            tell("Standard output is closed, so alerts go to standard error.")
-            if self._feed.is_log:  # As in `watch LOG | head`. Leaving any other feed would hurt its writer.
-                self._stop.set()
-        else:
-            self.outcome.lost_output = True
-            name = sink.path or "standard output"
-            tell(
-                f"error: cannot write {name}: {error.strerror}. Until we can, its lines go to standard error"
-            )

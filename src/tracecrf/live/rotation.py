@@ -16,6 +16,8 @@ from typing import Any, BinaryIO
 READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
 _UNPACKERS: dict[str, Callable[[BinaryIO], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _LONGEST_COUNT = 5
+COARSE_SECONDS = 2.0
+"""How far compression may round a file's time down."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Part:
         return -(self.number or 0), self.label
 
     def unpacked(self, file: BinaryIO) -> BinaryIO:
+        file.seek(0)
         return _UNPACKERS[self.packing](file) if self.packing in _UNPACKERS else file
 
 
@@ -51,6 +54,30 @@ def holds(part: Part, content: bytes, end: int) -> bool:
 
 def rotated_parts(log: Path, other_folder: Path) -> list[Part]:
     """Oldest first, going by their names. Of a part that is being compressed, the plain file."""
+    return _named_after(log, other_folder) or _named_after(log.resolve(), other_folder)
+
+
+def lacks_a_part(own: Part, parts: list[Part]) -> bool:
+    """Whether the numbers between this part and the log have a hole."""
+    return not set(range(1, own.number or 0)) <= {part.number for part in parts}
+
+
+def later_parts(parts: list[Part], own: Part | None, written_at: float) -> list[Part]:
+    """Times are coarse, and names may follow another scheme, so either is reason enough to read a part."""
+    since = own.status.st_mtime if own else written_at
+    later = [
+        part
+        for part in parts
+        if part is not own
+        and part.status.st_size
+        and part.status.st_mtime > since - (COARSE_SECONDS if own and part.rank > own.rank else 0)
+    ]
+    if own and all(part.rank > own.rank for part in later):
+        return later
+    return sorted(later, key=lambda part: part.status.st_mtime)
+
+
+def _named_after(log: Path, other_folder: Path) -> list[Part]:
     name, stem, suffix = map(re.escape, (log.name, log.stem, log.suffix))
     label = r"[-._]([0-9][-._0-9T:]*?)"
     pattern = re.compile(rf"(?:{name}{label}|{stem}{label}{suffix})(\.gz|\.bz2|\.xz|\.zst|\.lz4)?")

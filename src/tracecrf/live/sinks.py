@@ -18,7 +18,7 @@ from tracecrf.readers.streaming import StreamReader
 from tracecrf.terminal import tell
 
 _OUR_LINE = re.compile(
-    rb'\{"time": ".*"tags": \["tracecrf"\]|\{"trace": |[^(\n]* (intrusion in|calls not judged:) '
+    rb'\{"time": ".*"tags": \["tracecrf"\]|\{"trace": |[^(\n]* (intrusion in|not (judged|reloaded):) '
 )
 _PATIENCE_SECONDS = 2.0
 
@@ -51,7 +51,7 @@ class Sink:
         self._in_a_hurry, self._on_failure = in_a_hurry, on_failure
         self._encoding = "utf-8" if path or not sys.stdout else sys.stdout.encoding
         self._descriptor = -1 if path or not sys.stdout else sys.stdout.fileno()
-        self._mode = 0o666
+        self._mode = 0o600
         self._failing = self._mid_line = False
 
     def open(self, should_stop: Callable[[], bool]) -> None:
@@ -78,9 +78,23 @@ class Sink:
         with suppress(OSError):
             self._open(self.path)
 
-    def write(self, lines: Iterable[str]) -> None:
+    def sync(self) -> None:
+        with suppress(OSError):  # A pipe or a terminal has no disk.
+            os.fsync(self._descriptor)
+
+    def last_lines(self, size: int) -> set[str]:
+        """Those in a file's last `size` bytes."""
+        with suppress(OSError):
+            if self.path and self.path.is_file():
+                with self.path.open("rb") as file:
+                    file.seek(max(self.path.stat().st_size - size, 0))
+                    return set(file.read().decode(errors="replace").split("\n"))
+        return set()
+
+    def write(self, lines: Iterable[str]) -> list[str]:
+        """Gives the lines that could not be written."""
         if not (data := "".join(f"{line}\n" for line in lines).encode(self._encoding, "backslashreplace")):
-            return
+            return []
         self.reopen()
         data, done = b"\n" * self._mid_line + data, 0
         try:
@@ -97,8 +111,11 @@ class Sink:
             if not self._failing:
                 self._on_failure(self, error)
             self._failing = True
-            for line in filter(None, data[data.rfind(b"\n", 0, done) + 1 :].split(b"\n")):
-                tell(line.decode(self._encoding))
+            rest = data[data.rfind(b"\n", 0, done) + 1 :].decode(self._encoding)
+            for line in (unwritten := list(filter(None, rest.split("\n")))):
+                tell(line)
+            return unwritten
+        return []
 
     def _open(self, path: Path) -> None:
         descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, self._mode)

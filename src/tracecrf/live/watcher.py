@@ -4,9 +4,12 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
+
 from tracecrf.detection.compatibility import other_architectures
 from tracecrf.detection.detector import Detector
 from tracecrf.detection.monitor import Ended, Monitor
+from tracecrf.detection.wording import as_date
 from tracecrf.errors import TracecrfError
 from tracecrf.live.chunks import CHUNK, NEW_FILE, Gap
 from tracecrf.live.reporting import Reporter
@@ -20,6 +23,8 @@ _HOLD_SECONDS = 0.25
 _LOSS_SECONDS = 1.0
 """The least time between two alerts about lost calls."""
 _ENDED_AT_ONCE = 2048
+_FRAGMENT_CALLS = 2048
+"""A part of a process that is shorter is too little to be judged as a whole."""
 
 
 class Watcher:
@@ -40,6 +45,21 @@ class Watcher:
         """Why the detector could not judge the stream, if it ended here."""
         self._withheld: list[Ended] = []
         self._withheld_count = 0
+        self.calls = 0
+        self._latest = Traces.from_calls([])
+        """The last piece that held calls."""
+        self._cut: set[int] = set()
+        """The processes that began under an earlier detector."""
+
+    def __len__(self) -> int:
+        return len(self._monitor)
+
+    @property
+    def age(self) -> float:
+        """Seconds since the newest call was made; 0 if the log has no dates."""
+        times = self._latest.times
+        newest = None if times is None else float(np.fmax.reduce(times[self._latest.offsets[1:] - 1]))
+        return time.time() - newest if newest and as_date(newest) else 0.0
 
     def take(self, chunk: object) -> None:
         if chunk is NEW_FILE:
@@ -58,12 +78,35 @@ class Watcher:
             if self._reporter.outcome.failures > told:
                 self._losses_at = time.monotonic() + _LOSS_SECONDS
 
-    def close(self, stopped: bool, expect_exits: bool) -> None:
+    def settle(self) -> None:
+        """Raises all that the input so far gives cause for."""
         self._read(self._reader.flush)
+
+    def resume(self) -> None:
+        """From here on, the input is new."""
+        self.settle()
         self._reporter.losses(self._reader.skipped)
+        self._reporter.is_quiet = False
+
+    def switch(self, detector: Detector) -> None:
+        """The calls so far get the old detector's verdict, and the further ones the new one's."""
+        if len(self._latest):
+            for reason in detector.incompatibilities(_whole_stream(self._latest)).values():
+                raise TracecrfError(reason)
+        running = self._cut | set(self._monitor.idlest(len(self._monitor)))
+        self._cut = set(running)
+        self._end_all()
+        self._monitor, self._cut, self._checked = Monitor(detector), running, self._checked and ()
+
+    def close(self, stopped: bool, expect_exits: bool) -> None:
+        self.settle()
+        self._reporter.losses(self._reader.skipped)
+        self._reporter.stopping()
         piece = self._reader.close()
         if expect_exits and not stopped and (count := len(piece.ended)):
-            reason = f"strace has ended before the command, which may run on unwatched (processes: {count:,})"
+            reason = (
+                f"the tracer has ended before the processes, which may run on unwatched ({count:,} of them)"
+            )
             self._reporter.gap(Gap(reason))
         self._judge(piece)
         # Stopping in the middle of a line is the user's doing, not damage.
@@ -73,7 +116,16 @@ class Watcher:
         if self._misfit:
             self._reporter.gap(Gap(self._misfit))
 
-    def end_all(self) -> None:
+    def abandon(self, gap: Gap) -> None:
+        """After an error that ends the run."""
+        if self._reporter.is_quiet:
+            self._end_all()
+        self._reporter.is_quiet = False
+        self._reporter.gap(gap)
+        self._reporter.stopping()
+        self._end_all()
+
+    def _end_all(self) -> None:
         self._end(self._monitor.idlest(len(self._monitor)))
 
     def _read(self, step: Callable[[], Piece]) -> None:
@@ -85,7 +137,8 @@ class Watcher:
                 raise
             self._reporter.losses(self._reader.skipped)
             self._reporter.gap(Gap(str(error)))
-            self.end_all()
+            self._end_all()
+            self._cut.clear()
             self._reader, self._reporter.losses_told = self._new_reader(), {}
         else:
             self._judge(piece)
@@ -93,6 +146,7 @@ class Watcher:
     def _judge(self, piece: Piece) -> None:
         if len(piece.traces):
             self._check_fit(piece.traces)
+            self._latest, self.calls = piece.traces, self.calls + len(piece.traces.calls)
         ended = set(piece.ended.tolist())
         for part in batches(piece.traces.offsets):
             advanced = self._monitor.advance(piece.traces.part(part), piece.ids[part])
@@ -109,9 +163,15 @@ class Watcher:
             self._end(idle)
 
     def _end(self, serials: list[int]) -> None:
+        if self._cut and (cut := self._cut.intersection(serials)):
+            self._cut -= cut
+            self._conclude([serial for serial in serials if serial in cut], _without_fragments)
+        self._conclude(serials, lambda ended: ended)
+
+    def _conclude(self, serials: list[int], sift: Callable[[Ended], Ended]) -> None:
         for first in range(0, len(serials), _ENDED_AT_ONCE):
-            ended = self._monitor.end(serials[first : first + _ENDED_AT_ONCE])
-            self._reporter.intrusions(ended.alerts)
+            ended = sift(self._monitor.end(serials[first : first + _ENDED_AT_ONCE]))
+            self._reporter.intrusions(ended.alerts, at_end=True)
             if not self._misfit:
                 self._reporter.verdicts(ended)
             elif ended.processes:
@@ -130,8 +190,7 @@ class Watcher:
         if look == self._checked:
             return
         vocabulary = detector.model.vocabulary
-        so_far = replace(Traces.from_calls([traces.vocabulary]), sources=traces.sources)
-        foreign = other_architectures(so_far, vocabulary, detector.architectures)
+        foreign = other_architectures(_whole_stream(traces), vocabulary, detector.architectures)
         if self._checked is None and not foreign:
             for reason in detector.incompatibilities(traces).values():
                 raise TracecrfError(reason)
@@ -146,3 +205,26 @@ class Watcher:
             for ended in self._withheld:
                 self._reporter.verdicts(ended)
             self._withheld, self._withheld_count = [], 0
+
+
+def _whole_stream(latest: Traces) -> Traces:
+    """One trace with every call that the stream has held."""
+    so_far = Traces.from_calls([latest.vocabulary])
+    errors = None if latest.errors is None else np.zeros_like(so_far.calls)
+    return replace(so_far, sources=latest.sources, errors=errors)
+
+
+def _without_fragments(ended: Ended) -> Ended:
+    """A short part of a process may look odd only for lack of the rest. It is then given no verdict."""
+    flagged_as_whole = {alert.process for alert in ended.alerts}
+    is_odd = ended.blind | np.array([process in flagged_as_whole for process in ended.processes], bool)
+    kept = np.flatnonzero(~is_odd | (ended.calls >= _FRAGMENT_CALLS))
+    names = set(processes := [ended.processes[at] for at in kept])
+    return replace(
+        ended,
+        processes=processes,
+        calls=ended.calls[kept],
+        scores=ended.scores[kept],
+        blind=ended.blind[kept],
+        alerts=[alert for alert in ended.alerts if alert.process in names],
+    )

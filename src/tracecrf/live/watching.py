@@ -3,83 +3,85 @@
 import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from threading import Event
 
-import numpy as np
-
-from tracecrf.detection.detector import Detector
-from tracecrf.detection.monitor import Monitor
 from tracecrf.errors import TracecrfError
 from tracecrf.live.chunks import Gap
+from tracecrf.live.delivery import Delivery
 from tracecrf.live.feeds import Feed
+from tracecrf.live.options import Options
+from tracecrf.live.pacing import Checkpoints, StatusLine
+from tracecrf.live.reloading import Reloader
 from tracecrf.live.reporting import Reporter
+from tracecrf.live.resuming import RESUMED, resume
 from tracecrf.live.sinks import require_appendable
+from tracecrf.live.state import choose_state
 from tracecrf.live.watcher import Watcher
-from tracecrf.readers.scanning import Scanner
 from tracecrf.readers.streaming import StreamReader
 
-_REHEARSAL = b"1 1.0 read(0) = 0\n" * (Scanner.patience // 10)
 
-
-def watch(
-    detector_path: Path,
-    feed: Feed,
-    output: Path | None,
-    as_json: bool,
-    verdicts: Path | None,
-    max_processes: int,
-    architecture: str | None,
-    format: str | None = None,
-    columns: str | None = None,
-) -> int:
+def watch(detector_path: Path, feed: Feed, options: Options) -> int:
     """Returns the exit status."""
-    if feed.is_command and (format not in (None, "strace") or columns):
-        raise TracecrfError("a command is read through strace: leave out --format and --columns")
-    for path in filter(None, (output, verdicts)):
+    if feed.is_command and (options.format not in (None, "strace") or options.columns):
+        raise TracecrfError("tracecrf knows the form of its own traces: leave out --format and --columns")
+    for path in filter(None, (options.output, options.verdicts)):
         require_appendable(path, [detector_path, *feed.inputs])
+    state_file = choose_state(detector_path, feed, options)
     with ExitStack() as cleanup:
         stop = cleanup.enter_context(_set_by(signal.SIGINT, signal.SIGTERM))
         # Under nohup the signal stays ignored, since a command inherits that from us.
         hangups = [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN else []
         hangup = cleanup.enter_context(_set_by(*hangups))
-        detector = Detector.load(detector_path)
-        _rehearse(detector, feed)
-        format = "strace" if feed.is_command else format
+        delivery, reloader = Delivery(feed, stop, options, state_file), Reloader(detector_path, feed)
         new_reader = partial(
-            StreamReader, feed.name, architecture=architecture, format=format, columns=columns
+            StreamReader,
+            feed.name,
+            architecture=options.architecture,
+            format="strace" if feed.is_command else options.format,
+            columns=options.columns,
         )
-        reporter = Reporter(feed, stop, output, verdicts, as_json)
-        watcher = Watcher(detector, new_reader, reporter, max_processes)
-        for sink in reporter.sinks:
-            cleanup.enter_context(closing(sink)).open(stop.is_set)
+        reporter = Reporter(feed.name, delivery)
+        watcher = Watcher(reloader.detector, new_reader, reporter, options.max_processes)
+        status = StatusLine(options.status_seconds, feed.name, watcher, reporter, delivery)
+        checkpoints = Checkpoints(watcher, reporter, delivery) if state_file else None
+        cleanup.enter_context(delivery)
+        if state_file and checkpoints:
+            state, is_strict = state_file.state, not state_file.is_implied
+            reporter.is_quiet, reporter.raised_early = True, set(state.raised_early)
+            chunks = resume(Path(feed.name), stop, state.bookmarks, checkpoints.trail, is_strict)
+        else:
+            chunks = feed.open(stop, only_objects=reloader.detector.only_objects)
+        is_judged = False
         try:
-            for chunk in cleanup.enter_context(closing(feed.open(stop))):
+            for chunk in cleanup.enter_context(closing(chunks)):
                 if hangup.is_set():
                     hangup.clear()
-                    for sink in reporter.sinks:
-                        sink.reopen()
+                    delivery.reopen()
+                    reloader.request()
+                if not reporter.is_quiet:
+                    reloader.poll(watcher, reporter)
+                if chunk is RESUMED:
+                    watcher.resume()
+                    continue
                 watcher.take(chunk)
+                for periodic in filter(None, (checkpoints, status)):
+                    periodic.tick(chunk)
+                delivery.tick()
             watcher.close(stop.is_set(), expect_exits=feed.is_command)
+            is_judged = True
         except (TracecrfError, OSError) as error:
-            reporter.gap(Gap(str(error)))
-            watcher.end_all()
+            watcher.abandon(Gap(str(error)))
         except Exception as error:
+            reporter.is_quiet = False
             reporter.gap(Gap(f"watch has crashed with {type(error).__name__}"))
             raise
-        return reporter.outcome.finish()
-
-
-def _rehearse(detector: Detector, feed: Feed) -> None:
-    """Loads the kernels, so that the first alert does not wait for them, and starts no command in vain."""
-    piece = StreamReader(feed.name, format="strace").feed(_REHEARSAL)
-    for reason in detector.incompatibilities(piece.traces).values() if feed.is_command else ():
-        raise TracecrfError(reason)
-    monitor = Monitor(replace(detector, alert_margin=-np.inf))
-    monitor.advance(piece.traces, piece.ids)
-    monitor.end(piece.ids.tolist())
+        finally:
+            if checkpoints:
+                checkpoints.save(advance=is_judged)
+    reporter.outcome.lost_output = delivery.has_failed
+    return reporter.outcome.finish()
 
 
 @contextmanager

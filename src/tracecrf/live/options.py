@@ -1,0 +1,22 @@
+"""What `watch` is told, besides its detector and its feed."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    output: Path | None = None
+    as_json: bool = False
+    verdicts: Path | None = None
+    syslog: Path | None = None
+    """Its socket."""
+    http: str | None = None
+    rate_limit: int = 0
+    """Alerts a minute and priority, for syslog and HTTP; 0 for no limit."""
+    state: Path | None = None
+    status_seconds: float = 0
+    max_processes: int
+    architecture: str | None = None
+    format: str | None = None
+    columns: str | None = None

@@ -1,0 +1,69 @@
+"""What `watch` does from time to time: the status line, and saving its place."""
+
+import time
+
+from tracecrf.live.bookmarks import Trail
+from tracecrf.live.chunks import CHUNK, IDLE
+from tracecrf.live.delivery import Delivery
+from tracecrf.live.events import status_event
+from tracecrf.live.reporting import Reporter
+from tracecrf.live.watcher import Watcher
+from tracecrf.terminal import tell
+
+_SAVE_SECONDS = 5.0
+_BACKLOG_SECONDS, _BACKLOG_LINES = 0.5, 10_000
+_SILENT_SECONDS = 1.0
+
+
+def _is_backlog(chunk: object) -> bool:
+    return isinstance(chunk, bytes) and len(chunk) >= CHUNK
+
+
+class StatusLine:
+    """It comes from the loop that judges, so a watcher that hangs falls silent."""
+
+    def __init__(
+        self, seconds: float, source: str, watcher: Watcher, reporter: Reporter, delivery: Delivery
+    ) -> None:
+        self._seconds, self._source = seconds, source
+        self._watcher, self._reporter, self._delivery = watcher, reporter, delivery
+        self._said_at = self._drained_at = self._fed_at = time.monotonic()
+        self._lag = 0.0
+
+    def tick(self, chunk: object) -> None:
+        now, watcher = time.monotonic(), self._watcher
+        if not _is_backlog(chunk):
+            self._drained_at = now
+        if isinstance(chunk, bytes):
+            self._fed_at = now
+            self._lag = max(now - self._drained_at, watcher.age)
+        elif chunk is IDLE and now > self._fed_at + _SILENT_SECONDS:
+            self._lag = 0.0
+        if self._seconds and now >= self._said_at + self._seconds:
+            self._said_at = now
+            counts = {"calls": watcher.calls, "processes": len(watcher), "drops": self._reporter.drops}
+            tell(self._delivery.line(status_event(self._source, self._lag, counts | self._delivery.counts)))
+
+
+class Checkpoints:
+    """Saves the place whenever there is something to write, and otherwise now and then."""
+
+    def __init__(self, watcher: Watcher, reporter: Reporter, delivery: Delivery) -> None:
+        self.trail = Trail()
+        self._watcher, self._reporter, self._delivery = watcher, reporter, delivery
+        self._saved_at, self._has_moved = -_SAVE_SECONDS, True
+
+    def tick(self, chunk: object) -> None:
+        self._has_moved |= chunk is not IDLE
+        waited, waiting = time.monotonic() - self._saved_at, self._delivery.waiting
+        if _is_backlog(chunk):
+            is_due = waiting > _BACKLOG_LINES or (waiting and waited > _BACKLOG_SECONDS)
+        else:
+            is_due = waiting or (self._has_moved and waited > _SAVE_SECONDS)
+        if is_due and not self._reporter.is_quiet:
+            self._watcher.settle()  # The next run keeps quiet about all that lies before the place.
+            self.save(advance=True)
+
+    def save(self, advance: bool) -> None:
+        self._delivery.commit(self.trail.bookmarks if advance else None, self._reporter.raised_early)
+        self._saved_at, self._has_moved = time.monotonic(), False

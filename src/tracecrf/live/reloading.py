@@ -1,0 +1,73 @@
+"""Loads a detector, and on request loads it anew while the old one goes on judging."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from hashlib import file_digest
+from pathlib import Path
+
+import numpy as np
+
+from tracecrf.detection.detector import Detector
+from tracecrf.detection.monitor import Monitor
+from tracecrf.errors import TracecrfError
+from tracecrf.live.feeds import Feed
+from tracecrf.live.reporting import Reporter
+from tracecrf.live.watcher import Watcher
+from tracecrf.readers.scanning import Scanner
+from tracecrf.readers.streaming import StreamReader
+from tracecrf.terminal import tell
+
+_REHEARSAL = b"1 1.0 read(0) = 0\n" * (Scanner.patience // 10)
+
+
+class Reloader:
+    def __init__(self, path: Path, feed: Feed) -> None:
+        self._path, self._feed = path, feed
+        self._piece = StreamReader(feed.name, format="strace").feed(_REHEARSAL)
+        self._digest, self.detector = self._file_digest(), self._load()
+        self._is_wanted = False
+        self._loading: Future[tuple[bytes, Detector] | None] | None = None
+
+    def request(self) -> None:
+        self._is_wanted = True
+
+    def poll(self, watcher: Watcher, reporter: Reporter) -> None:
+        if self._loading and self._loading.done():
+            loading, self._loading = self._loading, None
+            try:
+                if loaded := loading.result():
+                    watcher.switch(self._checked(loaded[1]))
+                    self._digest, self.detector = loaded
+                tell(
+                    f"Now judging with the new {self._path}." if loaded else f"{self._path} has not changed."
+                )
+            except Exception as error:  # Whatever is wrong with the new one, the old one works.
+                reporter.not_reloaded(str(error) if isinstance(error, TracecrfError) else repr(error))
+        if self._is_wanted and not self._loading:
+            executor = ThreadPoolExecutor(1)
+            self._is_wanted, self._loading = False, executor.submit(self._reload)
+            executor.shutdown(wait=False)
+
+    def _checked(self, new: Detector) -> Detector:
+        if self._feed.is_command and new.only_objects != self.detector.only_objects:
+            raise TracecrfError("the new one needs other calls than are being traced: restart watch for it")
+        return new
+
+    def _reload(self) -> tuple[bytes, Detector] | None:
+        return None if (digest := self._file_digest()) == self._digest else (digest, self._load())
+
+    def _file_digest(self) -> bytes:
+        if not (path := self._path.expanduser()).is_file():
+            return b""
+        with path.open("rb") as file:
+            return file_digest(file, "sha256").digest()
+
+    def _load(self) -> Detector:
+        """Loads the kernels too, so that no alert waits for them, and starts no command in vain."""
+        detector, piece = Detector.load(self._path), self._piece
+        for reason in detector.incompatibilities(piece.traces).values() if self._feed.is_command else ():
+            raise TracecrfError(reason)
+        monitor = Monitor(replace(detector, alert_margin=-np.inf))
+        monitor.advance(piece.traces, piece.ids)
+        monitor.end(piece.ids.tolist())
+        return detector
