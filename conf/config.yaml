@@ -6,6 +6,7 @@ defaults:
   - trainer: default
   - callbacks: default
   - logger: tensorboard
+  - override hydra/launcher: local
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
@@ -19,11 +20,16 @@ arguments: true
 alarm_budget: null
 # Whether to train on the normal traces alone, and only test on the intrusions.
 normal_only: false
+# A metric to measure on a validation part of the training data. A search takes average_precision.
+objective: null
+# Names this run's row in a report, in place of the options that its config files set.
+label: null
 # A checkpoint of model=crf to resume from, such as RUN/fold_0/checkpoints/last.ckpt.
 ckpt_path: null
 
 split:
   folds: 10
+  sample: null  # a number of distinct traces to draw from the data first
 
 # What a file in conf/data may set; docs/training.md explains each.
 data:
@@ -40,6 +46,7 @@ data:
   columns: null
   members: {}
   group_pattern: null
+  kind_pattern: null
   source: null
   terms: null
   downloads: {}
@@ -68,6 +75,7 @@ hydra:
         tracecrf train model=crf ngram=6
         tracecrf train data=files data.normal=PATH data.intrusion=PATH
         tracecrf train -m model=crf,nb,svm 'ngram=range(1,9)' data=unm_stide split=paper
+        tracecrf train -m +experiment=paper
 
       Choose one of each:
 

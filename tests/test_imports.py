@@ -18,11 +18,11 @@ MAY_IMPORT = {
     "features": {"traces"},
     "models": {"traces", "features", "crf"},
     "programs": {"traces", "features", "models"},
-    "detection": {"traces", "readers", "features", "models", "programs"},
+    "detection": {"traces", "readers", "features", "models", "programs", "evaluation"},
     "live": {"traces", "readers", "models", "detection"},
-    "evaluation": set(),
+    "evaluation": {"traces", "datasets"},
     "training": {"traces", "datasets", "features", "models", "programs", "detection"},
-    "runs": {"traces", "readers", "datasets", "detection", "training", "evaluation"},
+    "runs": {"traces", "readers", "datasets", "models", "detection", "training", "evaluation"},
     "cli": {"readers", "detection", "live", "evaluation", "runs"},
 }
 

@@ -6,4 +6,4 @@ model_checkpoint:
   monitor: null
   mode: min
   save_top_k: 1
-  save_last: true
+  save_last: link

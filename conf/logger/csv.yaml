@@ -1,4 +1,4 @@
 csv:
   _target_: pytorch_lightning.loggers.CSVLogger
-  save_dir: null  # the fit's folder
+  save_dir: null  # the run's folder
   name: csv

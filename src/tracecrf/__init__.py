@@ -12,15 +12,17 @@ if TYPE_CHECKING:
     from tracecrf.crf.layer import CRF
     from tracecrf.detection.detector import Detector
     from tracecrf.readers.reading import read_traces
+    from tracecrf.runs.api import train
     from tracecrf.traces import Traces
 
-__all__ = ["CRF", "Detector", "TracecrfError", "Traces", "read_traces"]
+__all__ = ["CRF", "Detector", "TracecrfError", "Traces", "read_traces", "train"]
 
 _HOMES = {
     "CRF": "crf.layer",
     "Detector": "detection.detector",
     "Traces": "traces",
     "read_traces": "readers.reading",
+    "train": "runs.api",
 }
 
 

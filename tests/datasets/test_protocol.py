@@ -92,3 +92,11 @@ def test_no_fold_is_tested_on_a_copy_of_what_it_was_trained_on(normal, attacks, 
 def test_a_given_split_counts_the_test_traces_that_training_has():
     data = replace(captured([["a"], ["b"], ["a"], ["c"]], []), given_test=np.arange(4) >= 2)
     assert split(data, "given")[0].notes[0].startswith("1 of the 2 test traces")
+
+
+def test_with_normal_recordings_alone_the_saved_detector_has_them_all():
+    data = captured([[f"own{run}"] for run in range(8)], [])
+    recorded = replace(data.traces, sources=(replace(data.traces.sources[0], capture="log"),))
+    assert not split(data, "holdout")[1].refit
+    division = split(replace(data, traces=recorded), "holdout")[1]
+    assert (division.refit, len(division.training(0)), len(division.training(1))) == (True, 6, 8)

@@ -54,6 +54,7 @@ def written(tmp_path, capsys):
     def write():
         report(tmp_path)
         texts = {path.suffix[1:]: path.read_text() for path in tmp_path.glob("report.*")}
+        texts["means"] = (tmp_path / "report-means.csv").read_text()
         return texts | {"terminal": capsys.readouterr().out}
 
     return write
@@ -78,11 +79,12 @@ def test_a_narrow_terminal_loses_only_the_intervals():
     assert table.narrowed_to(20).rows == [["a [b]", "97.27"]]
 
 
-def test_the_page_holds_its_three_plots(add_run, written):
+def test_the_page_holds_three_plots_that_are_also_pdf_files(add_run, written, tmp_path):
     add_run()
     sources = re.findall(r'(?:src|href)="([^"]*)"', written()["html"])
     pictures = [base64.b64decode(source.removeprefix("data:image/svg+xml;base64,")) for source in sources]
     assert [ElementTree.fromstring(picture).tag[-3:] for picture in pictures] == ["svg"] * 3
+    assert [path.read_bytes()[:4] for path in tmp_path.glob("figures/lab_cv_*.pdf")] == [b"%PDF"] * 3
 
 
 def test_other_data_or_splits_are_never_pooled(add_run, written):
@@ -91,14 +93,25 @@ def test_other_data_or_splits_are_never_pooled(add_run, written):
     assert written()["md"].count("\n## lab, ") == 3
 
 
-def test_options_and_seeds_are_told_apart_and_gaps_are_missing(add_run, written):
+def test_options_are_told_apart_and_gaps_are_missing(add_run, written):
     add_run(labels="hidden", steps=5)
     add_run(labels="copied", steps=5)
     add_run(model="nb", ngram=2, seed=1)
     table = written()["md"]
-    assert "| crf labels=copied seed=0 | missing | 2 + 1 |" in table
-    assert "| crf labels=hidden seed=0 | missing | 2 + 1 |" in table
-    assert "| nb seed=1 | 2 + 1 | missing |" in table
+    assert "| crf labels=copied | missing | 2 + 1 |" in table
+    assert "| crf labels=hidden | missing | 2 + 1 |" in table
+    assert "| nb | 2 + 1 | missing |" in table
+
+
+def test_seeds_are_one_row_with_their_mean_and_deviation(add_run, written):
+    for seed, intrusions in enumerate([2, 4, 10]):
+        add_run(seed=seed, sizes=(100, intrusions))
+    texts, f1 = written(), [2 / 5, 6 / 9, 18 / 21]
+    cell = f"{np.mean(f1):.4f} ± {np.std(f1, ddof=1):.4f}"
+    assert f"| crf | 6 | 3 | {cell} |" in texts["md"]
+    assert cell.replace("±", r"$\pm$") in texts["tex"]
+    [means] = csv.DictReader(texts["means"].splitlines())
+    assert (float(means["f1"]), float(means["f1_sd"])) == pytest.approx((np.mean(f1), np.std(f1, ddof=1)))
 
 
 @pytest.mark.parametrize(("split", "shown"), [("paper", True), ("cv", False)])

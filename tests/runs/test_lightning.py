@@ -20,8 +20,9 @@ def tagger(small):
 
 
 def scalars(run, tag):
-    [fit] = Path(run).glob("*fold_0")
-    return [event.value for event in EventAccumulator(str(fit)).Reload().Scalars(tag)]
+    events = EventAccumulator(str(run)).Reload().Scalars(tag)
+    assert np.diff([event.step for event in events]).tolist() == [1] * (len(events) - 1)
+    return [event.value for event in events]
 
 
 def scores(run):
@@ -59,6 +60,11 @@ def test_early_stopping_and_loggers_come_from_their_groups(train, tagger):
     impatient = ["callbacks.early_stopping.patience=1", "callbacks.early_stopping.min_delta=100"]
     assert train(*tagger, *impatient, "hydra.run.dir=a").code == 0
     assert len(scalars("a", "val/loss")) == len(scalars("a", "refit/loss")) == 2
+    assert (
+        train(*tagger, *impatient, f"ckpt_path={next(Path('a').rglob('last.ckpt'))}", "hydra.run.dir=c").code
+        == 0
+    )
+    assert scores("c").tolist() == scores("a").tolist()
     assert train(*tagger, "callbacks=none", "logger=csv", "trainer.max_epochs=2", "hydra.run.dir=b").code == 0
     assert not list(Path("b").rglob("*.ckpt"))
     assert "val/auroc" in min(Path("b").rglob("metrics.csv")).read_text()
@@ -80,7 +86,8 @@ def test_a_resumed_run_ends_as_an_unbroken_one(train, tagger, split):
     assert train(*options, "callbacks.model_checkpoint.save_top_k=-1", "hydra.run.dir=a").code == 0
     [checkpoint] = Path("a").glob("*fold_0/checkpoints/epoch_001.ckpt")
     assert train(*options, f"ckpt_path={checkpoint}", "hydra.run.dir=b").code == 0
-    assert scalars("b", "val/loss") == scalars("a", "val/loss")[2:]
+    tag = "per_fold/val/loss/0" if split == "cv" else "val/loss"
+    assert scalars("b", tag) == scalars("a", tag)[2:]
     assert Path("a/predictions.csv").read_text() == Path("b/predictions.csv").read_text()
     assert train(*options, f"ckpt_path={checkpoint.with_name('last.ckpt')}", "hydra.run.dir=c").code == 0
     assert Path("a/predictions.csv").read_text() == Path("c/predictions.csv").read_text()

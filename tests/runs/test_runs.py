@@ -2,6 +2,7 @@ import csv
 import errno
 import json
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 from examples import attacked_calls, normal_calls, strace_log
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
 from tracecrf import Detector, Traces, read_traces
 from tracecrf.evaluation.results import load_finished
@@ -149,6 +151,14 @@ def test_a_bad_option_gets_one_line(train, small, option, message):
     assert "+" not in line
 
 
+@pytest.mark.parametrize("pattern", [r"attack/[a-z]+_[0-9]+", r"(attack|it's \"x\")/\w+_\d{1,2}"])
+def test_a_refused_pattern_is_shown_with_quoting_that_works(train, small, write_unm, pattern):
+    options = [*small, f"data.intrusion={write_unm('attack/dos_1', 10, intrusive=True)}", "hydra.run.dir=run"]
+    [advice] = shlex.split(train(*options, f"data.group_pattern={pattern}").err.split(", type ")[1])
+    assert train(*options, advice).code == 0
+    assert load_finished(Path("run")).config["data"]["group_pattern"] == pattern
+
+
 def test_jobs_take_the_gpus_in_turn_and_cuda_needs_one(train, small, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     if not torch.cuda.is_available():
@@ -165,15 +175,19 @@ def test_jobs_take_the_gpus_in_turn_and_cuda_needs_one(train, small, monkeypatch
 
 def test_tensorboard_has_the_losses_results_and_pictures_of_the_last_run_alone(train, small):
     train(*small, "hydra.run.dir=run")
-    train(*small, "model=crf", "hydra.run.dir=run")
+    train(*small, "model=crf", "model.embedding_size=8", "trainer.max_epochs=2", "hydra.run.dir=run")
     results = EventAccumulator("run").Reload()
     assert [event.value for event in results.Scalars("held_out/f1")] == [pytest.approx(metrics()["f1"])]
     assert set(results.Tags()["images"]) == {"confusion_matrix", "transitions"}
-    assert set(results.Tags()["tensors"]) >= {"precision_recall", "telling_ngrams"}
-    assert len(results.PluginTagToContent("hparams")) == 2
-    [fold] = Path("run").glob("*fold_0")
-    assert fold.name.startswith("crf_n2")
-    assert len(EventAccumulator(str(fold)).Reload().Scalars("train/loss")) > 1
+    assert set(results.Tags()["tensors"]) >= {"precision_recall", "telling_ngrams/text_summary"}
+    [content] = results.PluginTagToContent("hparams").values()
+    columns = HParamsPluginData.FromString(content).session_start_info.hparams
+    assert (columns["model"].string_value, columns["model.embedding_size"].number_value) == ("crf", 8)
+    assert len(results.Scalars("train/loss")) == 2
+    assert Path("run/00000/calls/metadata.tsv").read_text().split() == ["0", "1", "2", "3", "7", "8"]
+    assert np.loadtxt("run/00000/calls/tensors.tsv").shape == (6, 8)
+    train(*small, "hydra.run.dir=run")
+    assert not Path("run/projector_config.pbtxt").exists()
 
 
 @pytest.mark.parametrize("writes_allowed", range(4))

@@ -1,18 +1,26 @@
 import csv
+import os
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
 from filelock import FileLock
+from tensorboard.backend.event_processing.event_multiplexer import EventMultiplexer
 
 from tracecrf.evaluation.report import report
 from tracecrf.evaluation.results import Sweep
-from tracecrf.runs import experiment
+from tracecrf.runs import outputs
 
 
 @pytest.fixture
 def sweep(small):
-    return ["-m", *(option for option in small if not option.startswith("ngram")), "hydra.sweep.dir=sweep"]
+    return [
+        "-m",
+        *(option for option in small if not option.startswith("ngram")),
+        "hydra.sweep.dir=sweep",
+        "hydra/launcher=basic",
+    ]
 
 
 def statuses():
@@ -39,7 +47,7 @@ def test_a_failed_job_is_named_and_costs_the_others_nothing(train, sweep):
 
 def test_a_crash_keeps_its_traceback_and_is_redone_on_resuming(train, sweep, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(experiment, "predictions_csv", lambda *_: 1 / 0)
+        patch.setattr(outputs, "predictions_csv", lambda *_: 1 / 0)
         assert "ZeroDivisionError" in train(*sweep, "ngram=1").err
     assert "Traceback" in next(Path("sweep").glob("*/traceback.txt")).read_text()
     assert train(*sweep, "ngram=1").code == 0
@@ -83,17 +91,81 @@ def test_a_killed_sweep_shows_what_is_missing_and_resumes(train, sweep, start_tr
 
 
 @pytest.mark.parametrize("launcher", [["joblib", "hydra.launcher.n_jobs=2"], ["submitit_local"]])
-def test_parallel_launchers_agree_with_the_basic_one(train, sweep, start_training, launcher):
-    process = start_training(*sweep, "ngram=1,0,2", f"hydra/launcher={launcher[0]}", *launcher[1:])
-    errors = process.communicate()[1]
-    assert process.returncode != 0
-    assert "did not finish: nb_n0_files" in errors.splitlines()[-1]
+def test_parallel_launchers_agree_with_the_basic_one(train, sweep, launcher):
+    result = train(*sweep[:-1], "ngram=0,2", "logger=none", f"hydra/launcher={launcher[0]}", *launcher[1:])
+    assert result.code == 2
+    assert "did not finish: nb_n0_files" in result.err.splitlines()[-1]
+    assert "ngram must be" in result.err.splitlines()[-1]
     parallel = Sweep.load(Path("sweep")).finished
     shutil.rmtree("sweep")
-    train(*sweep, "ngram=1,2")
+    train(*sweep, "ngram=2")
     assert (
         [run.metrics for run in parallel] == [run.metrics for run in Sweep.load(Path("sweep")).finished] != []
     )
+
+
+KILLER = """
+import os, pathlib, signal
+from pytorch_lightning import Callback
+
+class Kill(Callback):
+    def on_train_epoch_start(self, trainer, module):
+        place = pathlib.Path(trainer.default_root_dir)
+        with open("epochs", "a") as log:
+            print(place.parent.name[:6], place.name, trainer.current_epoch, file=log)
+        if "_n1_" in str(place) and (place.name, trainer.current_epoch) == ("fold_1", 1):
+            if not pathlib.Path("killed").exists():
+                pathlib.Path("killed").touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def test_a_killed_job_goes_on_from_its_checkpoint_and_stops_no_other(train, small, monkeypatch):
+    Path("killer.py").write_text(KILLER)
+    monkeypatch.syspath_prepend(Path.cwd())
+    options = ["-m", *small[2:], "split=cv", "split.folds=2", "trainer.max_epochs=2", "model/pooling=stretch"]
+    result = train(*options, "ngram=1,2", "callbacks.kill._target_=killer.Kill", "hydra.sweep.dir=sweep")
+    assert (result.code, statuses()) == (0, {"crf 1": "finished", "crf 2": "finished"}), result.err
+    epochs = Path("epochs").read_text().splitlines()
+    assert [line for line in set(epochs) if epochs.count(line) > 1] == ["crf_n1 fold_1 1"]
+    assert train(*options, "ngram=1", "hydra.sweep.dir=unbroken").code == 0
+    resumed, unbroken = (
+        next(Path().glob(f"{name}/*_n1_*/predictions.csv")) for name in ("sweep", "unbroken")
+    )
+    assert resumed.read_text() == unbroken.read_text()
+    assert not list(Path().rglob(".unfinished*"))
+
+
+def test_workers_end_with_their_sweep(sweep, start_training):
+    os.mkfifo("pipe")
+    process = start_training(*sweep[:-1], "data.normal=pipe")
+    with Path("pipe").open("w"):  # Opens once the worker reads it.
+        process.send_signal(signal.SIGKILL)
+        process.communicate(timeout=60)  # Ends once no process holds the sweep's output.
+    assert process.returncode == -signal.SIGKILL
+
+
+@pytest.mark.parametrize("visible", [None, "2,3"])
+def test_submitit_local_shows_its_jobs_the_sweeps_gpus(train, sweep, monkeypatch, visible):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    options = [
+        "hydra/launcher=submitit_local",
+        "hydra.sweep.subdir=job",
+        "split.name=${oc.env:CUDA_VISIBLE_DEVICES,all}",
+    ]
+    train(*sweep[:-1], *options)
+    assert f"not '{visible or 'all'}'" in Path("sweep/job/failure.json").read_text()
+
+
+def test_tensorboard_has_a_run_per_job_and_a_curve_per_model(train, sweep):
+    assert train(*sweep[:1], *sweep[2:], "model=nb,svm", "ngram=2,1", "split=cv", "split.folds=2").code == 0
+    board = EventMultiplexer().AddRunsFromDirectory("sweep").Reload()
+    assert sorted(run[:13] for run in board.Runs()) == [
+        *("against_n/nb", "against_n/svm", "nb_n1_files_c", "nb_n2_files_c", "svm_n1_files_", "svm_n2_files_")
+    ]
+    assert [event.step for event in board.Tensors("against_n/svm", "against_n/f1")] == [1, 2]
 
 
 def test_the_slurm_config_composes(train):

@@ -25,6 +25,7 @@ app = typer.Typer(
 
 app.command(add_help_option=False, context_settings={"ignore_unknown_options": True})(research.train)
 app.command()(research.report)
+app.command()(research.evaluate)
 
 app.command()(record.record)
 app.command()(captures.inspect)

@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from tracecrf.cli.options import Architecture, Columns, DetectorPath, Format, Json
+
 
 def train(arguments: Annotated[list[str] | None, typer.Argument()] = None) -> None:
     """Train, test and save a detector, or sweep several."""
@@ -13,8 +15,25 @@ def train(arguments: Annotated[list[str] | None, typer.Argument()] = None) -> No
     main(arguments or [])
 
 
+def evaluate(
+    detector: DetectorPath,
+    normal: Annotated[list[str] | None, typer.Option(metavar="PATH", help="Normal traces.")] = None,
+    intrusion: Annotated[list[str] | None, typer.Option(metavar="PATH", help="Intrusions.")] = None,
+    labelled: Annotated[list[str] | None, typer.Option(metavar="PATH", help="A table with labels.")] = None,
+    architecture: Architecture = None,
+    format: Format = None,
+    columns: Columns = None,
+    json: Json = False,
+) -> None:
+    """Measure a saved detector on labelled data. Each option that takes a PATH may be repeated."""
+    from tracecrf.runs.evaluating import evaluate
+
+    paths = {"normal": normal, "intrusion": intrusion, "labelled": labelled}
+    evaluate(detector, paths | {"architecture": architecture, "format": format, "columns": columns}, json)
+
+
 def report(sweep_dir: Path) -> None:
-    """Print a sweep's table, and write it as Markdown, CSV, LaTeX and HTML."""
+    """Print a sweep's table, and write it as Markdown, CSV, LaTeX and HTML, with PDF figures."""
     from tracecrf.evaluation.report import report
 
     report(sweep_dir)

@@ -8,9 +8,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracecrf.datasets.grouping import recurring
+from tracecrf.datasets.kinds import attack_kinds
 from tracecrf.datasets.labelled import LabelledTraces
-from tracecrf.datasets.splits import NEVER_HELD_OUT, Split, enough_groups, grouped_holdout, make_split
+from tracecrf.datasets.splits import (
+    NEVER_HELD_OUT,
+    Split,
+    enough_groups,
+    grouped_folds,
+    grouped_holdout,
+    make_split,
+)
 from tracecrf.errors import TracecrfError
+from tracecrf.hashing import hash_values
 
 _FEW_RECORDINGS = 5
 
@@ -27,18 +36,84 @@ def split_data(data: LabelledTraces, options: Mapping[str, Any]) -> tuple[Labell
         raise TracecrfError("split=given needs test data: set data.test_normal and data.test_intrusion")
     if (data.labels[~data.given_test] if name == "given" else data.labels).all():
         raise TracecrfError("there are no normal traces to train on: set data.normal=PATH")
+    if (size := options["split"].get("sample")) is not None:
+        data = _sample(data, size, seed)
 
     if name == "given":
         split = _given(data)
+    elif name == "leave_kind_out":
+        data, split = _by_kind(data, attack_kinds(data, options["data"].get("kind_pattern")), seed)
     elif name == "paper":
         split = make_split(name, data.labels, data.groups, folds, seed)
     elif name == "holdout" and not data.labels.any() and len(np.unique(data.groups)) < _FEW_RECORDINGS:
         data, split = _few_recordings(data, seed)
     else:
         data, split = _grouped(data, name, folds, seed)
+        is_recorded = any(source.capture for source in data.traces.sources)
+        if name == "holdout" and is_recorded and not data.labels.any():
+            # A recording that is left out may be a whole service, or all that shows some rare task.
+            note = "The saved detector is fitted on all the recordings, unlike the one tested here."
+            split = replace(split, refit=True, notes=(*split.notes, note))
     if name in ("given", "paper"):
         data = replace(data.with_enough_groups(), notes=data.notes)
     return replace(data, notes=(*data.notes, *split.notes)), split
+
+
+def validation_split(data: LabelledTraces, training: NDArray[np.int64], seed: int) -> tuple[NDArray, NDArray]:
+    """The traces to fit on and those to validate on: a holdout split of a fold's training traces alone."""
+    try:
+        split = _grouped(_take(data, training), "holdout", 2, seed)[1]
+    except TracecrfError as error:
+        raise TracecrfError(
+            "the training part has too few traces to set some aside for validation"
+        ) from error
+    return training[split.training(0)], training[split.fold_of_trace == 0]
+
+
+def _take(data: LabelledTraces, chosen: NDArray[np.int64]) -> LabelledTraces:
+    groups, captures = (
+        np.unique(ids[chosen], return_inverse=True)[1] for ids in (data.groups, data.captures)
+    )
+    return replace(
+        data,
+        traces=data.traces.take(chosen),
+        labels=data.labels[chosen],
+        groups=groups,
+        captures=captures,
+        given_test=data.given_test[chosen],
+        digest=hash_values(data.digest, chosen),
+    )
+
+
+def _sample(data: LabelledTraces, size: int, seed: int) -> LabelledTraces:
+    distinct = np.unique(data.copies, return_index=True)[1]
+    return _take(data, np.sort(np.random.default_rng(seed % 2**64).permutation(distinct)[:size]))
+
+
+def _by_kind(data: LabelledTraces, kinds: NDArray[np.object_], seed: int) -> tuple[LabelledTraces, Split]:
+    """Attacks of no named kind are only trained on."""
+    data = data.with_enough_groups()
+    tested = ~recurring(data.traces.sequence_ids, data.labels, data.groups)
+    named = kinds != ""
+    names, kind_numbers = np.unique(kinds[named], return_inverse=True)
+    if len(np.unique(kinds[named & tested])) < 2:
+        raise TracecrfError(
+            "split=leave_kind_out needs two kinds of attack or more: keep each kind in a folder of its own, "
+            "name it in a table's label column, or set data.kind_pattern"
+        )
+    fold_of_group = np.full(data.groups.max() + 1, NEVER_HELD_OUT)
+    apart = ~np.isin(data.groups, data.groups[data.labels == 1])
+    fold_of_group[data.groups[apart]] = grouped_folds(
+        data.labels[apart], data.groups[apart], len(names), seed
+    )
+    fold_of_group[data.groups[named]] = kind_numbers
+    fold_of_trace = np.where(data.labels == 0, fold_of_group[data.groups], NEVER_HELD_OUT)
+    fold_of_trace[named] = kind_numbers
+    # A recurring trace of a kind is neither tested nor, in that kind's fold, trained on.
+    withheld = np.where(named, fold_of_trace, NEVER_HELD_OUT)
+    fold_of_trace[~tested] = NEVER_HELD_OUT
+    notes = (f"The folds hold out, in turn: {', '.join(names)}.", *_untested_note(tested))
+    return data, Split(fold_of_trace, notes, refit=True, copies=data.copies, withheld=withheld)
 
 
 def _given(data: LabelledTraces) -> Split:

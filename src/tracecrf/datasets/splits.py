@@ -21,15 +21,17 @@ class Split:
     """Whether the detector to keep is fitted on all the data, even though not all of it is held out."""
     copies: NDArray[np.int64] | None = None
     """See `without_copies`. None lets copies of a held-out trace into training."""
+    withheld: NDArray[np.int64] | None = None
+    """Per trace, a fold that must not train on it, even if it does not test it."""
 
     @property
     def fold_count(self) -> int:
-        return int(self.fold_of_trace.max()) + 1
+        return int(max(self.fold_of_trace.max(), -1 if self.withheld is None else self.withheld.max())) + 1
 
     def training(self, fold: int) -> NDArray[np.int64]:
         """The traces to fit this fold on. The fold after the last is the refit on all the data."""
         held_out = self.fold_of_trace == fold
-        others = np.flatnonzero(~held_out)
+        others = np.flatnonzero(~held_out if self.withheld is None else ~held_out & (self.withheld != fold))
         return (
             others if self.copies is None else without_copies(others, np.flatnonzero(held_out), self.copies)
         )

@@ -5,7 +5,8 @@ import io
 import re
 from collections.abc import Iterable, Sequence
 from itertools import chain
-from typing import Any
+from statistics import fmean, stdev
+from typing import Any, cast
 
 import rich.table
 from rich import box
@@ -13,7 +14,8 @@ from rich.text import Text
 
 from tracecrf.escaping import printable, spreadsheet_cell
 from tracecrf.evaluation.paper import paper_figures
-from tracecrf.evaluation.sections import Section
+from tracecrf.evaluation.results import Run
+from tracecrf.evaluation.sections import Row, Section
 from tracecrf.evaluation.tables import (
     BASELINE,
     MISSING,
@@ -34,6 +36,7 @@ _LATEX_ESCAPES = str.maketrans(
         "<": r"\textless{}",
         ">": r"\textgreater{}",
         "|": r"\textbar{}",
+        "±": r"$\pm$",
     }
 )
 
@@ -100,30 +103,64 @@ def csv_text(header: Sequence[str], rows: Iterable[Iterable[Any]]) -> str:
 
 def csv_report(sections: Sequence[Section]) -> str:
     """One row per run and baseline, with rates as fractions."""
-    records = [record for section in sections for record in _records(section)]
+    return _csv_of([record for section in sections for record in _records(section)])
+
+
+def csv_means(sections: Sequence[Section]) -> str:
+    """One row for the runs that differ only in their seed."""
+    records = []
+    for row in (row for section in sections for row in section.finished):
+        record = _about(row, seeds=len(row.finished)) | _place(row.finished[0])
+        seeds = [_figures(run) for run in row.finished]
+        for key in seeds[0]:
+            if None not in (values := [figures.get(key) for figures in seeds]):
+                numbers = cast(list[float], values)
+                record |= {key: fmean(numbers), f"{key}_sd": stdev(numbers) if numbers[1:] else None}
+        records.append(record)
+    return _csv_of(records) if records else "model,options,ngram,seeds,data,data_hash,split\n"
+
+
+def _csv_of(records: Sequence[dict[str, Any]]) -> str:
     columns = list(dict.fromkeys(column for record in records for column in record))
     rows = ([record.get(column) for column in columns] for record in records)
     safe = ([spreadsheet_cell(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
-    return csv_text(columns, safe)
+    return csv_text(list(map(spreadsheet_cell, columns)), safe)
+
+
+def _about(row: Row, **seed: Any) -> dict[str, Any]:
+    return {"model": row.runs[0].model, "options": row.options, "ngram": row.ngram, **seed}
+
+
+def _place(run: Run) -> dict[str, Any]:
+    split = run.config["split"]
+    place = {"data": run.config["data"]["name"], "data_hash": run.data_hash, "split": split["name"]}
+    return place | {"folds": split["folds"] if split["name"] in ("cv", "paper") else None}
+
+
+def _figures(run: Run) -> dict[str, float | None]:
+    """The run's numbers, flat."""
+    metrics = run.metrics
+    parts = {f"{unit}_": metrics.get(unit) or {} for unit in (*UNITS, "validation")}
+    parts |= {f"kind_{kind}_": counts for kind, counts in (metrics.get("per_kind") or {}).items()}
+    return {
+        f"{prefix}{key}": value
+        for prefix, part in ({"": metrics} | parts).items()
+        for key, value in part.items()
+        if isinstance(value, int | float | None) and key not in ("ngram", "seed", "per_kind", *UNITS)
+    }
 
 
 def _records(section: Section) -> list[dict[str, Any]]:
     records, baselines = [], {}
     beside_paper = section.beside_paper
-    for row in section.rows:
-        run, split = row.run, row.run.config["split"]
-        place = {"data": run.config["data"]["name"], "data_hash": run.data_hash, "split": split["name"]}
-        place["folds"] = split["folds"] if split["name"] in ("cv", "paper") else None
-        record = {"model": run.model, "options": row.options, "ngram": row.ngram, "seed": run.config["seed"]}
-        record |= place | {"status": "finished" if run.metrics else MISSING, "run": run.name}
+    for row, run in [(each, own) for each in section.rows for own in each.runs]:
+        record = _about(row, seed=run.config["seed"]) | _place(run)
+        record |= {"status": "finished" if run.metrics else MISSING, "run": run.name}
         if run.metrics:
-            record |= {key: value for key, value in run.metrics.items() if key not in UNITS}
-            record |= _rates(run.metrics)
-            for unit in UNITS:
-                record |= {f"{unit}_{key}": value for key, value in (run.metrics[unit] or {}).items()}
+            record |= _figures(run) | _rates(run.metrics)
             counts = all_normal(run.metrics)
             baselines[str(counts)] = (
-                {"model": BASELINE, "status": "baseline"} | place | counts | _rates(counts)
+                {"model": BASELINE, "status": "baseline"} | _place(run) | counts | _rates(counts)
             )
         if beside_paper and (figures := paper_figures(run)):
             record["paper_accuracy"], record["paper_false_positive_rate"] = (

@@ -72,13 +72,18 @@ class Predictions:
             ),
         }
 
+    def metrics(self) -> dict[str, Any]:
+        return self.rates() | self.ranking()[0]
+
     @_one_thread()
     def ranking(self) -> tuple[dict[str, float | None], dict[str, list[int]] | None]:
         """The metrics that need no threshold, and the counts at thresholds from high to low."""
         intrusions = int(self.labels.sum())
         normals = len(self.labels) - intrusions
         if not intrusions or not normals:
-            return dict.fromkeys(["auroc", "average_precision", "detection_rate_at_1pct_fpr"]), None
+            return dict.fromkeys(
+                ["auroc", "average_precision", "detection_rate_at_1pct_fpr", "best_f1"]
+            ), None
         # Given anything outside [0, 1], torchmetrics applies a sigmoid, under which large scores tie.
         distinct, ranks = np.unique(self.scores, return_inverse=True)
         pair = torch.from_numpy(ranks / len(distinct)), torch.tensor(self.labels).long()
@@ -89,6 +94,7 @@ class Predictions:
             "auroc": float(classification.binary_auroc(*pair, validate_args=False)),
             "average_precision": float(classification.binary_average_precision(*pair, validate_args=False)),
             "detection_rate_at_1pct_fpr": int(hits[100 * false_alarms <= normals].max()) / intrusions,
+            "best_f1": float(np.max(2 * hits / (hits + false_alarms + intrusions))),
         }
         kept = _thin_curve(false_alarms, hits)
         return metrics, {

@@ -1,10 +1,11 @@
-"""The plots of a report, as SVG."""
+"""The plots of a report, as SVG and PDF."""
 
 import io
 import math
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import matplotlib
 import numpy as np
@@ -25,6 +26,7 @@ _STYLE: dict = {
     "font.size": 9,
     "grid.alpha": 0.3,
     "legend.frameon": False,
+    "pdf.fonttype": 42,  # Publishers refuse the default, Type 3.
     "svg.fonttype": "none",
     "svg.hashsalt": "tracecrf",
     "text.parse_math": False,
@@ -32,36 +34,49 @@ _STYLE: dict = {
 _WIDTH_INCHES = 11
 _PANELS_PER_ROW = 3
 _MARKERS = "osD^vPX"
+_DASHES = ("-", "--", ":")
 
 
-def plots_of(section: Section) -> dict[str, bytes]:
+class Plot(NamedTuple):
+    svg: bytes
+    pdf: bytes
+
+
+def plots_of(section: Section) -> dict[str, Plot]:
     """By title."""
     rows = section.finished
-    with_curves = [row for row in rows if row.run.curve]
+    with_curves = [row for row in rows if any(run.curve for run in row.runs)]
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")  # The browser draws the text, with its own fonts.
+        warnings.filterwarnings("ignore", "Glyph")  # A browser draws the text with its own fonts.
         figures = {"Errors against n": _errors_against_n(section)} if rows else {}
         if with_curves:
             figures["ROC"] = _curves(with_curves, _draw_roc, "false positives %", "detected %")
             figures["Precision and recall"] = _curves(
                 with_curves, _draw_precision, "detected %", "precision %"
             )
-        return {title: _svg(figure) for title, figure in figures.items()}
+        return {
+            title: Plot(_saved(figure, "svg", Date=None), _saved(figure, "pdf", CreationDate=None))
+            for title, figure in figures.items()
+        }
 
 
 def _errors_against_n(section: Section) -> Figure:
     ngrams = sorted({row.ngram for row in section.finished})
-    metrics = {(row.series, row.ngram): row.run.metrics for row in section.finished}
+    metrics = {(row.series, row.ngram): row.metrics for row in section.finished}
     all_series = list(dict.fromkeys(row.series for row in section.finished))
     figure, panels = _panels(2, columns=2, legend_lines=math.ceil(len(all_series) / _PANELS_PER_ROW))
     for axes, key, title in zip(
         panels, ("false_positives", "false_negatives"), ("false alarms", "misses"), strict=True
     ):
         for number, series in enumerate(all_series):
-            counts = [metrics.get((series, ngram), {}).get(key, np.nan) for ngram in ngrams]
+            seeds = [[each[key] for each in metrics.get((series, n), [{key: np.nan}])] for n in ngrams]
+            counts = np.array([np.mean(values) for values in seeds])
             marker = _MARKERS[number % len(_MARKERS)]
-            axes.plot(ngrams, counts, marker=marker, fillstyle="none", label=printable(series), clip_on=False)
-        most = max(1, *(counts[key] for counts in metrics.values()))
+            [line] = axes.plot(ngrams, counts, marker=marker, fillstyle="none", clip_on=False)
+            if section.has_seeds:
+                spread = np.array([np.std(values, ddof=min(len(values) - 1, 1)) for values in seeds])
+                axes.vlines(ngrams, counts - spread, counts + spread, color=line.get_color(), alpha=0.6)
+        most = max(1, *(each[key] for seeds in metrics.values() for each in seeds))
         if most > 20:
             ticks = [0] + [step * 10**power for power in range(len(str(most))) for step in (1, 3)]
             axes.set_yscale("function", functions=(np.arcsinh, np.sinh))
@@ -76,27 +91,30 @@ def _errors_against_n(section: Section) -> Figure:
 def _curves(
     rows: Sequence[Row], draw: Callable[[Axes, NDArray, NDArray, dict], None], xlabel: str, ylabel: str
 ) -> Figure:
-    """A panel per model, and a colour per n."""
-    models = defaultdict(list)
-    for row in rows:
-        models[f"{row.run.model} {row.options}".strip()].append(row)
+    """A panel per model and a colour per n; or, with one n, one panel and a colour per model."""
     ngrams = sorted({row.ngram for row in rows})
-    colours = dict(
-        zip(ngrams, matplotlib.colormaps["viridis"](np.linspace(0, 0.9, len(ngrams))), strict=True)
-    )
+    panel_rows, styles = defaultdict(list), dict[str, dict]()
+    for row in sorted(rows, key=lambda row: row.ngram):
+        if len(ngrams) > 1:
+            title, name = row.series, f"n={row.ngram}"
+            shade = 0.9 * ngrams.index(row.ngram) / (len(ngrams) - 1)
+            styles[name] = {"color": matplotlib.colormaps["viridis"](shade)}
+        else:
+            title, name = f"n={row.ngram}", printable(row.series)
+            styles[name] = {"color": f"C{len(styles) % 10}", "linestyle": _DASHES[len(styles) // 10 % 3]}
+        panel_rows[title].append((row, styles[name]))
+    per_line = 10 if len(ngrams) > 1 else _PANELS_PER_ROW
     figure, panels = _panels(
-        len(models), min(len(models), _PANELS_PER_ROW), legend_lines=math.ceil(len(ngrams) / 10)
+        len(panel_rows), min(len(panel_rows), _PANELS_PER_ROW), math.ceil(len(styles) / per_line)
     )
-    for axes, (title, members) in zip(panels, models.items(), strict=True):
-        for row in members:
-            assert row.run.curve
-            false_alarms, hits = (
-                np.array(row.run.curve[key]) for key in ("false_positives", "true_positives")
-            )
-            draw(axes, false_alarms, hits, {"color": colours[row.ngram], "linewidth": 1.2, "clip_on": False})
+    for axes, (title, members) in zip(panels, sorted(panel_rows.items()), strict=True):
+        for row, style in members:
+            for curve in filter(None, (run.curve for run in row.runs)):
+                false_alarms, hits = np.array(curve["false_positives"]), np.array(curve["true_positives"])
+                draw(axes, false_alarms, hits, style | {"linewidth": 1.2, "clip_on": False})
         axes.set(title=printable(title), xlabel=xlabel, ylabel=ylabel, ylim=(0, 102))
-    handles = [Line2D([], [], color=colour) for colour in colours.values()]
-    figure.legend(handles, [f"n={ngram}" for ngram in ngrams], loc="lower center", ncols=10)
+    handles = [Line2D([], [], **style) for style in styles.values()]
+    figure.legend(handles, list(styles), loc="lower center", ncols=per_line)
     return figure
 
 
@@ -136,7 +154,7 @@ def _panels(count: int, columns: int, legend_lines: int) -> tuple[Figure, list[A
     return figure, [figure.add_subplot(grid[panel]) for panel in range(count)]
 
 
-def _svg(figure: Figure) -> bytes:
+def _saved(figure: Figure, format: str, **metadata: None) -> bytes:
     picture = io.BytesIO()
-    figure.savefig(picture, format="svg", metadata={"Date": None})
+    figure.savefig(picture, format=format, metadata=metadata)
     return picture.getvalue()

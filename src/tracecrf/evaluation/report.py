@@ -10,18 +10,27 @@ import jinja2
 from tracecrf.atomic import require_ours, write_atomically
 from tracecrf.errors import TracecrfError
 from tracecrf.escaping import printable
-from tracecrf.evaluation.formats import csv_report, for_terminal, latex_table, markdown_table, markdown_text
-from tracecrf.evaluation.plots import plots_of
+from tracecrf.evaluation.comparisons import paired_tests
+from tracecrf.evaluation.formats import (
+    csv_means,
+    csv_report,
+    for_terminal,
+    latex_table,
+    markdown_table,
+    markdown_text,
+)
+from tracecrf.evaluation.plots import Plot, plots_of
 from tracecrf.evaluation.results import REPORT_SIGNATURES, Sweep
 from tracecrf.evaluation.sections import Section, sections_of
 from tracecrf.evaluation.tables import LEGEND, MISSING, Table, tables_of
 from tracecrf.evaluation.terminal import Terminal, show
 
+_PDF_OF_MATPLOTLIB = rb"%PDF-1\.4\n%\xac\xdc \xab\xba\n"
 _Parts = Sequence[tuple[Section, list[Table]]]
 
 
 def report(sweep_dir: Path) -> None:
-    """Prints the tables, and writes them into `sweep_dir` as Markdown, CSV, LaTeX and HTML."""
+    """Prints the tables, and writes them into `sweep_dir` as Markdown, CSV, LaTeX and HTML, with figures."""
     folder = Path(sweep_dir).expanduser()
     if not folder.is_dir():
         raise TracecrfError(f"{folder} is not a folder")
@@ -31,11 +40,11 @@ def report(sweep_dir: Path) -> None:
     write_report(sweep, folder)
 
 
-def write_report(sweep: Sweep, folder: Path) -> None:
+def write_report(sweep: Sweep, folder: Path) -> list[Section]:
     for name, signature in REPORT_SIGNATURES.items():
         require_ours(folder / name, signature)
     sections = sections_of(sweep)
-    parts = [(section, tables_of(section)) for section in sections]
+    parts = [(section, [*tables_of(section), *paired_tests(section, sweep.held_out)]) for section in sections]
     for section, tables in parts:
         show(section.title)
         show()
@@ -47,9 +56,18 @@ def write_report(sweep: Sweep, folder: Path) -> None:
         show(f"Missing: {name}: {reason}")
     write_atomically(folder / "report.md", _markdown(parts, sweep.reasons))
     write_atomically(folder / "report.csv", csv_report(sections))
+    write_atomically(folder / "report-means.csv", csv_means(sections))
     write_atomically(folder / "report.tex", _latex(parts))
-    write_atomically(folder / "report.html", _html(parts, sweep.reasons))
-    show(f"Report: {folder / 'report.html'} (also .md, .csv and .tex)")
+    plots = [plots_of(section) for section in sections]
+    write_atomically(folder / "report.html", _html(parts, plots, sweep.reasons))
+    for section, own in zip(sections, plots, strict=True):
+        for title, plot in own.items():
+            path = folder / "figures" / f"{section.name}_{title.lower().replace(' ', '_')}.pdf"
+            path.parent.mkdir(exist_ok=True)
+            require_ours(path, _PDF_OF_MATPLOTLIB)
+            write_atomically(path, plot.pdf)
+    show(f"Report: {folder / 'report.html'} (also .md, .csv, .tex, and PDF in figures/)")
+    return sections
 
 
 def _markdown(parts: _Parts, reasons: dict[str, str]) -> str:
@@ -72,14 +90,14 @@ def _latex(parts: _Parts) -> str:
     return "\n".join([f"% Needs \\usepackage{{booktabs,graphicx}}.\n% {LEGEND}\n", *blocks])
 
 
-def _html(parts: _Parts, reasons: dict[str, str]) -> str:
+def _html(parts: _Parts, plots: Sequence[dict[str, Plot]], reasons: dict[str, str]) -> str:
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, finalize=lambda value: printable(str(value))
     )
     environment.filters["base64"] = lambda content: b64encode(content).decode()
     template = environment.from_string(files("tracecrf.evaluation").joinpath("report.html.jinja").read_text())
     return template.render(
-        parts=[(section, tables, plots_of(section)) for section, tables in parts],
+        parts=[(*part, own) for part, own in zip(parts, plots, strict=True)],
         reasons=reasons,
         legend=LEGEND,
         missing=MISSING,

@@ -6,19 +6,30 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import safetensors.numpy
+from numpy.typing import NDArray
+
 RECORD_FILE = "run.json"
 METRICS_FILE = "metrics.json"
 PREDICTIONS_FILE = "predictions.csv"
 DETECTOR_FILE = "detector.safetensors"
+HELD_OUT_FILE = "held_out.safetensors"
+HELD_OUT_COLUMNS = ("index", "fold", "group", "label", "score")
+PROJECTOR_FILE = "projector_config.pbtxt"
 FAILURE_FILE = "failure.json"
 PLAN_FILE = "sweep.json"
 REPORT_SIGNATURES = {
     "report.md": rb"# tracecrf report\n",
     "report.csv": rb"model,options,ngram,seed,data,data_hash,",
+    "report-means.csv": rb"model,options,ngram,seeds,data,data_hash,",
     "report.tex": rb"% Needs \\usepackage\{booktabs,graphicx\}\.\n% ",
     "report.html": rb"<!doctype html>\n.*<title>tracecrf report</title>",
 }
 """How each file of a report starts."""
+BOARD_METRICS = (
+    *("false_positives", "false_negatives", "accuracy", "false_positive_rate", "detection_rate"),
+    *("precision", "f1", "mcc", "auroc", "average_precision", "detection_rate_at_1pct_fpr"),
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +56,12 @@ class Run:
     def model(self) -> str:
         return str(self.config["model"]["name"])
 
+    @property
+    def objective(self) -> float | None:
+        """On the validation part, if it had one. Undefined, as precision is with no alarm, counts as 0."""
+        validation = self.metrics.get("validation")
+        return (validation[validation["objective"]] or 0.0) if validation else None
+
     def to_json(self) -> str:
         return to_json(vars(self))
 
@@ -61,7 +78,7 @@ def load_finished(folder: Path) -> Run | None:
     """The run in `folder`, if all its files are there and whole."""
     try:
         run = Run(**json.loads((folder / RECORD_FILE).read_bytes()))
-        files = (METRICS_FILE, PREDICTIONS_FILE, DETECTOR_FILE)
+        files = {METRICS_FILE, PREDICTIONS_FILE} | ({DETECTOR_FILE, HELD_OUT_FILE} & set(run.checksums))
         whole = run.checksums == {name: checksum(folder / name) for name in files}
         return run if whole and run.metrics == json.loads((folder / METRICS_FILE).read_bytes()) else None
     except (OSError, ValueError, TypeError):
@@ -81,11 +98,17 @@ class Sweep:
     missing: list[Run]
     reasons: dict[str, str]
     """Why each missing run is missing, by name."""
+    folders: dict[tuple[str, str], Path]
+    """Of each finished run, by its name and the hash of its data."""
+
+    def held_out(self, run: Run) -> dict[str, NDArray] | None:
+        path = self.folders[run.name, run.data_hash] / HELD_OUT_FILE
+        return safetensors.numpy.load(path.read_bytes()) if HELD_OUT_FILE in run.checksums else None
 
     @classmethod
     def load(cls, folder: Path) -> "Sweep":
         planned = {run.name: run for path in sorted(folder.rglob(PLAN_FILE)) for run in _load_plan(path)}
-        finished = {}
+        finished, folders = {}, {}
         reasons: dict[str, str] = {}
         for path in sorted(folder.rglob(FAILURE_FILE)):
             reasons |= _load_json(path, {})
@@ -93,12 +116,12 @@ class Sweep:
             # A result beside a failure is from other data or code, and its replacement failed.
             if (run := load_finished(path.parent)) and not has_failed(path.parent, run.name):
                 finished[run.name, run.data_hash] = run
+                folders[run.name, run.data_hash] = path.parent
         done = {name for name, _ in finished}
         missing = [run for name, run in planned.items() if name not in done]
         unknown = "it was stopped or never started, or its files are damaged"
-        return cls(
-            list(finished.values()), missing, {run.name: reasons.get(run.name, unknown) for run in missing}
-        )
+        reasons = {run.name: reasons.get(run.name, unknown) for run in missing}
+        return cls(list(finished.values()), missing, reasons, folders)
 
 
 def _load_plan(path: Path) -> list[Run]:

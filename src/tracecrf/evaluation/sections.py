@@ -1,6 +1,7 @@
 """Sorts runs into sections that may be compared, and names what sets each apart."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,20 +10,33 @@ from typing import Any
 from tracecrf.evaluation.paper import follows_paper
 from tracecrf.evaluation.results import Run, Sweep
 
-_SHOWN_ELSEWHERE = ("data", "split", "ngram", "seed", "model.name", "model.encoder.name")
+_SHOWN_ELSEWHERE = ("data", "split", "ngram", "seed", "label", "model.name", "model.encoder.name")
+_PARTS = ("model.encoder.", "model.pooling.", "callbacks.", "logger.")
 
 
 @dataclass(frozen=True)
 class Row:
-    run: Run
+    """Runs that differ only in their seed."""
+
+    runs: list[Run]
     options: str
-    """The options that were overridden, or that differ among the section's runs of this model."""
-    series: str
-    """The model, those options, and the seed if the section has several."""
+    """Their label, and the options that were overridden or that differ among the runs of this model."""
+
+    @property
+    def series(self) -> str:
+        return f"{self.runs[0].model} {self.options}".strip()
 
     @property
     def ngram(self) -> Any:
-        return self.run.config["ngram"]
+        return self.runs[0].config["ngram"]
+
+    @property
+    def finished(self) -> list[Run]:
+        return [run for run in self.runs if run.metrics]
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        return [run.metrics for run in self.finished]
 
 
 @dataclass(frozen=True)
@@ -33,12 +47,21 @@ class Section:
     rows: list[Row]
 
     @property
+    def name(self) -> str:
+        """For files. It ends with the data's hash."""
+        return re.sub(r"\W+", "_", self.title.replace("split=", ""), flags=re.ASCII).strip("_")[-100:]
+
+    @property
     def finished(self) -> list[Row]:
-        return [row for row in self.rows if row.run.metrics]
+        return [row for row in self.rows if row.finished]
+
+    @property
+    def has_seeds(self) -> bool:
+        return any(len(row.runs) > 1 for row in self.rows)
 
     @property
     def beside_paper(self) -> bool:
-        return any(follows_paper(row.run) for row in self.finished)
+        return any(follows_paper(row.finished[0]) for row in self.finished)
 
 
 def sections_of(sweep: Sweep) -> list[Section]:
@@ -55,30 +78,36 @@ def sections_of(sweep: Sweep) -> list[Section]:
 
 
 def describe_split(split: Mapping[str, Any]) -> str:
-    return f"split={split['name']}" + (
-        f", {split['folds']} folds" if split["name"] in ("cv", "paper") else ""
-    )
+    folds = f", {split['folds']} folds" if split["name"] in ("cv", "paper") else ""
+    return f"split={split['name']}{folds}" + (f", {split['sample']} traces" if split.get("sample") else "")
 
 
 def _rows(runs: Sequence[Run]) -> list[Row]:
-    several_seeds = len({str(run.config["seed"]) for run in runs}) > 1
-    options = [dict(flat_options(run.config)) for run in runs]
-    rows = []
-    for run, own in zip(runs, options, strict=True):
-        siblings = [
-            (other, theirs) for other, theirs in zip(runs, options, strict=True) if other.model == run.model
-        ]
-        shown = " ".join(
-            f"{key.removeprefix('model.')}={value}"
-            for key, value in own.items()
-            if any(key in other.overridden or theirs.get(key, value) != value for other, theirs in siblings)
-        )
-        seed = f"seed={run.config['seed']}" if several_seeds else ""
-        rows.append(Row(run, shown, " ".join(filter(None, [run.model, shown, seed]))))
-    return sorted(
-        rows,
-        key=lambda row: (row.run.model, row.options, *map(in_order, (row.run.config["seed"], row.ngram))),
-    )
+    families = defaultdict(list)
+    for run in runs:
+        families[run.model, str(run.config.get("label") or "")].append(run)
+    rows = defaultdict[tuple, dict[str, Run]](dict)
+    for (model, label), family in families.items():
+        options = [dict(flat_options(run.config)) for run in family]
+        overridden = {key for run in family for key in run.overridden} - {"logger"}
+        shown = {key for own in options for key in own if key in overridden or _differs(key, options)}
+        for run, own in zip(family, options, strict=True):
+            words = [f"{key.removeprefix('model.')}={_text(own[key])}" for key in own if key in shown]
+            key = model, " ".join(filter(None, [label, *words])), in_order(run.config["ngram"])
+            rows[key].setdefault(str(run.config["seed"]), run)
+    return [
+        Row(sorted(seeds.values(), key=lambda run: in_order(run.config["seed"])), key[1])
+        for key, seeds in sorted(rows.items())
+    ]
+
+
+def _differs(key: str, options: Sequence[Mapping[str, Any]]) -> bool:
+    """A part's own options are not named just because other runs have another part."""
+    return len({_text(own.get(key)) for own in options if key in own or not key.startswith(_PARTS)}) > 1
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def in_order(value: Any) -> tuple[float, str]:
@@ -86,16 +115,16 @@ def in_order(value: Any) -> tuple[float, str]:
     return (value, "") if isinstance(value, int) else (float("inf"), str(value))
 
 
-def flat_options(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+def flat_options(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in config.items():
         key = f"{prefix}{name}"
-        if key in _SHOWN_ELSEWHERE or name == "_target_":
+        if key in _SHOWN_ELSEWHERE or (name == "_target_" and not key.startswith("model.peer.")):
             continue
         if key == "model.encoder" and isinstance(value, Mapping):
             yield key, str(value.get("name") or value.get("_target_")).rpartition(".")[2]
-        if key == "model.pooling" and isinstance(value, Mapping):
-            yield key, "+".join(value)
+        if key in ("model.pooling", "callbacks", "logger") and isinstance(value, Mapping):
+            yield key, "+".join(value) or "none"
         if isinstance(value, Mapping):
             yield from flat_options(value, f"{key}.")
         else:
-            yield key, value if isinstance(value, str) else json.dumps(value)
+            yield key, value

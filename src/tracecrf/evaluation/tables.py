@@ -1,25 +1,35 @@
 """The tables of a report, as plain text cells."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import product
+from statistics import fmean, stdev
+from typing import Any, cast
 
 from scipy.special import betaincinv
 
 from tracecrf.evaluation.paper import paper_figures
-from tracecrf.evaluation.results import Run
-from tracecrf.evaluation.sections import Section, describe_split, in_order
+from tracecrf.evaluation.sections import Row, Section, in_order
 
 MISSING = "missing"
 UNDEFINED = "n/a"
+NONE_HELD_OUT = "none held out"
 BASELINE = "everything is normal"
 RATES = {"accuracy": "accuracy", "false_positive_rate": "false positives", "detection_rate": "detected"}
 UNITS = {"per_distinct_sequence": "Per distinct sequence", "per_capture": "Per capture"}
 """The counts that metrics hold besides those per trace."""
 RATE_HEADER = [*(f"{title} %" for title in RATES.values()), "false alarms", "misses"]
-LEGEND = "Rates are over the pooled held-out predictions, with exact 95% confidence intervals in brackets."
+LEGEND = (
+    "Figures are over the pooled held-out predictions. Brackets hold 95% confidence intervals, and several "
+    "seeds give a mean ± standard deviation. AP is average precision. Paired tests resample whole groups."
+)
+_SCORES = {"f1": "F1", "average_precision": "average precision", "auroc": "AUROC"}
+_KIND_HEADER = ["detected %", "misses", "AUROC"]
 _LEAST_COLUMN = len("positives")
+
+Counts = Sequence[Mapping[str, Any]]
+"""One set of metrics per seed."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +46,8 @@ class Table:
         return replace(
             self,
             rows=[
-                [name, *(re.sub(r" \[.*|/\d+$| ", "", cell) for cell in rest)] for name, *rest in self.rows
+                [name, *(re.sub(r" \[.*|/\d+$| (?=[+±])|(?<=[+±]) ", "", cell) for cell in rest)]
+                for name, *rest in self.rows
             ],
         )
 
@@ -72,31 +83,60 @@ def all_normal(counts: Mapping[str, Any]) -> dict[str, int]:
     }
 
 
-def rate_cells(counts: Mapping[str, Any]) -> list[str]:
-    rates = fractions(counts)
-    errors = [
-        f"{counts['false_positives']}/{rates['false_positive_rate'][1]}",
-        f"{counts['false_negatives']}/{rates['detection_rate'][1]}",
-    ]
-    return [*(_with_interval(*fraction) for fraction in rates.values()), *errors]
+def mean_of(seeds: Counts, key: str) -> float | None:
+    values = [counts.get(key) for counts in seeds]
+    return None if None in values else fmean(cast(list[float], values))
 
 
 def decimal(value: float | None, digits: int = 4) -> str:
     return UNDEFINED if value is None else f"{value:.{digits}f}"
 
 
-def _with_interval(part: int, whole: int) -> str:
-    if not whole:
+def _spread(values: Sequence[Any], digits: int = 4) -> str:
+    """One value, or the mean and the sample standard deviation."""
+    if None in values:
         return UNDEFINED
-    low, high = confidence_interval(part, whole)
-    return f"{100 * part / whole:.2f} [{100 * low:.2f}, {100 * high:.2f}]"
+    return f"{fmean(values):.{digits}f}" + (f" ± {stdev(values):.{digits}f}" if values[1:] else "")
+
+
+def _percent(seeds: Sequence[tuple[int, int]]) -> str:
+    text = _spread([100 * part / whole if whole else None for part, whole in seeds], 2)
+    if seeds[1:] or text == UNDEFINED:
+        return text
+    low, high = confidence_interval(*seeds[0])
+    return f"{text} [{100 * low:.2f}, {100 * high:.2f}]"
+
+
+def _count(seeds: Sequence[tuple[int, int]]) -> str:
+    return _spread([part for part, _ in seeds], 1) if seeds[1:] else "{}/{}".format(*seeds[0])
+
+
+def _rate_cells(seeds: Counts) -> list[str]:
+    rates = {name: [fractions(counts)[name] for counts in seeds] for name in RATES}
+    misses = [(whole - part, whole) for part, whole in rates["detection_rate"]]
+    return [*map(_percent, rates.values()), _count(rates["false_positive_rate"]), _count(misses)]
+
+
+def _score_cells(seeds: Counts) -> list[str]:
+    return [_spread([counts.get(key) for counts in seeds]) for key in _SCORES]
+
+
+def _lead(section: Section, row: Row | None = None, done: int | None = None) -> list[str]:
+    """The first cells of a row, or with none their titles."""
+    if row is None:
+        return ["model", "n", *["seeds"] * section.has_seeds]
+    done, planned = len(row.finished) if done is None else done, len(row.runs)
+    seeds = str(done) if done == planned else f"{done} of {planned}"
+    return [row.series, str(row.ngram), *[seeds] * section.has_seeds]
 
 
 def overview(section: Section) -> Table:
-    cells = {
-        (row.series, str(row.ngram)): "{false_positives} + {false_negatives}".format(**row.run.metrics)
-        for row in section.finished
-    }
+    cells = {}
+    for row in section.finished:
+        means = (mean_of(row.metrics, key) for key in ("false_positives", "false_negatives"))
+        cells[row.series, str(row.ngram)] = " + ".join(
+            decimal(mean, int(section.has_seeds)) for mean in means
+        )
     ngrams = list(dict.fromkeys(map(str, sorted((row.ngram for row in section.rows), key=in_order))))
     rows = [
         [series, *(cells.get((series, ngram), MISSING) for ngram in ngrams)]
@@ -105,45 +145,98 @@ def overview(section: Section) -> Table:
     return Table("False alarms + misses", ["model", *(f"n={ngram}" for ngram in ngrams)], rows)
 
 
-def details(section: Section, unit: str | None = None) -> Table:
-    """Per trace, or per one of `UNITS`."""
-    header = ["model", "n", *RATE_HEADER]
-    beside_paper = unit is None and section.beside_paper
-    header += [] if unit else ["AUROC"]
-    header += ["paper accuracy %", "paper false positives %"] if beside_paper else []
-    rows, baselines = [], set()
+def scores(section: Section, units: Sequence[str]) -> Table:
+    """Per trace, and per each of `units`."""
+    header = [*_lead(section), *_SCORES.values()]
+    header += [f"{title} {UNITS[unit].lower()}" for unit in units for title in ("F1", "AP")]
+    rows = []
     for row in section.rows:
         cells = [MISSING]
-        if metrics := row.run.metrics:
-            counts = metrics[unit] if unit else metrics
-            baselines.add(tuple(rate_cells(all_normal(counts))))
-            cells = rate_cells(counts) + ([] if unit else [decimal(metrics["auroc"])])
-        cells += [""] * (len(RATE_HEADER) + (unit is None) - len(cells))
+        if seeds := row.metrics:
+            cells = _score_cells(seeds)
+            cells += [cell for unit in units for cell in _score_cells([each[unit] for each in seeds])[:2]]
+        rows.append([*_lead(section, row), *cells])
+    return _padded("F1 and average precision", header, rows)
+
+
+def details(section: Section, unit: str | None = None) -> Table:
+    """Per trace, or per one of `UNITS`."""
+    beside_paper = unit is None and section.beside_paper
+    header = [*_lead(section), *RATE_HEADER, *["paper accuracy %", "paper false positives %"] * beside_paper]
+    rows, baselines = [], dict[str, Mapping[str, Any]]()
+    for row in section.rows:
+        cells = [MISSING, *[""] * (len(RATE_HEADER) - 1)]
+        if seeds := [metrics[unit] if unit else metrics for metrics in row.metrics]:
+            cells = _rate_cells(seeds)
+            baselines |= {
+                str(run.config["seed"]): all_normal(each)
+                for run, each in zip(row.finished, seeds, strict=True)
+            }
         if beside_paper:
-            cells += [decimal(figure, 2) for figure in paper_figures(row.run) or (None, None)]
-        rows.append([row.series, str(row.ngram), *cells])
-    # Seeds of a holdout split hold out different traces, so each may have its own baseline.
-    rows += [[BASELINE, "", *cells, *[""] * (len(header) - 2 - len(cells))] for cells in sorted(baselines)]
-    return Table(UNITS[unit] if unit else "Per trace", header, rows)
+            cells += [decimal(figure, 2) for figure in paper_figures(row.runs[0]) or (None, None)]
+        rows.append([*_lead(section, row), *cells])
+    if baselines:
+        rows.append([BASELINE, *[""] * (len(_lead(section)) - 1), *_rate_cells(list(baselines.values()))])
+    return _padded(UNITS[unit] if unit else "Per trace", header, rows)
+
+
+def by_kind(section: Section) -> list[Table]:
+    """A seed that held out none of a kind does not count towards it."""
+    kinds = sorted(
+        {kind for row in section.rows for each in row.metrics for kind in each.get("per_kind") or ()}
+    )
+    rows = []
+    for row, kind in product(section.finished, kinds):
+        found = [(metrics.get("per_kind") or {}).get(kind) for metrics in row.metrics]
+        seeds = [counts for counts in found if counts and counts["traces"]]
+        rows.append([f"{row.series}: {kind}", *_lead(section, row, len(seeds))[1:], *_kind_cells(seeds)])
+    return [_padded("Per kind of attack", [*_lead(section), *_KIND_HEADER], rows)] if rows else []
+
+
+def _kind_cells(seeds: Counts) -> list[str]:
+    if not seeds:
+        return [NONE_HELD_OUT]
+    misses = _count([(counts["false_negatives"], counts["traces"]) for counts in seeds])
+    detected = _percent([(counts["true_positives"], counts["traces"]) for counts in seeds])
+    return [detected, misses, _spread([counts["auroc"] for counts in seeds])]
+
+
+def validation(section: Section) -> list[Table]:
+    """Best first."""
+    means = [
+        ([run.objective for run in row.finished], row)
+        for row in section.finished
+        if row.finished[0].objective is not None
+    ]
+    rows = [
+        [*_lead(section, row), row.finished[0].config["objective"], _spread(values)]
+        for values, row in sorted(means, key=lambda pair: -fmean(cast(list[float], pair[0])))
+    ]
+    header = [*_lead(section), "objective", "value"]
+    return [Table("Validation, within the training data", header, rows)] if rows else []
+
+
+def _padded(title: str, header: list[str], rows: list[list[str]]) -> Table:
+    return Table(title, header, [[*row, *[""] * (len(header) - len(row))] for row in rows])
 
 
 def tables_of(section: Section) -> list[Table]:
-    finished = section.finished
-    units = [unit for unit in UNITS if finished and all(row.run.metrics[unit] for row in finished)]
-    return [overview(section), details(section), *(details(section, unit) for unit in units)]
-
-
-def summary(run: Run) -> Table:
-    """Of one run, with a column for each unit."""
-    columns = {"Per trace": run.metrics} | {
-        UNITS[unit]: run.metrics[unit] for unit in UNITS if run.metrics[unit]
-    }
-    cells = [
-        [*rate_cells(counts), decimal(counts["f1"]), decimal(counts["auroc"])] for counts in columns.values()
+    finished = [metrics for row in section.rows for metrics in row.metrics]
+    units = [unit for unit in UNITS if finished and all(metrics[unit] for metrics in finished)]
+    return [
+        *(*validation(section), overview(section), scores(section, units), details(section)),
+        *(*(details(section, unit) for unit in units), *by_kind(section)),
     ]
-    title = "{model}, n={ngram}, on held-out traces of {data}, ".format(**run.metrics)
-    return Table(
-        title + describe_split(run.config["split"]),
-        ["", *(unit.lower() for unit in columns)],
-        [list(row) for row in zip([*RATE_HEADER, "F1", "AUROC"], *cells, strict=True)],
-    )
+
+
+def summaries(metrics: Mapping[str, Any], title: str) -> list[Table]:
+    """Of one run: a column for each unit, and then the kinds of attack."""
+    columns = {"Per trace": metrics} | {UNITS[unit]: metrics[unit] for unit in UNITS if metrics[unit]}
+    cells = [[*_rate_cells([counts]), *_score_cells([counts])] for counts in columns.values()]
+    rows = [list(row) for row in zip([*RATE_HEADER, *_SCORES.values()], *cells, strict=True)]
+    kinds = [
+        [kind, *_kind_cells([counts] if counts["traces"] else [])]
+        for kind, counts in (metrics["per_kind"] or {}).items()
+    ]
+    tables = [Table(title, ["", *(unit.lower() for unit in columns)], rows)]
+    return [*tables, _padded("Per kind of attack", ["", *_KIND_HEADER], kinds)] if kinds else tables

@@ -1,168 +1,144 @@
-"""A run's TensorBoard events."""
+"""A run's curves and results, written through its Lightning loggers."""
 
-import json
 import secrets
-import time
+import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.plugins.hparams import api_pb2, metadata
-from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
+import torch
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
+from pytorch_lightning.loggers import Logger, TensorBoardLogger
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
-from tensorboard.plugins.pr_curve.metadata import create_summary_metadata as curve_metadata
-from tensorboard.plugins.text.summary_v2 import text_pb
-from tensorboard.summary.writer.record_writer import RecordWriter
-from tensorboard.util.tensor_util import make_tensor_proto
+from torch.utils.tensorboard import SummaryWriter
+from torchmetrics.utilities.plot import plot_confusion_matrix
 
+from tracecrf.datasets.splits import CLASS_NAMES
 from tracecrf.detection.detector import Detector
-from tracecrf.errors import TracecrfError
+from tracecrf.escaping import printable
 from tracecrf.evaluation.formats import markdown_table
-from tracecrf.evaluation.pictures import PICTURE_SIZE, matrix_picture
-from tracecrf.evaluation.results import Run
+from tracecrf.evaluation.results import BOARD_METRICS, PROJECTOR_FILE, Run
 from tracecrf.evaluation.sections import flat_options
 from tracecrf.evaluation.tables import Table
+from tracecrf.training.loggers import FitLogger, build_each
 
-_METRICS = (
-    *("false_positives", "false_negatives", "accuracy", "false_positive_rate", "detection_rate"),
-    *("precision", "f1", "mcc", "auroc", "average_precision", "detection_rate_at_1pct_fpr"),
-)
 _MAIN_SETTINGS = ("model", "ngram", "data", "split", "seed")
+_EVENTS = "events.out.tfevents.*.tracecrf-*"
 _TELLING_NGRAMS = 20
 
 
-class EventLog:
-    """Writes in the caller's thread: `SummaryWriter` starts one per file, which hides a full disk."""
-
-    def __init__(self, records: RecordWriter) -> None:
-        self._records = records
-        self._write(file_version="brain.Event:2")
-
-    def add(self, summary: Summary, step: int = 0) -> None:
-        self._write(summary=summary, step=step)
-
-    def scalars(self, values: Mapping[str, float | None], step: int = 0) -> None:
-        defined = [
-            Summary.Value(tag=tag, simple_value=value) for tag, value in values.items() if value is not None
-        ]
-        self.add(Summary(value=defined), step)
-
-    def picture(self, tag: str, png: bytes) -> None:
-        width, height = PICTURE_SIZE
-        image = Summary.Image(width=width, height=height, colorspace=3, encoded_image_string=png)
-        self.add(Summary(value=[Summary.Value(tag=tag, image=image)]))
-
-    def _write(self, **content: object) -> None:
-        self._records.write(Event(wall_time=time.time(), **content).SerializeToString())
-
-
 class Board:
-    """The run's folder gets its results, and each fit a folder within it."""
+    """One TensorBoard run per job. The saved detector's fit has the plain tags, and the others their own."""
 
     def __init__(self, folder: Path, run: Run) -> None:
-        self._folder = folder
-        self._prefix = "" if run.name in folder.name else f"{run.name}_"
-        self.suffix = f".tracecrf-{secrets.token_hex(4)}"
-        self._file_name = f"events.out.tfevents.{int(time.time())}{self.suffix}"
+        self._folder, self._suffix = folder, f".tracecrf-{secrets.token_hex(4)}"
+        own = {"save_dir": str(folder), "filename_suffix": self._suffix}
+        self._loggers: list[Logger] = list(build_each("logger", run.config["logger"], own))
 
-    def folder_of(self, fit: str) -> Path:
-        return self._folder / (self._prefix + fit.replace(" ", "_"))
+    def for_fit(self, tag: str) -> list[Logger]:
+        return [FitLogger(logger, tag) for logger in self._loggers]
 
-    def fit(self, name: str) -> AbstractContextManager[EventLog]:
-        return self._open(self.folder_of(name))
+    def scalars(self, values: Mapping[str, float | None], step: int) -> None:
+        for logger in self._loggers:
+            logger.log_metrics({tag: value for tag, value in values.items() if value is not None}, step)
 
     @contextmanager
-    def summarised(self, run: Run, detector: Detector) -> Iterator[None]:
-        """Logs the results. They replace earlier ones if the block succeeds, and are withdrawn if not."""
+    def summarised(self, run: Run, detector: Detector | None, resumed: bool) -> Iterator[None]:
+        """Logs the results. They replace earlier ones if the block succeeds, and are withdrawn if not.
+
+        The curves of a resumed run go on from the earlier ones.
+        """
         try:
             self._summarise(run, detector)
+            self.close("success")
             yield
         except BaseException:
-            (self._folder / self._file_name).unlink(missing_ok=True)
+            self._remove_events(own=True)
             raise
-        self._remove_earlier_events(resumed=bool(run.config["ckpt_path"]))
+        if not resumed:
+            self._remove_events(own=False)
 
-    def _summarise(self, run: Run, detector: Detector) -> None:
-        metrics = run.metrics
-        with self._open(self._folder) as log:
-            settings = _settings(run)
-            log.add(_columns(settings))
-            log.add(hparams_pb(settings, trial_id=f"{run.name}_{run.data_hash[:8]}"))
-            log.scalars({f"held_out/{name}": metrics[name] for name in _METRICS}, step=metrics["ngram"])
-            if run.curve:
-                log.add(_precision_recall(run.curve))
-            counts = [["true_negatives", "false_positives"], ["false_negatives", "true_positives"]]
-            confusion = np.array([[metrics[key] for key in row] for row in counts])
-            log.picture("confusion_matrix", matrix_picture(confusion, "label", "verdict"))
-            if (transitions := detector.model.transitions()) is not None:
-                log.picture("transitions", matrix_picture(transitions, "from", "to"))
-            if ngrams := detector.model.telling_ngrams(_TELLING_NGRAMS):
-                rows = [[ngram, f"{weight:+.3g}"] for ngram, weight in ngrams]
-                log.add(text_pb("telling_ngrams", markdown_table(Table("", ["n-gram", "weight"], rows))))
+    def close(self, status: str) -> None:
+        while self._loggers:
+            logger = self._loggers.pop()
+            # Told of success, TensorBoard's would add an empty hparams.yaml.
+            logger.finalize("closed" if isinstance(logger, TensorBoardLogger) else status)
 
-    @contextmanager
-    def _open(self, folder: Path) -> Iterator[EventLog]:
-        path = folder / self._file_name
-        try:
-            folder.mkdir(exist_ok=True)
-            with path.open("wb", buffering=1024) as file:
-                yield EventLog(RecordWriter(file))
-        except OSError as error:
-            raise TracecrfError(f"cannot write {error.filename or path}: {error.strerror}") from error
+    def _summarise(self, run: Run, detector: Detector | None) -> None:
+        metrics, settings = run.metrics, _settings(run)
+        results = {f"held_out/{name}": metrics[name] for name in BOARD_METRICS}
+        if validation := metrics.get("validation"):
+            results[f"objective/{validation['objective']}"] = validation[validation["objective"]]
+        self.scalars(results, metrics["ngram"])
+        for logger in self._loggers:
+            if not isinstance(logger, TensorBoardLogger):
+                logger.log_hyperparams(settings)
+                continue
+            writer = logger.experiment
+            # `log_hyperparams` also names the columns, and TensorBoard would show those of one run alone.
+            writer.file_writer.add_summary(hparams_pb(settings, trial_id=f"{run.name}_{run.data_hash[:8]}"))
+            _add_predictions(writer, run)
+            (Path(logger.log_dir) / PROJECTOR_FILE).unlink(missing_ok=True)
+            if detector:
+                _add_model(writer, detector)
 
-    def _remove_earlier_events(self, resumed: bool) -> None:
-        """The curves of a resumed run go on from the earlier ones."""
-        pattern = "events.out.tfevents.*.tracecrf-*"
-        for glob in (pattern, f"*fold_*/{pattern}", f"*all_data/{pattern}")[: 1 if resumed else None]:
-            for path in list(self._folder.glob(glob)):
-                if not path.name.endswith(self.suffix):
-                    path.unlink()
-                    with suppress(OSError):
-                        path.parent.rmdir()
+    def _remove_events(self, own: bool) -> None:
+        for path in list(self._folder.glob(_EVENTS)):
+            if path.name.endswith(self._suffix) == own:
+                path.unlink()
 
 
-def _settings(run: Run) -> dict[str, str | float]:
-    """The same names for every model, since TensorBoard takes the columns from any one run."""
-    options = run.config
-    model_options = {
-        key.removeprefix("model."): value
-        for key, value in flat_options({"model": options["model"]})
-        if key.count(".") == 1 or key in run.overridden
+def _settings(run: Run) -> dict[str, Any]:
+    options = dict(flat_options(run.config)) | {"split.folds": run.config["split"]["folds"]}
+    shown = {
+        key: value if isinstance(value, str | int | float) else str(value).replace("None", "null")
+        for key, value in options.items()
+        if key in run.overridden or not key.startswith(("callbacks.", "logger."))
     }
-    return {
-        **{key: run.metrics[key] for key in _MAIN_SETTINGS},
-        "error_names": options["error_names"],
-        "alarm_budget": json.dumps(run.metrics["alarm_budget"]),
-        "model_options": " ".join(f"{key}={value}" for key, value in model_options.items()) or "none",
-    }
+    return shown | {key: run.metrics[key] for key in _MAIN_SETTINGS}
 
 
-def _columns(settings: Mapping[str, str | float]) -> Summary:
-    """Of the HParams view, which starts by showing five settings: those marked as differing come first."""
-    types = {str: api_pb2.DATA_TYPE_STRING, bool: api_pb2.DATA_TYPE_BOOL, int: api_pb2.DATA_TYPE_FLOAT64}
-    experiment = api_pb2.Experiment(
-        hparam_infos=[
-            api_pb2.HParamInfo(name=name, type=types[type(value)], differs=name in _MAIN_SETTINGS)
-            for name, value in settings.items()
-        ],
-        metric_infos=[
-            api_pb2.MetricInfo(name=api_pb2.MetricName(tag=f"held_out/{name}"), display_name=name)
-            for name in _METRICS
-        ],
-    )
-    about = metadata.create_summary_metadata(HParamsPluginData(experiment=experiment))
-    value = Summary.Value(tag=metadata.EXPERIMENT_TAG, metadata=about, tensor=metadata.NULL_TENSOR)
-    return Summary(value=[value])
+def _add_predictions(writer: SummaryWriter, run: Run) -> None:
+    counts = [["true_negatives", "false_positives"], ["false_negatives", "true_positives"]]
+    _add_matrix(writer, "confusion_matrix", np.array([[run.metrics[key] for key in row] for row in counts]))
+    if run.curve:
+        # TensorBoard wants rising thresholds, spread over 0 to 1; ours are ranks of the scores.
+        hits, alarms = (np.array(run.curve[key][:0:-1]) for key in ("true_positives", "false_positives"))
+        columns = hits, alarms, alarms[0] - alarms, hits[0] - hits, hits / (hits + alarms), hits / hits[0]
+        writer.add_pr_curve_raw("precision_recall", *columns, num_thresholds=len(hits))
 
 
-def _precision_recall(curve: Mapping[str, list[int]]) -> Summary:
-    """TensorBoard wants rising thresholds, spread over 0 to 1; ours are ranks of the scores."""
-    hits, false_alarms = (np.array(curve[key][:0:-1]) for key in ("true_positives", "false_positives"))
-    precision = hits / (hits + false_alarms)
-    rows = [hits, false_alarms, false_alarms[0] - false_alarms, hits[0] - hits, precision, hits / hits[0]]
-    tensor = make_tensor_proto(np.array(rows, np.float32))
-    about = curve_metadata("precision_recall", "", num_thresholds=len(hits))
-    return Summary(value=[Summary.Value(tag="precision_recall", tensor=tensor, metadata=about)])
+def _add_model(writer: SummaryWriter, detector: Detector) -> None:
+    model, names = detector.model, detector.model.vocabulary.names
+    if (transitions := model.transitions()) is not None:
+        _add_matrix(writer, "transitions", np.maximum(transitions, -50), xlabel="To", ylabel="From")
+    if ngrams := model.telling_ngrams(_TELLING_NGRAMS):
+        rows = [[ngram, f"{weight:+.3g}"] for ngram, weight in ngrams]
+        writer.add_text("telling_ngrams", markdown_table(Table("", ["n-gram", "weight"], rows)))
+    for layer in model.modules():
+        if (
+            isinstance(layer, torch.nn.Embedding)
+            and layer.embedding_dim > 1
+            and len(layer.weight) >= len(names)
+        ):
+            folder = Path(writer.log_dir, "00000", "calls")
+            for name in ("tensors.tsv", "metadata.tsv"):
+                (folder / name).unlink(missing_ok=True)
+            if folder.is_dir() and not any(folder.iterdir()):  # Or the writer prints a warning.
+                folder.rmdir()
+            writer.add_embedding(
+                layer.weight[: len(names)].detach(), list(map(printable, names)), tag="calls"
+            )
+            break
+
+
+def _add_matrix(writer: SummaryWriter, tag: str, matrix: NDArray, **labels: str) -> None:
+    figure = Figure(figsize=(4.4, 4), dpi=80)
+    axes = figure.add_axes((0.25, 0.26, 0.72, 0.72))
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # matplotlib's, on tensors.
+        plot_confusion_matrix(torch.as_tensor(matrix), axes, labels=list(CLASS_NAMES), cmap="Blues")
+    axes.set(**labels)
+    writer.add_figure(tag, figure, close=False)

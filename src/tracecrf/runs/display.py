@@ -1,76 +1,101 @@
 """What a run prints."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from typing import Any
 
 from tracecrf.datasets.labelled import LabelledTraces
 from tracecrf.evaluation.results import DETECTOR_FILE, METRICS_FILE, PREDICTIONS_FILE, Run
-from tracecrf.evaluation.terminal import Terminal, show
+from tracecrf.evaluation.terminal import progress_bar, show
 from tracecrf.readers.summary import describe_skipped
 from tracecrf.terminal import tell
 
-_told_in_sweep: set[str] = set()
+told_in_sweep: set[str] = set()
 
 
-def _tell(message: str, in_sweep: bool) -> None:
-    """The jobs of a sweep mostly have the same things to say, and say them once."""
-    if not in_sweep or message not in _told_in_sweep:
+@dataclass(frozen=True)
+class Place:
+    """Where a run is made."""
+
+    in_sweep: bool = False
+    turn: int = 0
+    """Jobs that run side by side take the GPUs in turn."""
+    quiet: bool = False
+
+
+def tell_once(message: str) -> None:
+    """The jobs of a sweep mostly have the same things to say."""
+    if message not in told_in_sweep:
         tell(message)
-    if in_sweep:
-        _told_in_sweep.add(message)
+    told_in_sweep.add(message)
 
 
 def introduce(data: LabelledTraces, in_sweep: bool) -> None:
     intrusions, traces = int(data.labels.sum()), data.traces
     classes = f"{len(traces) - intrusions:,} normal and {intrusions:,} intrusive traces"
     for message in (f"Data: {classes}, {len(traces.calls):,} calls", *describe_skipped(traces.skipped)):
-        _tell(message, in_sweep)
+        (tell_once if in_sweep else tell)(message)
 
 
 @contextmanager
 def progress(
-    run: Run, fits: int, single: bool, owns_terminal: bool
+    run: Run, data: LabelledTraces, fits: int, place: Place
 ) -> Iterator[Callable[[int, str, str], None]]:
     """Yields a function of the number of fits done, the current fit's name and how that one is doing."""
-    terminal = Terminal(stderr=True)
-    if not (owns_terminal and terminal.is_terminal):
+    if place.quiet:
+        yield lambda done, fit, state: None
+        return
+    introduce(data, place.in_sweep)
+    with progress_bar(f"{run.model} n={run.config['ngram']}", fits) as draw:
 
-        def log(done: int, fit: str, state: str) -> None:
-            if single and not state:
+        def update(done: int, fit: str, state: str) -> None:
+            if not (draw(done, f"{fit} {state}") or state or place.in_sweep):
                 tell(f"Fitting {fit} ({done + 1} of {fits})")
 
-        yield log
-        return
-    label, detail = (TextColumn(f"{{task.fields[{field}]}}", markup=False) for field in ("label", "detail"))
-    with Progress(label, BarColumn(20), TimeElapsedColumn(), detail, console=terminal, transient=True) as bar:
-        total = fits if fits > 1 else None
-        task = bar.add_task("", total=total, label=f"{run.model} n={run.config['ngram']}", detail="")
-        yield lambda done, fit, state: bar.update(task, completed=done, detail=f"{fit} {state}")
+        yield update
 
 
 def show_job(run: Run, reused: bool) -> None:
+    """Where options are being chosen, it keeps the held-out results out of sight."""
     for note in run.notes:
-        _tell(f"Note: {note}", in_sweep=True)
-    errors = "{false_positives} false alarms, {false_negatives} misses".format(**run.metrics)
-    tell(f"{run.name}: {errors} ({'finished earlier' if reused else f'{run.seconds:.1f} s'})")
+        tell_once(f"Note: {note}")
+    outcome = _objective(run) or "{false_positives} false alarms, {false_negatives} misses".format(
+        **run.metrics
+    )
+    tell(f"{run.name}: {outcome} ({'finished earlier' if reused else f'{run.seconds:.1f} s'})")
+
+
+def _objective(run: Run) -> str:
+    return "" if run.objective is None else f"validation {run.config['objective']} {run.objective:.4f}"
+
+
+def show_metrics(metrics: Mapping[str, Any], title: str) -> None:
+    from tracecrf.evaluation.formats import for_terminal
+    from tracecrf.evaluation.tables import summaries
+
+    for table in summaries(metrics, title):
+        show()
+        show(for_terminal(table))
 
 
 def show_results(run: Run, folder: Path) -> None:
-    from tracecrf.evaluation.formats import for_terminal
-    from tracecrf.evaluation.tables import summary
+    from tracecrf.evaluation.sections import describe_split
 
     for note in run.notes:
         tell(f"Note: {note}")
-    show()
-    show(for_terminal(summary(run)))
+    title = "{model}, n={ngram}, on held-out traces of {data}, ".format(**run.metrics)
+    show_metrics(run.metrics, title + describe_split(run.config["split"]))
     show()
     if (budget := run.metrics["alarm_budget"]) is not None:
         reached = run.metrics["false_positive_rate"]
         outcome = "no normal traces were held out" if reached is None else f"{reached:.2%} on held-out traces"
         show(f"False alarms: a budget of {100 * budget:g}%, and {outcome}")
+    if objective := _objective(run):
+        show(f"Objective: {objective}")
     where = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
-    show(f"Results:  {where} ({METRICS_FILE}, {PREDICTIONS_FILE}, TensorBoard events)")
-    show(f"Detector: {where / DETECTOR_FILE}")
+    events = ", TensorBoard events" * bool(run.config["logger"].get("tensorboard"))
+    show(f"Results:  {where} ({METRICS_FILE}, {PREDICTIONS_FILE}{events})")
+    if DETECTOR_FILE in run.checksums:
+        show(f"Detector: {where / DETECTOR_FILE}")

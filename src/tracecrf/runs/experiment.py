@@ -1,13 +1,12 @@
-"""Fits and scores every fold of a run."""
+"""One run: from its data and split to its results."""
 
 import platform
-import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from importlib.metadata import version
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +14,19 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from tracecrf.datasets.kinds import attack_kinds
 from tracecrf.datasets.labelled import LabelledTraces
+from tracecrf.datasets.protocol import validation_split
 from tracecrf.datasets.splits import NEVER_HELD_OUT, Split
 from tracecrf.detection.detector import Detector
 from tracecrf.errors import TracecrfError
+from tracecrf.evaluation.measuring import measure
 from tracecrf.evaluation.metrics import Predictions
 from tracecrf.evaluation.results import Run
 from tracecrf.runs import display
-from tracecrf.runs.board import Board, EventLog
-from tracecrf.runs.outputs import predictions_csv, save_outputs
-from tracecrf.training.checkpoints import fingerprint_of, remove_earlier_checkpoints
-from tracecrf.training.context import FitContext
-from tracecrf.training.devices import choose_device
-from tracecrf.training.fitting import Fitter
+from tracecrf.runs.folds import Fit, Folds
+from tracecrf.runs.outputs import Result, prediction_table, save_outputs
+from tracecrf.runs.progress import Progress
 
 _LIBRARIES = (
     *("tracecrf", "pytorch-crf", "pytorch-lightning", "torchmetrics"),
@@ -36,147 +35,109 @@ _LIBRARIES = (
 
 
 def run_experiment(
-    run: Run, data: LabelledTraces, split: Split, folder: Path, job_number: int | None, owns_terminal: bool
-) -> Run:
-    """Returns `run` with its results, once they are all in `folder`."""
-    started = time.perf_counter()
-    options = run.config
-    fitter = Fitter(
-        data,
-        model=options["model"],
-        ngram=options["ngram"],
-        error_names=options["error_names"],
-        alarm_budget=options["alarm_budget"],
-        normal_only=options["normal_only"],
-        seed=options["seed"] % 2**32,
-    )
-    trainer = options["trainer"]
-    if trainer["accelerator"] != "auto" or fitter.repays_a_gpu:
-        fitter.device = choose_device(trainer["accelerator"], job_number or 0, trainer["devices"])
-    device = fitter.device
-    board = Board(folder, run)
-    held_out = np.flatnonzero(split.fold_of_trace != NEVER_HELD_OUT)
-    refit = split.refit or len(held_out) == len(data.labels)
-    trainings = [split.training(fold) for fold in range(split.fold_count + refit)]
-    contexts = _contexts(run, fitter, trainings)
-    display.introduce(data, in_sweep=job_number is not None)
-    with display.progress(run, len(trainings), job_number is None, owns_terminal) as update:
-        scores, detector = _fit_folds(fitter, data, split, trainings, contexts, board, update)
+    run: Run, data: LabelledTraces, split: Split, folder: Path | None, place: display.Place
+) -> Result:
+    """Returns once all is in `folder`. With no folder, it writes nothing."""
+    started, options = time.perf_counter(), run.config
+    kinds = attack_kinds(data, options["data"]["kind_pattern"])
+    fits = _plan_fits(options, data, split)
+    progress, board = Progress(folder, run) if folder else None, None
+    with ExitStack() as stack:
+        if folder and any(options["logger"].values()):
+            from tracecrf.runs.board import Board
 
-    predictions = Predictions(data.labels[held_out], scores[held_out])
-    metrics, curve = _measure(run, data, held_out, predictions, fitter.alarm_budget)
-    run = replace(
-        run,
-        device=f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "cpu",
-        versions=_versions(),
-        notes=list(dict.fromkeys([*run.notes, *fitter.notes])),
-        metrics=metrics,
-        curve=curve,
-        seconds=round(time.perf_counter() - started, 3),
-    )
-    table = predictions_csv(data.traces, held_out, split.fold_of_trace[held_out], predictions)
-    with board.summarised(run, detector):
-        return save_outputs(folder, run, detector, table)
+            board = Board(folder, run)
+            stack.callback(board.close, "failed")
+        detector: Detector | None = None
+        if "peer" in options["model"]:
+            from tracecrf.runs.peers import peer_of
+
+            peer = peer_of(options)
+            with display.progress(run, data, len(fits), place) as update:
+                all_scores = _run_peer(peer, data, fits, update)
+            device, notes, budget = torch.device("cpu"), [], None
+        else:
+            folds = Folds(run, data, place.turn, progress, board)
+            owner = folds.owner_of_checkpoint(fits)
+            with display.progress(run, data, len(fits), place) as update:
+                all_scores, detector = folds.run(fits, owner, split.is_given, update)
+            device, notes, budget = folds.fitter.device, folds.fitter.notes, folds.fitter.alarm_budget
+
+        held_out, scores = np.flatnonzero(split.fold_of_trace != NEVER_HELD_OUT), np.empty(len(data.labels))
+        for fit, part in zip(fits, all_scores, strict=True):
+            if fit.fold is not None:
+                scores[fit.test] = part
+        about = {"model": run.model, "ngram": options["ngram"], "data": options["data"]["name"]}
+        about |= {"split": options["split"]["name"], "seed": options["seed"]}
+        metrics, curve = measure(about, data, held_out, scores[held_out], kinds, budget)
+        if objective := options["objective"]:
+            validated = Predictions(data.labels[fits[0].test], all_scores[0])
+            metrics["validation"] = {"objective": objective, **validated.metrics()}
+        run = replace(
+            run,
+            device=f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "cpu",
+            versions=_versions(),
+            notes=list(dict.fromkeys([*run.notes, *notes, *_notes(metrics, split)])),
+            metrics=metrics,
+            curve=curve,
+            seconds=round(time.perf_counter() - started, 3),
+        )
+        table = prediction_table(data, held_out, split.fold_of_trace[held_out], scores[held_out], kinds)
+        result = Result(run, table, detector, folder)
+        if not progress:
+            return result
+        resumed = progress.resumed or bool(options["ckpt_path"])
+        with board.summarised(run, detector, resumed) if board else nullcontext():
+            result = save_outputs(result)
+        progress.clear()
+        return result
 
 
-def _contexts(run: Run, fitter: Fitter, trainings: list[NDArray[np.int64]]) -> list[FitContext]:
-    """One per fit. A checkpoint goes to the fit that wrote it: any other would learn its held-out traces."""
-    options = run.config
-    context = FitContext(
-        device=fitter.device,
-        trainer=options["trainer"],
-        callbacks=options["callbacks"],
-        loggers=options["logger"],
-    )
-    for_lightning = [
-        key for key in run.overridden if re.match(r"trainer\.(?!accelerator)|callbacks|logger", key)
+def _plan_fits(options: dict[str, Any], data: LabelledTraces, split: Split) -> list[Fit]:
+    """The one that validates comes first, and the one whose detector is kept comes last."""
+    fits = [
+        Fit(f"fold {fold}", split.training(fold), np.flatnonzero(split.fold_of_trace == fold), fold)
+        for fold in range(split.fold_count)
     ]
-    if for_lightning or fitter.settings:
-        from tracecrf.training.trainer import check_trainer
-
-        check_trainer(context)
-    if for_lightning and not fitter.settings:
-        fitter.notes.append(
-            f"model={run.model} is fitted without Lightning, and has no use for {for_lightning[0]}."
-        )
-    if options["ckpt_path"] is None:
-        return [context] * len(trainings)
-    checkpoint = Path(options["ckpt_path"]).expanduser()
-    wanted = fingerprint_of(checkpoint)
-    matches = [fitter.fingerprint(train) == wanted for train in trainings]
-    if not any(matches):
-        raise TracecrfError(
-            f"{checkpoint} was trained on other data, or with other options: only those of the trainer, "
-            "callbacks and logger may change"
-        )
-    return [replace(context, checkpoint=checkpoint if match else None) for match in matches]
-
-
-def _fit_folds(
-    fitter: Fitter,
-    data: LabelledTraces,
-    split: Split,
-    trainings: list[NDArray[np.int64]],
-    contexts: list[FitContext],
-    board: Board,
-    update: Callable[[int, str, str], None],
-) -> tuple[NDArray[np.float64], Detector]:
-    """The held-out scores, and the detector to keep."""
-    scores = np.full(len(data.labels), np.nan)
-    for fold, (train, context) in enumerate(zip(trainings, contexts, strict=True)):
-        name = f"fold {fold}" if fold < split.fold_count else "all data"
-        update(fold, name, "")
-        with board.fit(name) as log:
-            report, folder = partial(update, fold, name), board.folder_of(name)
-            if fitter.settings and not context.checkpoint:
-                remove_earlier_checkpoints(folder / "checkpoints")
-            on_loss = partial(_log_loss, log, report, count())
-            detector = fitter.fit(
-                train,
-                replace(context, folder=folder, event_suffix=board.suffix, on_loss=on_loss, on_epoch=report),
+    if split.refit or (split.fold_of_trace != NEVER_HELD_OUT).all():
+        fits.append(Fit("all data", split.training(split.fold_count), np.zeros(0, np.int64)))
+    if objective := options["objective"]:
+        train, test = validation_split(data, fits[0].train, options["seed"])
+        if len(np.unique(data.labels[test])) < 2:
+            raise TracecrfError(
+                f"{objective} is measured on a part of the training data, which must have both normal traces "
+                "and intrusions: add intrusions to it, with normal_only=true to only validate on them"
             )
-            if len(test := np.flatnonzero(split.fold_of_trace == fold)):
-                scores[test] = detector.score(data.traces.take(test), check=split.is_given)
-                rates = Predictions(data.labels[test], scores[test]).rates()
-                log.scalars(
-                    {f"per_fold/{key}": rates[key] for key in ("false_positives", "false_negatives")}, fold
-                )
-    fitter.prepare_to_watch(detector, train)
-    return scores, detector
+        fits.insert(0, Fit("validation", train, test))
+    return fits
 
 
-def _log_loss(log: EventLog, report: Callable[[str], None], steps: Iterator[int], loss: float) -> None:
-    step = next(steps)
-    log.scalars({"loss": loss}, step)
-    report(f"step {step}, loss {loss:.4g}")
-
-
-def _measure(
-    run: Run,
+def _run_peer(
+    peer: Callable[..., NDArray],
     data: LabelledTraces,
-    held_out: NDArray[np.int64],
-    predictions: Predictions,
-    budget: float | None,
-) -> tuple[dict[str, Any], dict[str, list[int]] | None]:
-    def measured(units: Predictions) -> dict[str, Any]:
-        return units.rates() | units.ranking()[0]
+    fits: list[Fit],
+    update: Callable[[int, str, str], None],
+) -> list[NDArray[np.float64]]:
+    all_scores = []
+    for done, fit in enumerate(fits):
+        update(done, fit.name, "")
+        all_scores.append(peer(data, fit.train, fit.test) if len(fit.test) else np.zeros(0))
+    return all_scores
 
-    options = run.config
-    ranking, curve = predictions.ranking()
-    has_captures = any(source.capture for source in data.traces.sources)
-    metrics = {
-        "model": run.model,
-        "ngram": options["ngram"],
-        "data": options["data"]["name"],
-        "split": options["split"]["name"],
-        "seed": options["seed"],
-        **predictions.rates(),
-        **ranking,
-        "alarm_budget": budget,
-        "per_distinct_sequence": measured(predictions.per_sequence(data.traces.sequence_ids[held_out])),
-        "per_capture": measured(predictions.per_capture(data.captures[held_out])) if has_captures else None,
-    }
-    return metrics, curve
+
+def _notes(metrics: dict[str, Any], split: Split) -> list[str]:
+    notes = []
+    if absent := [kind for kind, counts in (metrics["per_kind"] or {}).items() if not counts["traces"]]:
+        notes.append(
+            f"split={metrics['split']} holds out no attack of the kind{'s' * (len(absent) > 1)} "
+            f"{', '.join(absent)}, so the results say nothing of {'them' if absent[1:] else 'it'}."
+        )
+    if "validation" in metrics and split.fold_count > 1:
+        notes.append(
+            "The objective is measured within the training part of fold 0, which the other folds hold out. "
+            "For a blind test of the options that it picks, search with split=holdout or split=given."
+        )
+    return notes
 
 
 @cache

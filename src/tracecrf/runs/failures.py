@@ -1,13 +1,17 @@
 """Gets errors to the user in one line."""
 
 import re
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from hydra.core.override_parser.types import Quote
+from hydra.core.utils import JobReturn, JobStatus
 from hydra.errors import OverrideParseException
 
 from tracecrf.errors import TracecrfError
 from tracecrf.runs.options import describe_unknown
+from tracecrf.runs.overrides import quoted
 
 
 class CarriedError(BaseException):
@@ -23,6 +27,34 @@ def carried_past_hydra() -> Iterator[None]:
         raise CarriedError from error
 
 
+@contextmanager
+def interrupts_as_such() -> Iterator[None]:
+    """Lightning answers Ctrl-C and SIGTERM by exiting, after SIGTERM with status 0.
+
+    Any other status is submitit's, as it puts a job back in the queue.
+    """
+    try:
+        yield
+    except SystemExit as stop:
+        if stop.code not in (None, 0, 1):
+            raise
+        raise KeyboardInterrupt from stop
+
+
+def failed_job(overrides: Sequence[str], reason: str) -> JobReturn:
+    result = JobReturn(overrides=list(overrides), status=JobStatus.FAILED)
+    result.return_value = TracecrfError(reason)
+    return result
+
+
+def _describe_unreadable(override: str) -> str:
+    key, equals, value = override.partition("=")
+    if not equals:
+        return f"cannot read the option {override}: write it as NAME=VALUE"
+    exact = shlex.quote(f"{key.lstrip('+') if key.startswith('++') else key}={quoted(value, Quote.double)}")
+    return f"cannot read the option {override}: to pass its value as text, type {exact}"
+
+
 def describe_error(error: BaseException) -> str:
     if isinstance(error, TracecrfError):
         return str(error)
@@ -31,7 +63,7 @@ def describe_error(error: BaseException) -> str:
     if isinstance(error, MemoryError):
         return "out of memory"
     if isinstance(error, OverrideParseException):
-        return f"cannot read the option {error.override}: write it as NAME=VALUE, or \"NAME='VALUE'\""
+        return _describe_unreadable(error.override)
     # Hydra would suggest adding it with a +, for nothing to read.
     if unknown := re.match(r"(?:In '.*': )?Could not override '(?!hydra)(.+?)'.*To append", str(error), re.S):
         return describe_unknown(unknown[1])

@@ -11,8 +11,10 @@ from pathlib import Path
 from filelock import FileLock
 
 from tracecrf.atomic import write_atomically
+from tracecrf.datasets.labelled import LabelledTraces
 from tracecrf.datasets.loading import load_data
 from tracecrf.datasets.protocol import split_data
+from tracecrf.datasets.splits import Split
 from tracecrf.errors import TracecrfError
 from tracecrf.evaluation.results import FAILURE_FILE, Run, has_failed, load_finished, to_json
 from tracecrf.hashing import hash_code, hash_file, hash_values
@@ -20,6 +22,7 @@ from tracecrf.runs import display
 from tracecrf.runs.failures import carried_past_hydra, describe_error
 from tracecrf.runs.options import check_options
 from tracecrf.runs.ownership import LOCK_FILE, TRACEBACK_FILE, check_run_folder
+from tracecrf.runs.sweeps import write_plan
 from tracecrf.terminal import tell
 
 
@@ -27,17 +30,16 @@ from tracecrf.terminal import tell
 class Job:
     run: Run
     folder: Path
-    number: int | None
-    """Its place in a sweep; None for a single run."""
-    owns_terminal: bool
+    place: display.Place
+    plans_itself: bool
+    """A search cannot list its runs before it starts."""
 
-    def execute(self) -> None:
-        if self.number is None:
+    def execute(self) -> Run:
+        if not self.place.in_sweep:
             with carried_past_hydra():
-                self._train()
-            return
+                return self._train()
         try:
-            self._train()
+            return self._train()
         except Exception as error:
             tell(f"{self.run.name} failed: {describe_error(error)}")
             failure = {self.run.name: describe_error(error)}
@@ -50,21 +52,18 @@ class Job:
 
     def _check_folder(self) -> None:
         """All that lies in a sweep's folder of the run's own name is ours, however damaged."""
-        if self.number is None or self.folder.name != self.run.name:
-            check_run_folder(self.folder, in_sweep=self.number is not None)
+        if not self.place.in_sweep or self.folder.name != self.run.name:
+            check_run_folder(self.folder, self.place.in_sweep)
 
-    def _train(self) -> None:
+    def _train(self) -> Run:
         self._check_folder()
-        options = self.run.config
-        check_options(options)
-        data, split = split_data(load_data(options["data"], options["arguments"]), options)
-        code = hash_code("**/*.py"), _hash_model_code(self.run.model), _hash_targets(options["model"])
-        fingerprint = hash_values(options, data.digest, [s.path for s in data.traces.sources], code)
-        run = replace(self.run, fingerprint=fingerprint, data_hash=data.digest, notes=list(data.notes))
+        if self.plans_itself:
+            write_plan(self.folder, [self.run])
+        run, data, split = prepare(self.run)
 
         with FileLock(self.folder / LOCK_FILE):
-            earlier = None if self.number is None else load_finished(self.folder)
-            if earlier and earlier.fingerprint == fingerprint:
+            earlier = load_finished(self.folder) if self.place.in_sweep else None
+            if earlier and earlier.fingerprint == run.fingerprint:
                 run, reused = earlier, True
             else:
                 if earlier:
@@ -72,18 +71,28 @@ class Job:
                     write_atomically(self.folder / FAILURE_FILE, to_json(outdated))
                 from tracecrf.runs.experiment import run_experiment
 
-                run, reused = (
-                    run_experiment(run, data, split, self.folder, self.number, self.owns_terminal),
-                    False,
-                )
+                run, reused = run_experiment(run, data, split, self.folder, self.place).run, False
             if has_failed(self.folder, run.name):
                 for name in (TRACEBACK_FILE, FAILURE_FILE):
                     (self.folder / name).unlink(missing_ok=True)
 
-        if self.number is None:
-            display.show_results(run, self.folder)
-        else:
+        if self.place.in_sweep:
             display.show_job(run, reused)
+        else:
+            display.show_results(run, self.folder)
+        return run
+
+
+def prepare(run: Run, data: LabelledTraces | None = None) -> tuple[Run, LabelledTraces, Split]:
+    """Checks the options, and splits `data`, or the data that they name."""
+    options = run.config
+    check_options(options)
+    whole = data or load_data(options["data"], options["arguments"])
+    data, split = split_data(whole, options)
+    code = hash_code("**/*.py"), _hash_model_code(run.model), _hash_targets(options["model"])
+    paths = [source.path for source in data.traces.sources]
+    fingerprint = hash_values(options, data.digest, paths, data.traces.kinds, code)
+    return replace(run, fingerprint=fingerprint, data_hash=whole.digest, notes=list(data.notes)), data, split
 
 
 def _hash_targets(config: object) -> list[str]:

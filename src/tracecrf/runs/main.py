@@ -17,9 +17,10 @@ from yaml import YAMLError
 
 from tracecrf.errors import FAILED, TracecrfError
 from tracecrf.runs import sweeps
-from tracecrf.runs.failures import CarriedError, carried_past_hydra, describe_error
+from tracecrf.runs.display import Place
+from tracecrf.runs.failures import CarriedError, carried_past_hydra, describe_error, interrupts_as_such
 from tracecrf.runs.jobs import Job
-from tracecrf.runs.options import plan_run
+from tracecrf.runs.options import is_search, plan_run
 from tracecrf.runs.overrides import for_hydra
 from tracecrf.terminal import tell
 
@@ -59,19 +60,15 @@ def _run_hydra(arguments: list[str]) -> None:
         sys.argv = command_line
 
 
-def _run_job(config: DictConfig) -> None:
+def _run_job(config: DictConfig) -> float | None:
+    """Gives a search the objective; or, if the search minimises, how far that falls short of 1."""
     launch = HydraConfig.get()
     in_sweep = launch.mode == RunMode.MULTIRUN
     with carried_past_hydra():
         run = plan_run(config, launch.overrides.task)
-    job = Job(
-        run=run,
-        folder=Path(launch.runtime.output_dir),
-        number=launch.job.num if in_sweep else None,
-        owns_terminal=not in_sweep or launch.runtime.choices["hydra/launcher"] == "basic",
-    )
-    with chdir(launch.runtime.cwd):
-        try:
-            job.execute()
-        except SystemExit as stop:  # Lightning's answer to a signal, with status 0 after SIGTERM.
-            raise KeyboardInterrupt from stop
+    turn = launch.launcher.get("worker", launch.job.num) if in_sweep else 0
+    job = Job(run, Path(launch.runtime.output_dir), Place(in_sweep, turn), plans_itself=is_search(launch))
+    with chdir(launch.runtime.cwd), interrupts_as_such():
+        objective = job.execute().objective
+    minimises = "minimize" in str(launch.sweeper.get("direction"))
+    return 1 - objective if objective is not None and minimises else objective

@@ -6,6 +6,8 @@ from difflib import SequenceMatcher
 from functools import cache
 from typing import Any, cast
 
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from tracecrf.errors import TracecrfError
@@ -14,7 +16,11 @@ from tracecrf.hashing import hash_values
 from tracecrf.packaged import dotted_keys, packaged_config
 
 _GROUPS = ("model/encoder", "model/pooling")
-_SPLITS = ("holdout", "cv", "paper", "given")
+_SPLITS = ("holdout", "cv", "paper", "given", "leave_kind_out")
+OBJECTIVES = (
+    *("average_precision", "auroc", "f1", "mcc", "accuracy", "precision"),
+    *("detection_rate", "detection_rate_at_1pct_fpr", "best_f1"),
+)
 _ACCELERATORS = ("auto", "cpu", "gpu", "cuda")
 
 
@@ -31,8 +37,15 @@ def plan_run(config: DictConfig, overrides: Sequence[str] = ()) -> Run:
             raise TracecrfError(f"the {group} config needs a name, as in `name: mine`")
     _refuse_unread(options, OmegaConf.to_yaml(config))
     options |= {group: options.get(group) or {} for group in ("callbacks", "logger")}
+    if HydraConfig.initialized() and is_search(HydraConfig.get()):
+        options["objective"] = options["objective"] or OBJECTIVES[0]
     overridden = [override.partition("=")[0].lstrip("+").replace("/", ".") for override in overrides]
     return Run(_name(options), options, overridden)
+
+
+def is_search(launch: Any) -> bool:
+    """Whether Hydra's settings are those of a sweep that picks its runs by what the earlier ones gave."""
+    return launch.mode == RunMode.MULTIRUN and not launch.sweeper._target_.endswith(".BasicSweeper")
 
 
 def _refuse_unread(options: Mapping[str, Any], unresolved: str) -> None:
@@ -82,14 +95,19 @@ def check_options(options: Mapping[str, Any]) -> None:
 
     ngram, seed, budget = options["ngram"], options["seed"], options["alarm_budget"]
     split, folds = options["split"]["name"], options["split"]["folds"]
-    accelerator, error_names = options["trainer"]["accelerator"], options["error_names"]
+    accelerator = options["trainer"]["accelerator"]
     require("ngram", ngram, type(ngram) is int and ngram >= 1, "a whole number, 1 or more")
     require("seed", seed, type(seed) is int, "a whole number")
     require("split.name", split, split in _SPLITS, f"one of {', '.join(_SPLITS)}")
     require("split.folds", folds, type(folds) is int and folds >= 2, "a whole number, 2 or more")
     require("trainer.accelerator", accelerator, accelerator in _ACCELERATORS, "auto, cpu or gpu")
-    require("error_names", error_names, type(error_names) is bool, "true or false")
-    require("normal_only", options["normal_only"], type(options["normal_only"]) is bool, "true or false")
+    for switch in ("error_names", "normal_only", "arguments"):
+        require(switch, options[switch], type(options[switch]) is bool, "true or false")
+    sample, objective = options["split"]["sample"], options["objective"]
+    require(
+        "split.sample", sample, sample is None or (type(sample) is int and sample > 0), "a number of traces"
+    )
+    require("objective", objective, objective in (None, *OBJECTIVES), f"one of {', '.join(OBJECTIVES)}")
     checkpoint = options["ckpt_path"]
     require("ckpt_path", checkpoint, checkpoint is None or isinstance(checkpoint, str), "a path")
     is_share = type(budget) in (int, float) and 0 <= budget < 1

@@ -1,19 +1,23 @@
-"""Writes a run's files, so that they appear together."""
+"""A run's results, and their files, which appear together."""
 
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import safetensors.numpy
 from numpy.typing import NDArray
 
 from tracecrf.atomic import replacing, write_through
+from tracecrf.datasets.labelled import LabelledTraces
 from tracecrf.detection.detector import Detector
 from tracecrf.escaping import spreadsheet_cell
 from tracecrf.evaluation.formats import csv_text
-from tracecrf.evaluation.metrics import Predictions
 from tracecrf.evaluation.results import (
     DETECTOR_FILE,
+    HELD_OUT_COLUMNS,
+    HELD_OUT_FILE,
     METRICS_FILE,
     PREDICTIONS_FILE,
     RECORD_FILE,
@@ -21,31 +25,60 @@ from tracecrf.evaluation.results import (
     checksum,
     to_json,
 )
-from tracecrf.traces import Traces
+
+_CSV_COLUMNS = ("trace", "fold", "label", "score", "verdict")
 
 
-def predictions_csv(
-    traces: Traces, held_out: NDArray[np.int64], folds: NDArray[np.int64], predictions: Predictions
-) -> str:
-    names = traces.names
-    columns = (folds, predictions.labels, predictions.scores, predictions.verdicts.astype(np.int8))
-    rows = zip(
-        (spreadsheet_cell(names[trace]) for trace in held_out.tolist()),
-        *(column.tolist() for column in columns),
-        strict=True,
-    )
-    return csv_text(("trace", "fold", "label", "score", "verdict"), rows)
+@dataclass(frozen=True, repr=False)
+class Result:
+    run: Run
+    """The contents of `run.json`: the config, versions and notes."""
+    predictions: np.recarray
+    """A row per held-out trace: the columns of `predictions.csv`, then `index` (its place in the data),
+    `group` and `kind`."""
+    detector: Detector | None
+    """A peer has none."""
+    folder: Path | None
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        return self.run.metrics
+
+    def __repr__(self) -> str:
+        errors = "{false_positives} false alarms and {false_negatives} misses in {traces} traces"
+        return f"<Result of {self.run.name}: {errors.format(**self.metrics)}>"
 
 
-def save_outputs(folder: Path, run: Run, detector: Detector, predictions: str) -> Run:
-    """An earlier result in `folder` stays until all of this one is on disk, and `metrics.json` comes last."""
+def prediction_table(
+    data: LabelledTraces, held_out: NDArray, folds: NDArray, scores: NDArray, kinds: NDArray[np.object_]
+) -> np.recarray:
+    columns = [np.array(data.traces.names, object)[held_out], folds, data.labels[held_out], scores]
+    columns += [(scores > 0).astype(np.int8), held_out, data.groups[held_out], kinds[held_out]]
+    names = [*_CSV_COLUMNS, "index", "group", "kind"]
+    return np.rec.fromarrays(columns, [(name, each.dtype) for name, each in zip(names, columns, strict=True)])
+
+
+def predictions_csv(table: np.recarray) -> str:
+    names, *numbers = (table[column].tolist() for column in _CSV_COLUMNS)
+    return csv_text(_CSV_COLUMNS, zip(map(spreadsheet_cell, names), *numbers, strict=True))
+
+
+def save_outputs(result: Result) -> Result:
+    """An earlier result in the folder stays until all of this one is on disk. `metrics.json` comes last."""
+    folder, run, table = result.folder, result.run, result.predictions
+    assert folder
     with ExitStack() as pending:  # Puts them in place in the reverse order.
-        names = (METRICS_FILE, PREDICTIONS_FILE, DETECTOR_FILE, RECORD_FILE)
-        partial = {name: pending.enter_context(replacing(folder / name)) for name in names}
-        detector.save(partial[DETECTOR_FILE])
-        write_through(partial[PREDICTIONS_FILE], predictions)
+        names = [METRICS_FILE, PREDICTIONS_FILE, HELD_OUT_FILE, *[DETECTOR_FILE] * bool(result.detector)]
+        partial = {name: pending.enter_context(replacing(folder / name)) for name in (*names, RECORD_FILE)}
+        if result.detector:
+            result.detector.save(partial[DETECTOR_FILE])
+        write_through(partial[PREDICTIONS_FILE], predictions_csv(table))
+        arrays = {name: np.ascontiguousarray(table[name]) for name in HELD_OUT_COLUMNS}
+        write_through(partial[HELD_OUT_FILE], safetensors.numpy.save(arrays, {"tracecrf": "held_out"}))
         write_through(partial[METRICS_FILE], to_json(run.metrics))
-        run = replace(run, checksums={name: checksum(partial[name]) for name in names if name != RECORD_FILE})
+        run = replace(run, checksums={name: checksum(partial[name]) for name in names})
         write_through(partial[RECORD_FILE], run.to_json())
         (folder / METRICS_FILE).resolve().unlink(missing_ok=True)
-    return run
+        if not result.detector:  # An earlier run's would pass for this one's.
+            (folder / DETECTOR_FILE).unlink(missing_ok=True)
+    return replace(result, run=run)

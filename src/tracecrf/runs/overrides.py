@@ -59,17 +59,21 @@ def _quote_argument(argument: str, sweeping: bool) -> str:
 
 def _quote_each(paths: str) -> str:
     """Splits at commas, except those within a path that exists."""
-    pieces, quoted = paths.split(",") if paths else [], []
+    pieces, done = paths.split(",") if paths else [], []
     while pieces:
         taken = next((n for n in range(len(pieces), 1, -1) if _exists(",".join(pieces[:n]).strip())), 1)
-        quoted.append(_quote(",".join(pieces[:taken]).strip()))
+        done.append(_quote(",".join(pieces[:taken]).strip()))
         del pieces[:taken]
-    return ",".join(quoted)
+    return ",".join(done)
 
 
 def _quote(path: str) -> str:
     text = re.sub(r"(\\*)\$\{", r"\1\1\\${", path) if _exists(path) else path
-    return QuotedString(os.path.expanduser(text), Quote.single).with_quotes()  # noqa: PTH111
+    return quoted(os.path.expanduser(text))  # noqa: PTH111
+
+
+def quoted(text: str, quote: Quote = Quote.single) -> str:
+    return QuotedString(text, quote).with_quotes()
 
 
 def _exists(path: str) -> bool:

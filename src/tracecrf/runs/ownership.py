@@ -11,9 +11,11 @@ from tracecrf.errors import TracecrfError
 from tracecrf.evaluation.results import (
     DETECTOR_FILE,
     FAILURE_FILE,
+    HELD_OUT_FILE,
     METRICS_FILE,
     PLAN_FILE,
     PREDICTIONS_FILE,
+    PROJECTOR_FILE,
     RECORD_FILE,
     REPORT_SIGNATURES,
 )
@@ -29,19 +31,27 @@ _RESULTS = {
     DETECTOR_FILE: rb'.{8}\{"__metadata__":\{("(format_version|sha256)":"\w+",)*"description":"\{\\"model\\"',
     METRICS_FILE: rb'\{\s*"model": .*"ngram": .*"true_positives": ',
     PREDICTIONS_FILE: rb"trace,fold,label,score,verdict\b",
+    HELD_OUT_FILE: rb'.{8}\{"__metadata__":\{"tracecrf":"held_out"',
+    PROJECTOR_FILE: rb'embeddings \{\s*tensor_name: "calls:00000"',
     RECORD_FILE: _RUN,
     LOCK_FILE: _NOTHING,
 }
-_FAILURES = {
+_OF_A_JOB = {
+    PLAN_FILE: rb"\[\s*" + _RUN,
     FAILURE_FILE: rb'\{\s*"[\w-]+_[0-9a-f]{8}": "',
     TRACEBACK_FILE: rb"[ +]*(Exception Group )?Traceback ",
 }
-_SWEEP = {PLAN_FILE: rb"\[\s*" + _RUN, "multirun.yaml": _HYDRA_CONFIG, **REPORT_SIGNATURES}
+_SWEEP = {
+    PLAN_FILE: rb"\[\s*" + _RUN,
+    "multirun.yaml": _HYDRA_CONFIG,
+    "optimization_results.yaml": rb"name: optuna\n",
+    **REPORT_SIGNATURES,
+}
 
 
 def check_run_folder(folder: Path, in_sweep: bool) -> None:
-    """Only a sweep's job writes down its failure."""
-    _check(folder, _RESULTS | _FAILURES if in_sweep else _RESULTS)
+    """Only a sweep's job writes down its plan and its failure."""
+    _check(folder, _RESULTS | _OF_A_JOB if in_sweep else _RESULTS)
 
 
 class CheckFolder(Callback):

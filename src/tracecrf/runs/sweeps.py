@@ -13,13 +13,15 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
-from omegaconf import DictConfig
+from omegaconf import DictConfig, read_write
 
 from tracecrf.atomic import write_atomically
 from tracecrf.errors import TracecrfError
 from tracecrf.evaluation.results import PLAN_FILE, Run, Sweep, to_json
+from tracecrf.evaluation.terminal import show
+from tracecrf.runs.display import told_in_sweep
 from tracecrf.runs.failures import carried_past_hydra, describe_error
-from tracecrf.runs.options import plan_run
+from tracecrf.runs.options import is_search, plan_run
 from tracecrf.terminal import tell
 
 _started: list[Path] = []
@@ -31,13 +33,33 @@ class PlanSweep(Callback):
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         with carried_past_hydra():
-            runs = list(_plan(config, kwargs["config_name"]))
+            _choose_launcher(config.hydra.launcher)
+            searching = is_search(config.hydra)
+            runs = [] if searching else list(_plan(config, kwargs["config_name"]))
             folder = Path(config.hydra.sweep.dir)
             folder.mkdir(parents=True, exist_ok=True)
-            plan = [{"name": run.name, "config": run.config, "overridden": run.overridden} for run in runs]
-            write_atomically(folder / PLAN_FILE, to_json(plan))
-        tell(f"Sweep of {len(runs)} runs. {_how_to_resume(folder)}")
+            if not searching:
+                write_plan(folder, runs)
+        tell(f"{'Search' if searching else f'Sweep of {len(runs)} runs'}. {_how_to_resume(folder)}")
+        told_in_sweep.clear()
         _started.append(folder)
+
+
+def _choose_launcher(launcher: DictConfig) -> None:
+    """Whichever config names one of Hydra's submitit launchers gets our subclass of it."""
+    module, _, name = launcher._target_.rpartition(".")
+    if module == "hydra_plugins.hydra_submitit_launcher.submitit_launcher":
+        with read_write(launcher):
+            launcher._target_ = f"hydra_plugins.tracecrf_launchers.queued.{name}"
+    elif module == "hydra_plugins.tracecrf_launchers.local":
+        from tracecrf.runs.pool import start_early
+
+        start_early()
+
+
+def write_plan(folder: Path, runs: list[Run]) -> None:
+    plan = [{"name": run.name, "config": run.config, "overridden": run.overridden} for run in runs]
+    write_atomically(folder / PLAN_FILE, to_json(plan))
 
 
 def _plan(config: DictConfig, config_name: str) -> Iterator[Run]:
@@ -85,10 +107,15 @@ def reported_at_end() -> Iterator[None]:
 
 
 def _finish(folder: Path, error: Exception | None) -> None:
+    from tracecrf.evaluation.against_n import write_curves
     from tracecrf.evaluation.report import write_report
 
     sweep = Sweep.load(folder)
-    write_report(sweep, folder)
+    if sweep.finished or sweep.missing:
+        write_curves(write_report(sweep, folder), folder)
+    if validated := [run for run in sweep.finished if run.objective is not None]:
+        best = max(validated, key=lambda run: run.objective or 0)
+        show(f"Best on validation: {sweep.folders[best.name, best.data_hash]}")
     if sweep.missing or error:
         names = ", ".join(run.name for run in sweep.missing)
         failed = f"Runs that did not finish: {names}. " if names else ""

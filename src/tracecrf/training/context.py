@@ -1,6 +1,6 @@
 """Where and how one model is fitted."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,11 +18,10 @@ class FitContext:
     callbacks: Mapping[str, Any] = field(
         default_factory=lambda: packaged_config("callbacks", "early_stopping")
     )
-    loggers: Mapping[str, Any] = field(default_factory=dict)
+    loggers: Sequence[Any] = ()
+    """Lightning's."""
     folder: Path | None = None
-    """For logs and checkpoints."""
-    event_suffix: str = ""
-    """Ends the names of TensorBoard's files."""
+    """For checkpoints. With none, there are none."""
     checkpoint: Path | None = None
     """To resume from."""
     fingerprint: str = ""

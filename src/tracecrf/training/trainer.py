@@ -1,8 +1,9 @@
 """Builds Lightning's Trainer from the config, and runs it."""
 
 import logging
+import signal
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,10 @@ from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from tracecrf.errors import TracecrfError
-from tracecrf.models.registry import check_names, check_options, with_classes
+from tracecrf.models.registry import check_options
 from tracecrf.training.context import FitContext
 from tracecrf.training.datamodule import TraceDataModule
+from tracecrf.training.loggers import build_each
 
 _QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
 
@@ -35,6 +37,14 @@ class ReportEpochs(Callback):
         metrics = trainer.callback_metrics
         losses = [f"{name} {float(metrics[name]):.3g}" for name in sorted(metrics) if name.endswith("/loss")]
         self.report(", ".join([f"epoch {trainer.current_epoch + 1}", *losses]))
+
+
+class StayStopped(Callback):
+    """From the checkpoint of a fit that stopped early, Lightning would train for another epoch."""
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        stoppers = trainer.early_stopping_callbacks
+        trainer.should_stop |= any(stopper.stopping_reason.name != "NOT_STOPPED" for stopper in stoppers)
 
 
 def run_trainer(module: LightningModule, data: TraceDataModule, context: FitContext, **limits: Any) -> None:
@@ -73,12 +83,14 @@ def build_trainer(context: FitContext, validates: bool, **limits: Any) -> Traine
         strategy = "ddp_spawn"
 
     folder = context.folder or Path()
-    places = {"save_dir": str(folder), "dirpath": str(folder / "checkpoints")}
     try:
         callbacks = [
             callback
-            for callback in _build_each("callbacks", context.callbacks, places, context)
-            if validates or not str(getattr(callback, "monitor", "")).startswith("val/")
+            for callback in build_each(
+                "callbacks", context.callbacks, {"dirpath": str(folder / "checkpoints")}
+            )
+            if (validates or not str(getattr(callback, "monitor", "")).startswith("val/"))
+            and (context.folder or not isinstance(callback, ModelCheckpoint))
         ]
         return Trainer(
             **{
@@ -90,12 +102,12 @@ def build_trainer(context: FitContext, validates: bool, **limits: Any) -> Traine
                 "accelerator": device.type,
                 "devices": devices,
                 "strategy": strategy,
-                "callbacks": [*callbacks, ReportEpochs(context.on_epoch)],
-                "logger": list(_build_each("logger", context.loggers, places, context)) or False,
+                "callbacks": [*callbacks, StayStopped(), ReportEpochs(context.on_epoch)],
+                "logger": list(context.loggers) or False,
             }
         )
     except (MisconfigurationException, InstantiationException, ValueError, TypeError) as error:
-        raise TracecrfError(f"the trainer, callbacks or logger options are wrong: {error}") from error
+        raise TracecrfError(f"the trainer or callbacks options are wrong: {error}") from error
 
 
 def _count(devices: Any, accelerator: str) -> int:
@@ -104,30 +116,19 @@ def _count(devices: Any, accelerator: str) -> int:
     return devices if isinstance(devices, int) else len(devices)
 
 
-def _build_each(
-    group: str, configs: Mapping[str, Any], places: Mapping[str, str], context: FitContext
-) -> Iterator[Any]:
-    """A folder that a config leaves as null is the fit's own."""
-    for name, config in configs.items():
-        if config is None:
-            continue
-        if not isinstance(config, Mapping) or "_target_" not in config:
-            complete = [
-                key for key, other in configs.items() if isinstance(other, Mapping) and "_target_" in other
-            ]
-            check_names(group, [name], complete)
-        target = with_classes({"_target_": config["_target_"]})["_target_"]
-        check_options(f"{group}.{name}", target, [key for key in config if not key.startswith("_")], 0)
-        filled = {key: place for key, place in places.items() if key in config and config[key] is None}
-        if target.__name__ == "TensorBoardLogger":
-            filled["filename_suffix"] = context.event_suffix
-        yield instantiate({**config, **filled}, _convert_="all")
-
-
 @contextmanager
 def _quietly() -> Iterator[None]:
-    for name in ("pytorch_lightning", "lightning_fabric"):
-        logging.getLogger(name).setLevel(logging.ERROR)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric|torchmetrics")
-        yield
+    """Also undoes Lightning's answer to Ctrl-C, which is to ignore the next."""
+    levels = {log: log.level for log in map(logging.getLogger, ("pytorch_lightning", "lightning_fabric"))}
+    on_interrupt = signal.getsignal(signal.SIGINT)
+    try:
+        for log in levels:
+            log.setLevel(logging.ERROR)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric|torchmetrics")
+            yield
+    finally:
+        for log, level in levels.items():
+            log.setLevel(level)
+        if signal.getsignal(signal.SIGINT) != on_interrupt:
+            signal.signal(signal.SIGINT, on_interrupt)

@@ -1,35 +1,45 @@
-"""The peers: scikit-learn on tf-idf of 1- to 3-grams, and an LSTM in plain torch."""
+"""Other libraries' classifiers, to compare with on the same folds. They leave no detector."""
 
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
+from hydra.utils import instantiate
 from numpy.typing import NDArray
 from scipy.sparse import csr_matrix
 from sklearn.base import BaseEstimator, clone
-from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
 from sklearn.feature_extraction.text import CountVectorizer, TfidfTransformer
 from sklearn.neighbors import NearestNeighbors
-from sklearn.svm import SVC, LinearSVC
 from torch import nn
 
 from tracecrf.datasets.labelled import LabelledTraces
+from tracecrf.errors import TracecrfError
+from tracecrf.models.registry import check_names
 
 Indices = NDArray[np.int64]
-Method = Callable[[LabelledTraces, Indices, Indices, int], NDArray[np.float64]]
-"""From the data, its training and test traces and a seed, the test scores. Above 0 is an intrusion."""
 
-BOOSTED_NGRAMS = 1000
 LSTM_CALLS, LSTM_EPOCHS, LSTM_BATCH = 256, 10, 32
 
 
-@cache
+def peer_of(options: Mapping[str, Any]) -> Callable[[LabelledTraces, Indices, Indices], NDArray[np.float64]]:
+    """From the data and its training and test traces, the test scores. Above 0 is an intrusion."""
+    check_names("model", options["model"], ["name", "peer"])
+    for option in ("alarm_budget", "normal_only", "error_names", "ckpt_path"):
+        if options[option] is not None and options[option] is not False:
+            raise TracecrfError(f"model={options['model']['name']} is a peer, and has no use for {option}")
+    return instantiate(
+        options["model"]["peer"], seed=options["seed"] % 2**32, _partial_=True, _convert_="all"
+    )
+
+
+@lru_cache(1)
 def ngram_counts(data: LabelledTraces, longest: int) -> csr_matrix:
     sequences = data.traces.sequence_ids
     distinct = data.traces.take(np.unique(sequences, return_index=True)[1])
     vectorizer = CountVectorizer(ngram_range=(1, longest), token_pattern=r"\S+")
-    return vectorizer.fit_transform(" ".join(calls) for calls in distinct)[sequences]
+    return vectorizer.fit_transform(" ".join(distinct[trace]) for trace in range(len(distinct)))[sequences]
 
 
 def distinct(data: LabelledTraces, train: Indices) -> Indices:
@@ -37,25 +47,30 @@ def distinct(data: LabelledTraces, train: Indices) -> Indices:
     return train[np.unique(data.copies[train], return_index=True)[1]]
 
 
-def on_tfidf(classifier: BaseEstimator, commonest: int | None = None) -> Method:
-    """With `commonest`, it gets that many n-grams, as a dense matrix."""
-
-    def method(data: LabelledTraces, train: Indices, test: Indices, seed: int) -> NDArray[np.float64]:
-        train, counts = distinct(data, train), ngram_counts(data, 3)
-        frequencies = counts[train].getnnz(axis=0)
-        counts = counts[
-            :, np.argsort(-frequencies, kind="stable")[: np.count_nonzero(frequencies)][:commonest]
-        ]
-        tfidf = TfidfTransformer(sublinear_tf=True).fit(counts[train])
-        seen, unseen = (tfidf.transform(counts[part]) for part in (train, test))
-        if commonest:
-            seen, unseen = seen.toarray(), unseen.toarray()
-        fitted = clone(classifier).set_params(random_state=seed).fit(seen, data.labels[train])
-        if hasattr(fitted, "decision_function"):
-            return fitted.decision_function(unseen)
-        return fitted.predict_proba(unseen)[:, 1] - 0.5
-
-    return method
+def on_tfidf(
+    data: LabelledTraces,
+    train: Indices,
+    test: Indices,
+    seed: int,
+    classifier: BaseEstimator,
+    longest: int = 3,
+    commonest: int | None = None,
+) -> NDArray[np.float64]:
+    """On sublinear tf-idf of 1- to `longest`-grams. With `commonest`, on that many, as a dense matrix."""
+    train, counts = distinct(data, train), ngram_counts(data, longest)
+    frequencies = counts[train].getnnz(axis=0)
+    counts = counts[:, np.argsort(-frequencies, kind="stable")[: np.count_nonzero(frequencies)][:commonest]]
+    tfidf = TfidfTransformer(sublinear_tf=True).fit(counts[train])
+    seen, unseen = (tfidf.transform(counts[part]) for part in (train, test))
+    if commonest:
+        seen, unseen = seen.toarray(), unseen.toarray()
+    classifier = clone(classifier)
+    if "random_state" in classifier.get_params():
+        classifier.set_params(random_state=seed)
+    classifier.fit(seen, data.labels[train])
+    if hasattr(classifier, "decision_function"):
+        return classifier.decision_function(unseen)
+    return classifier.predict_proba(unseen)[:, 1] - 0.5
 
 
 class LSTMClassifier(nn.Module):
@@ -100,12 +115,3 @@ def nearest_neighbours(data: LabelledTraces, train: Indices, test: Indices, seed
         .kneighbors(profiles[test])[0]
         .mean(1)
     )
-
-
-PEERS: dict[str, Method] = {
-    "linear SVM": on_tfidf(LinearSVC(C=10, dual=False)),
-    "RBF SVM": on_tfidf(SVC(C=10, gamma=1.0, class_weight="balanced")),
-    "random forest": on_tfidf(RandomForestClassifier(class_weight="balanced")),
-    "boosting": on_tfidf(HistGradientBoostingClassifier(), BOOSTED_NGRAMS),
-    "LSTM": lstm,
-}

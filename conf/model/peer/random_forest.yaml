@@ -1,0 +1,8 @@
+# On tf-idf of 1- to 3-grams, whatever ngram is.
+name: random_forest
+peer:
+  _target_: tracecrf.runs.peers.on_tfidf
+  longest: 3
+  classifier:
+    _target_: sklearn.ensemble.RandomForestClassifier
+    class_weight: balanced

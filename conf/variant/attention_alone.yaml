@@ -1,0 +1,5 @@
+# @package _global_
+defaults:
+  - override /model/pooling: attention
+
+label: attention_alone

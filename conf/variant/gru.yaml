@@ -1,0 +1,5 @@
+# @package _global_
+defaults:
+  - override /model/encoder: gru
+
+label: gru

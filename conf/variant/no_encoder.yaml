@@ -1,0 +1,5 @@
+# @package _global_
+defaults:
+  - override /model/encoder: none
+
+label: no_encoder

@@ -1,0 +1,6 @@
+# @package _global_
+label: no_tfidf
+model:
+  pooling:
+    tfidf:
+      weight: 0

@@ -1,0 +1,5 @@
+# @package _global_
+defaults:
+  - override /model/pooling: stretch
+
+label: stretch_alone

@@ -1,0 +1,5 @@
+# @package _global_
+defaults:
+  - override /model/pooling: tfidf
+
+label: tfidf_alone

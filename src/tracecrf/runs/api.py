@@ -1,0 +1,138 @@
+"""`tracecrf.train`: a run from Python."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import hydra
+import numpy as np
+import torch
+from filelock import FileLock
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
+from hydra.core.singleton import Singleton
+from hydra.errors import HydraException
+from numpy.typing import ArrayLike
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from tracecrf.datasets.memory import TracesLike, from_memory
+from tracecrf.datasets.recipes import ROLE_LABELS
+from tracecrf.errors import TracecrfError
+from tracecrf.evaluation.results import Run
+from tracecrf.runs.display import Place
+from tracecrf.runs.experiment import run_experiment
+from tracecrf.runs.failures import describe_error, interrupts_as_such
+from tracecrf.runs.jobs import prepare
+from tracecrf.runs.options import plan_run
+from tracecrf.runs.outputs import Result
+from tracecrf.runs.overrides import for_hydra, quoted
+from tracecrf.runs.ownership import LOCK_FILE, check_run_folder
+
+_NAMED_GROUPS = ("model", "data", "split")
+_GROUPS = (*_NAMED_GROUPS, "trainer", "callbacks", "logger", "model/encoder", "model/pooling", "experiment")
+
+
+def train(
+    traces: TracesLike | None = None,
+    labels: ArrayLike | None = None,
+    *,
+    groups: ArrayLike | None = None,
+    kinds: ArrayLike | None = None,
+    overrides: Sequence[str] = (),
+    config_dir: str | os.PathLike[str] | None = None,
+    output: str | os.PathLike[str] | None = None,
+    verbose: bool = False,
+    **options: Any,
+) -> Result:
+    """Trains a detector, and tests it on held-out traces, as `tracecrf train` does.
+
+    `options` are the command's: `model="svm"`, `model={"name": "svm", "C": 10}` or `**{"model.C": 10}`.
+    `overrides` takes them as they are typed. The data is `traces` with their `labels` (by default
+    `traces.labels`), `groups` and `kinds` of attack; or else what the `data` option names.
+    A run's files are written only if `output` names a folder for them.
+    """
+    settings = dict(_flattened(options))
+    output = settings.pop("hydra.run.dir", output)
+    if traces is None and any(given is not None for given in (labels, groups, kinds)):
+        raise TracecrfError("labels, groups and kinds go with traces, and there are none")
+    run = _plan(settings, [overrides] if isinstance(overrides, str) else overrides, config_dir, traces)
+    data = None if traces is None else from_memory(traces, labels, groups, kinds, run.config["arguments"])
+    run, data, split = prepare(run, data)
+    with interrupts_as_such(), torch.random.fork_rng(devices=[]):
+        if output is None:
+            return run_experiment(run, data, split, None, Place(quiet=not verbose))
+        folder = Path(output).expanduser().absolute()
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise TracecrfError(f"cannot write {folder}: {error.strerror}") from error
+        check_run_folder(folder, in_sweep=False)
+        with FileLock(folder / LOCK_FILE):
+            return run_experiment(run, data, split, folder, Place(quiet=not verbose))
+
+
+def _flattened(options: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """With dotted keys. A group's choice goes under the group's own name."""
+    for name, value in options.items():
+        key = f"{prefix}{name}".lstrip("+")
+        if isinstance(value, Mapping) and key != "data.columns":
+            yield from _flattened(value, f"{key}.")
+        elif prefix and name == "name" and (group := prefix[:-1].replace(".", "/")) in _GROUPS:
+            yield group, value
+        else:
+            yield group if (group := key.replace(".", "/")) in _GROUPS else key, value
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return os.fspath(value).replace("${", r"\${") if isinstance(value, os.PathLike) else value
+
+
+def _plan(
+    settings: dict[str, Any], overrides: Sequence[str], config_dir: Any, traces: TracesLike | None
+) -> Run:
+    typed = [override.partition("=")[0].lstrip("+") for override in overrides]
+    paths = [key for key in (*settings, *typed) if key.removeprefix("data.") in ROLE_LABELS]
+    if traces is not None and (paths or "data" in (*settings, *typed)):
+        raise TracecrfError("give traces or the data option, not both")
+    if (traces is not None or paths) and "data" not in typed:
+        settings = {"data": "files"} | settings
+    chosen = {key: settings.pop(key) for key in _GROUPS if key in settings}
+    for group, choice in chosen.items():
+        if not isinstance(choice, str | None):
+            raise TracecrfError(f"{group} takes a name, or a dict of its options, and not {choice!r}")
+    choices = [f"{'+' * (group == 'experiment')}{group}={name or 'none'}" for group, name in chosen.items()]
+    folders = [f"hydra.searchpath=[{quoted(f'file://{Path(config_dir).absolute()}')}]"] if config_dir else []
+    try:
+        with _own_hydra():
+            config = hydra.compose("config", [*folders, *choices, *for_hydra(overrides)], True)
+            if traces is not None:
+                config.data.name = "memory"
+            for key, value in settings.items():  # A key that nothing reads is refused later, by name.
+                OmegaConf.update(config, key, _plain(value), force_add=True)
+            HydraConfig.instance().set_config(config)
+            run = plan_run(config, [*choices, *overrides, *settings])
+    except (HydraException, OmegaConfBaseException) as error:
+        raise TracecrfError(describe_error(error)) from error
+    return replace(run, overridden=[key for key in run.overridden if key != "data" or traces is None])
+
+
+@contextmanager
+def _own_hydra() -> Iterator[None]:
+    """The caller may be a Hydra program itself, and gets its state back."""
+    Plugins.instance()  # Registers Hydra's own configs, which must outlast this block.
+    callers = Singleton.get_state()
+    try:
+        GlobalHydra.instance().clear()
+        hydra.initialize_config_module("tracecrf.conf", "train", version_base="1.3")
+        yield
+    finally:
+        Singleton.set_state(callers)

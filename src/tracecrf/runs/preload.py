@@ -1,0 +1,14 @@
+"""Imported only by the process that a sweep's workers are forked from, so that they share its imports."""
+
+import atexit
+import gc
+import os
+from importlib import import_module
+
+atexit.register(os._exit, 0)  # Freeing torch's million objects would keep the sweep's output open.
+gc.disable()
+for module in ("worker", "main", "experiment", "board"):
+    import_module(f"tracecrf.runs.{module}")
+gc.freeze()
+gc.set_threshold(200_000)
+gc.enable()

@@ -1,0 +1,127 @@
+"""Searches, kinds of attack, peers and the experiments that come with the package."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+
+import tracecrf
+from tracecrf.datasets.kinds import attack_kinds
+from tracecrf.datasets.loading import load_dataset
+from tracecrf.evaluation.results import Sweep
+from tracecrf.runs import sweeps
+from tracecrf.runs.failures import CarriedError
+
+
+def noisy(count, seed=0):
+    generator, labels = np.random.default_rng(seed), np.arange(count) % 3 == 0
+    return [
+        generator.choice(4, 30, p=[0.3 + 0.1 * label, 0.3 - 0.1 * label, 0.2, 0.2]) for label in labels
+    ], labels
+
+
+def test_the_objective_never_sees_held_out_traces():
+    traces, labels = noisy(150)
+    options = {"model": "nb", "ngram": 1, "groups": range(150)}
+    first = tracecrf.train(traces, labels, objective="auroc", **options)
+    for trace, other in zip(first.predictions["index"], noisy(150, seed=1)[0], strict=False):
+        traces[trace] = other
+    second = tracecrf.train(traces, labels, objective="auroc", **options)
+    assert second.metrics["auroc"] != first.metrics["auroc"]
+    assert second.metrics["validation"] == first.metrics["validation"]
+    assert 0.5 < first.metrics["validation"]["auroc"] < 1
+    plain = tracecrf.train(traces, labels, **options).metrics
+    assert plain == {key: value for key, value in second.metrics.items() if key != "validation"}
+
+
+@pytest.mark.parametrize("direction", ["maximize", "minimize"])
+def test_a_search_finds_the_best_validation_in_either_direction(train, direction):
+    traces, labels = noisy(150)
+    rows = [
+        f"{' '.join(map(str, trace))},{int(label)}\n" for trace, label in zip(traces, labels, strict=True)
+    ]
+    Path("table.csv").write_text("".join(["sequence,label\n", *rows]))
+    result = train(
+        *("-m", "hydra/sweeper=optuna", f"hydra.sweeper.direction={direction}", "hydra.sweeper.n_trials=4"),
+        *("hydra.sweeper.sampler.seed=0", "hydra/launcher=basic", "logger=none", "hydra.sweep.dir=search"),
+        *("data=files", "data.labelled=table.csv", "model=nb", "ngram=1,5", "model.alpha=interval(0.1,9.0)"),
+    )
+    assert result.code == 0, result.err
+    runs = Sweep.load(Path("search")).finished
+    best = max(runs, key=lambda run: run.metrics["validation"]["average_precision"])
+    found = yaml.safe_load(Path("search/optimization_results.yaml").read_text())
+    assert len(runs) == 4
+    assert {run.config["ngram"] for run in runs} == {1, 5}
+    assert found["best_params"]["ngram"] == best.config["ngram"]
+    assert found["best_value"] == pytest.approx(
+        best.objective if direction == "maximize" else 1 - best.objective
+    )
+    assert f"Best on validation: search/{best.name}" in result.out
+
+
+def test_an_objective_needs_intrusions_to_validate_on(train, small):
+    assert "add intrusions" in train(*small, "model=stide", "data.intrusion=null", "objective=f1").err
+
+
+@pytest.mark.parametrize(
+    ("files", "pattern", "kinds"),
+    [
+        (["Web_Shell_1/a", "Web_Shell_10/a", "Hydra_2/x/a"], None, ["Hydra", "Web_Shell", "Web_Shell"]),
+        (["CVE-2014-0160/a", "CVE-2014-6271/a", "loose"], None, ["CVE-2014-0160", "CVE-2014-6271", ""]),
+        (["run1/a", "run2/a"], None, ["", ""]),
+        (["2024-01-01/a", "2024-01-02/a"], None, ["", ""]),
+        (["dos-1", "scan-1"], r"/(\w+)-\d$", ["dos", "scan"]),
+    ],
+)
+def test_folders_or_a_pattern_name_the_kinds(write_unm, files, pattern, kinds):
+    for seed, name in enumerate(files):
+        write_unm(f"attack/{name}", 1, intrusive=True, seed=seed)
+    data = load_dataset("files", normal=write_unm("normal/web/a", 1), intrusion="attack")
+    assert attack_kinds(data, pattern).tolist() == ["", *kinds]
+
+
+def test_each_fold_leaves_out_one_kind_and_a_holdout_says_which_it_lacks(train):
+    generator = np.random.default_rng(0)
+    own = {"normal": "read", "shell": "execve", "dos": "fork", "rare": "kill"}
+    kinds = ["normal"] * 40 + ["shell"] * 10 + ["dos"] * 10 + ["rare"]
+    rows = [f"{' '.join(generator.choice(['read', 'write', own[kind]], 30))},{kind}\n" for kind in kinds]
+    Path("table.csv").write_text("".join(["sequence,label\n", *rows]))
+    options = {"model": "svm", "ngram": 1, "data": {"labelled": "table.csv"}}
+    result = tracecrf.train(split="leave_kind_out", **options)
+    attacks = result.predictions[result.predictions["label"] == 1]
+    assert {(row["kind"], row["fold"]) for row in attacks} == {("dos", 0), ("rare", 1), ("shell", 2)}
+    assert len(result.predictions) == 61
+    known = tracecrf.train(split={"name": "cv", "folds": 2}, **options).metrics["per_kind"]
+    assert result.metrics["per_kind"]["dos"]["auroc"] <= known["dos"]["auroc"] == 1
+
+    result = train("model=nb", "data=files", "data.labelled=table.csv", "hydra.run.dir=run")
+    assert json.loads(Path("run/metrics.json").read_text())["per_kind"]["rare"]["traces"] == 0
+    assert "holds out no attack of the kind rare" in result.err
+    assert "two kinds of attack" in train("model=nb", "split=leave_kind_out").err
+
+
+def test_peers_share_our_folds_and_are_tested_against_our_models(train, small):
+    models = "model=nb,peer/linear_svm,peer/neighbours"
+    options = [models, "split=cv", "split.folds=2", "split.sample=30", "hydra/launcher=basic", "logger=none"]
+    assert train("-m", *small[1:], *options, "hydra.sweep.dir=sweep").code == 0
+    assert [run.metrics["traces"] for run in Sweep.load(Path("sweep")).finished] == [30] * 3
+    assert "| linear_svm - nb | 2 | +0.0000 " in Path("sweep/report.md").read_text()
+    assert "no use for alarm_budget" in train(*small, "model=peer/lstm", "alarm_budget=0.1").err
+
+
+@pytest.mark.parametrize(("experiment", "runs"), [("paper", 24), ("comparison", 30), ("ablation", 15)])
+def test_each_experiment_plans_runs_that_differ(train, monkeypatch, experiment, runs):
+    plan = sweeps.write_plan
+
+    def only_plan(*arguments):
+        plan(*arguments)
+        raise CarriedError from tracecrf.TracecrfError("planned")
+
+    monkeypatch.setattr(sweeps, "write_plan", only_plan)
+    assert (
+        "planned" in train("-m", f"+experiment={experiment}", "hydra/launcher=basic", "hydra.sweep.dir=s").err
+    )
+    configs = [run.config | {"label": None} for run in Sweep.load(Path("s")).missing]
+    assert len({json.dumps(config) for config in configs}) == runs
