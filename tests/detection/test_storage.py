@@ -9,7 +9,7 @@ import safetensors.numpy
 from examples import ENCODERS, MODELS, fitted, synthetic
 from fuzz_detector import run_case
 
-from tracecrf import Detector, TracecrfError
+from tracecrf import Detector, TracecrfError, read_traces
 from tracecrf.datasets.loading import load_dataset
 from tracecrf.detection import storage
 
@@ -29,6 +29,14 @@ def test_saved_detectors_score_as_they_did_and_can_be_saved_again(version, name,
         np.testing.assert_allclose(Detector.load(path).score(traces), expected[name], rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("name", ["crf", "stide"])
+def test_saved_detectors_with_a_profile_score_as_they_did(name, tmp_path):
+    expected = json.loads((SAVED / "scores-3.json").read_text())[name]
+    Detector.load(SAVED / f"{name}-3.safetensors").save(tmp_path / "again")
+    scores = Detector.load(tmp_path / "again").score(read_traces(SAVED / "log-3.strace"))
+    np.testing.assert_allclose(scores, expected, rtol=1e-4, atol=1e-4)
+
+
 def test_a_detector_file_cannot_name_a_class_to_import(detector, tmp_path):
     description, arrays = storage.read(detector)
     description["options"]["encoder"] = {"_target_": "this.Encoder"}
@@ -39,7 +47,9 @@ def test_a_detector_file_cannot_name_a_class_to_import(detector, tmp_path):
 
 
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):
-    safetensors.numpy.save_file({}, tmp_path / "detector", {"format_version": "3"})
+    safetensors.numpy.save_file(
+        {}, tmp_path / "detector", {"format_version": str(storage.FORMAT_VERSION + 1)}
+    )
     with pytest.raises(TracecrfError, match="upgrade tracecrf"):
         Detector.load(tmp_path / "detector")
 

@@ -38,7 +38,7 @@ def test_life_cycle(model, tmp_path):
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("n", [1, 8, 20])
 def test_short_traces_and_unknown_calls_get_a_score(model, n):
-    data = labelled([["read"], ["read", "close"], ["poll"] * 9], [["execve"], ["execve", "dup2"]])
+    data = labelled([["read"], ["read", "close"], ["poll"] * 9 + ["read"]], [["execve"], ["execve", "dup2"]])
     odd = Traces.from_calls([["read"], ["ptrace"], ["read", "-1", "ptrace"] * 9, []])
     assert np.isfinite(fit(data, model, n).score(odd)).all()
 

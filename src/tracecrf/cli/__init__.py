@@ -30,6 +30,7 @@ app.command()(research.evaluate)
 app.command()(record.record)
 app.command()(captures.inspect)
 app.command()(captures.scan)
+app.command()(captures.accept)
 
 app.command()(watch.watch)
 

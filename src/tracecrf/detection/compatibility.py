@@ -1,6 +1,5 @@
 """Input that a detector cannot judge. Calling it normal would be a false all-clear."""
 
-import re
 from collections.abc import Sequence
 from functools import cache
 
@@ -8,21 +7,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracecrf.features.vocabulary import Vocabulary
+from tracecrf.programs.events import INWARD_CALLS
 from tracecrf.traces import GAP, Traces
 
 _ARCHITECTURES = ("x86_64", "i386", "arm64", "arm", "riscv64", "powerpc64", "s390x", "loongarch64")
 _STRAY_SHARE = 0.1
-_INWARD_CALLS = re.compile(
-    r"futex\w*|restart_syscall|pause|(clock_)?nanosleep\w*|p?poll\w*|(_new|p)?select\w*|epoll_p?wait2?"
-    r"|sched_(yield|get\w+|setaffinity)|rt_sig(procmask|suspend|timedwait\w*|return|action)|sigaltstack"
-    r"|set_robust_list|set_tid_address|rseq|prctl|exit|exit_group|brk|mmap2?|munmap|mprotect|madvise|membarrier"
-    r"|clock_get\w+|time|times|get(timeofday|pid|ppid|tid|cpu|rusage|random)"
-)
-"""Calls with which a thread sets itself up, waits, keeps time and tends its memory."""
 
 
 def incompatibilities(
-    traces: Traces, vocabulary: Vocabulary, architectures: Sequence[str], error_names: bool
+    traces: Traces,
+    vocabulary: Vocabulary,
+    architectures: Sequence[str],
+    error_names: bool,
+    only_objects: bool,
 ) -> dict[int, str]:
     """The reason for each source that does not suit a detector, by the source's number."""
     reasons = {}
@@ -31,6 +28,10 @@ def incompatibilities(
     for number in np.unique(traces.source_ids).tolist() if error_names else ():
         if traces.errors is None or not traces.sources[number].has_errors:
             reasons[number] = "it has no error names, and the detector was trained with them"
+    for number in np.unique(traces.source_ids).tolist():
+        if traces.sources[number].only_objects != only_objects:
+            with_option, without = ("the detector's recordings", "it")[:: 1 if only_objects else -1]
+            reasons[number] = f"record --only-objects made {with_option}, but not {without}"
     reasons |= other_architectures(traces, vocabulary, architectures)
     return {number: f"cannot judge {traces.sources[number].path}: {why}" for number, why in reasons.items()}
 
@@ -50,7 +51,7 @@ def other_architectures(
 def unknown_calls(traces: Traces, vocabulary: Vocabulary) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """How many calls of each trace the detector has never seen, and how many of those act on the system."""
     unknown = set(traces.vocabulary) - vocabulary.calls - {GAP, *vocabulary.incidental}
-    outward = {call for call in unknown if not _INWARD_CALLS.fullmatch(call)}
+    outward = {call for call in unknown if not INWARD_CALLS.fullmatch(call)}
     return _occurrences(traces, unknown), _occurrences(traces, outward)
 
 

@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,28 +13,14 @@ from numpy.typing import NDArray
 
 from tracecrf.detection import storage
 from tracecrf.detection.compatibility import incompatibilities
-from tracecrf.detection.spans import Span, find_spans
+from tracecrf.detection.findings import Finding, Judgement, finding, name_process
 from tracecrf.errors import TracecrfError
 from tracecrf.features.vocabulary import Vocabulary, with_error_names
 from tracecrf.models.base import Model, batches
 from tracecrf.models.registry import find_model
+from tracecrf.programs.lineage import Stints
+from tracecrf.programs.profile import STATE, Observation, Profile
 from tracecrf.traces import Traces
-
-
-class Finding(TypedDict):
-    """One line of `scan --json`."""
-
-    trace: str
-    calls: int
-    score: float
-    verdict: Literal["normal", "intrusion"]
-    spans: list[Span]
-
-
-def finding(trace: str, calls: int, score: float) -> Finding:
-    return Finding(
-        trace=trace, calls=calls, score=score, verdict="intrusion" if score > 0 else "normal", spans=[]
-    )
 
 
 def _compact(array: NDArray) -> NDArray:
@@ -56,6 +43,19 @@ class Detector:
     architectures: tuple[str, ...] = ()
     only_objects: bool = False
     """Whether it learned from recordings without the calls that have no object."""
+    profile: Profile | None = None
+    accepted_calls: tuple[str, ...] = ()
+    """Those that `accept` has added to the model's."""
+
+    @property
+    def arguments(self) -> bool:
+        """Whether it has any use for the programs and objects of a capture."""
+        return bool(self.profile and len(self.profile.programs))
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        """With the accepted calls, so its tokens are not the model's."""
+        return replace(self.model.vocabulary, names=self.model.vocabulary.names + self.accepted_calls)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], device: torch.device | str = "cpu") -> "Detector":
@@ -70,10 +70,12 @@ class Detector:
                 int(description["longest_skip"]),
             )
             name, options = description["model"], description["options"]
-            features = {key: array for key, array in arrays.items() if not key.startswith("model.")}
+            features = {key: arrays[key] for key in arrays if not key.startswith(("model.", "profile."))}
             model = find_model(name).for_saved(vocabulary, features, **options)
             weights = {
-                key.removeprefix("model."): torch.tensor(arrays[key]) for key in arrays.keys() - features
+                key.removeprefix("model."): torch.tensor(arrays[key])
+                for key in arrays
+                if key.startswith("model.")
             }
             model.load_state_dict(weights)
             detector = cls(
@@ -84,6 +86,11 @@ class Detector:
                 float(description["alert_margin"]),
                 bool(description["error_names"]),
                 tuple(str(architecture) for architecture in description["architectures"]),
+                bool(description["only_objects"]),
+                None
+                if description["profile"] is None
+                else Profile.from_saved(description["profile"], arrays),
+                tuple(map(str, description["accepted_calls"])),
             )
             numbers = [detector.threshold, detector.alert_margin]
             if not (
@@ -100,6 +107,7 @@ class Detector:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         vocabulary = self.model.vocabulary
+        profile, keys = self.profile.saved() if self.profile else (None, {})
         description = {
             "model": self.name,
             "options": self.options,
@@ -111,44 +119,91 @@ class Detector:
             "alert_margin": self.alert_margin,
             "error_names": self.error_names,
             "architectures": self.architectures,
+            "only_objects": self.only_objects,
+            "profile": profile,
+            "accepted_calls": self.accepted_calls,
         }
         weights = {
             f"model.{key}": _compact(tensor.contiguous().numpy(force=True))
             for key, tensor in self.model.state_dict().items()
         }
-        storage.write(Path(path), description, weights | self.model.saved_features())
+        storage.write(Path(path), description, weights | self.model.saved_features() | keys)
 
     def score(self, traces: Traces, *, check: bool = True) -> NDArray[np.float64]:
         """One margin per trace; above 0 is an intrusion.
 
         With `check`, input that the detector cannot judge, such as names for a model of numbers, is an error.
         """
-        if check and (reasons := self.incompatibilities(traces)):
-            raise TracecrfError(next(iter(reasons.values())))
-        scores = np.concatenate([[], *(self.model.score_whole(batch) for batch in self.in_batches(traces))])
+        if check:
+            self._require_fit(traces)
+        scores = np.concatenate([[], *(judged.scores for judged in self.judgements(traces))])
         if np.isnan(scores).any():  # Never above 0, so it would pass for normal.
             raise TracecrfError("the model scored some traces as NaN")
-        return scores - self.threshold
+        return scores
 
     def scan(self, traces: Traces) -> list[Finding]:
         """A finding per trace, in their order."""
         scores = self.score(traces)
         findings = list(map(finding, traces.names, traces.lengths.tolist(), scores.tolist()))
+        if self.arguments and traces.process_table is not None:
+            for found, process in zip(findings, Stints.of(traces).latest(), strict=True):
+                name_process(found, process)
         flagged = np.flatnonzero((scores > 0) & (traces.lengths > 0))
         waiting = iter(flagged.tolist())
-        for batch in self.in_batches(traces.take(flagged)):
-            tags = self.model.tags(batch, self.threshold)
-            for spans in find_spans(batch, self.model.evidence(batch), tags, self.model.vocabulary):
+        for judged in self.judgements(traces.take(flagged)):
+            for spans in judged.spans(
+                self.tokenised(judged.seen.events.traces) if judged.seen else judged.tokens
+            ):
                 findings[next(waiting)]["spans"] = spans
         return findings
+
+    def marginals(self, traces: Traces) -> list[NDArray[np.float64]]:
+        """For each trace, each call's chance of being intrusive; 1 where the profile blames the call."""
+        self._require_fit(traces)
+        chances = []
+        for judged in self.judgements(traces):
+            joined = np.maximum(self.model.marginals(judged.tokens, self.threshold), judged.profile_tags)
+            chances += np.split(joined, judged.tokens.offsets[1:-1])
+        return chances
+
+    def judgements(self, traces: Traces) -> Iterator[Judgement]:
+        for part in batches(traces.offsets):
+            states = np.zeros(part.stop - part.start, STATE)
+            tokens, seen = self.observe(states, traces.part(part))
+            scores = self.margins(self.model.score_whole(tokens), states)
+            yield Judgement(self.model, self.threshold, tokens, *scores, seen)
+
+    def observe(self, states: NDArray, traces: Traces) -> tuple[Traces, Observation | None]:
+        """Moves the profile's states on. Gives the calls to show to the model, and what the profile saw."""
+        seen = self.profile.advance(states, traces) if self.profile else None
+        return self.tokenised(seen.shown if seen else traces), seen
+
+    def margins(self, scores: NDArray[np.float64], states: NDArray) -> tuple[NDArray, NDArray]:
+        """By the model alone, and with the profile: from the model's scores and the profile's states."""
+        margins = scores - self.threshold
+        if not self.profile:
+            return margins, margins
+        margins = np.where(self.profile.overrules(states), np.minimum(margins, 0.0), margins)
+        return margins, np.maximum(margins, self.profile.score(states))
+
+    def highest_on_the_way(self, traces: Traces) -> float:
+        """A running sum may pass the threshold and fall back: how far traces get that end normal."""
+        highest = 0.0
+        for judged in () if self.model.monotone else self.judgements(traces.take(traces.lengths > 0)):
+            levels = self.model.advance(np.zeros(len(judged.tokens), self.model.state_type), judged.tokens)
+            peaks = np.maximum.reduceat(levels, judged.tokens.offsets[:-1]) - self.threshold
+            highest = float(peaks[judged.by_model <= 0].max(initial=highest))
+        return highest
 
     def tokenised(self, traces: Traces) -> Traces:
         return with_error_names(traces) if self.error_names else traces
 
-    def in_batches(self, traces: Traces) -> Iterator[Traces]:
-        for part in batches(traces.offsets):
-            yield self.tokenised(traces.part(part))
-
     def incompatibilities(self, traces: Traces) -> dict[int, str]:
         """Why the detector cannot judge a source, by its number."""
-        return incompatibilities(traces, self.model.vocabulary, self.architectures, self.error_names)
+        return incompatibilities(
+            traces, self.vocabulary, self.architectures, self.error_names, self.only_objects
+        )
+
+    def _require_fit(self, traces: Traces) -> None:
+        for reason in self.incompatibilities(traces).values():
+            raise TracecrfError(reason)

@@ -14,4 +14,6 @@ def migrated(description: dict[str, Any], version: int) -> dict[str, Any]:
             "longest_skip": 8,
             "options": _CONSTANTS_OF_FORMAT_1.get(model, {}) | description["options"],
         }
+    if version < 3:
+        description = description | {"only_objects": False, "accepted_calls": [], "profile": None}
     return description

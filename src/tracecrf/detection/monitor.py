@@ -1,6 +1,8 @@
 """Scores many live processes, with a fixed amount of state for each."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from time import monotonic
 
 import numpy as np
@@ -8,6 +10,8 @@ from numpy.typing import NDArray
 
 from tracecrf.detection.compatibility import is_blind, unknown_calls
 from tracecrf.detection.detector import Detector
+from tracecrf.detection.incidents import QUIET_CALLS, QUIET_SECONDS, Alert, Incidents
+from tracecrf.detection.reasons import SEQUENCE, Reason, suspect_calls
 from tracecrf.detection.spans import (
     WeightedNgram,
     heaviest_ngrams,
@@ -17,14 +21,13 @@ from tracecrf.detection.spans import (
     scored_positions,
 )
 from tracecrf.jit import kernel
-from tracecrf.traces import Traces
+from tracecrf.programs.profile import SCORES, STATE, Observation, alarm_score
+from tracecrf.traces import Process, Traces
 
-QUIET_CALLS = 256
-"""An episode is over once the level has stayed below the threshold for this many calls."""
-QUIET_SECONDS = 2.0
-"""Or once it has not risen for this long: a quiet process makes no calls that would bring it down."""
 _RECALLED_WINDOWS = 32
 _UNFAMILIAR_CALLS = 256
+_SAMPLED_CALLS = 64
+"""Of a flood of evidence, one call in so many is enough to keep its incident open."""
 
 
 def _ledger_type(ngram: int) -> np.dtype:
@@ -49,25 +52,14 @@ def _ledger_type(ngram: int) -> np.dtype:
             ("line", np.uint32),
             ("time", np.float64),
             ("unfamiliar", np.bool_),
+            ("suspect", np.bool_),
         ]
     )
 
 
 @dataclass(frozen=True)
-class Alert:
-    process: str
-    score: float
-    call: int
-    line: int | None
-    time: float | None
-    last_call: str
-    ngrams: list[WeightedNgram]
-
-
-@dataclass(frozen=True)
 class Advanced:
     alerts: list[Alert]
-    """One for each episode that started."""
     unfamiliar: list[str]
     """The processes that, for the first time, could not be judged if they ended here."""
 
@@ -80,7 +72,7 @@ class Ended:
     blind: NDArray[np.bool_]
     """Whether the score is no verdict."""
     alerts: list[Alert]
-    """For the intrusions that only showed at the end."""
+    """Among them, those of the intrusions that only showed at the end."""
 
 
 class Monitor:
@@ -88,11 +80,14 @@ class Monitor:
 
     def __init__(self, detector: Detector) -> None:
         self.detector = detector
-        self._vocabulary = detector.model.vocabulary
+        self._vocabulary = detector.vocabulary
         self._slots: dict[int, int] = {}
         self._free: list[int] = []
         self._processes: list[str] = []
-        self._states = np.zeros(0, detector.model.state_type)
+        self._programs: list[Process | None] = []
+        self._slot_of_pid: dict[str, int] = {}
+        self._incidents = Incidents()
+        self._states, self._profiles = np.zeros(0, detector.model.state_type), np.zeros(0, STATE)
         self._ledger = np.zeros(0, _ledger_type(self._vocabulary.ngram))
         self._clock = 0
         self._names = Traces.from_calls([])
@@ -101,27 +96,44 @@ class Monitor:
     def __len__(self) -> int:
         return len(self._slots)
 
+    @property
+    def holding(self) -> bool:
+        """Whether some alerts are waiting for better reasons."""
+        return bool(self._incidents.held)
+
+    def release(self, everything: bool = False) -> list[Alert]:
+        """Call it a few times a second, even if no calls come."""
+        return self._incidents.release(everything)
+
     def advance(self, traces: Traces, serials: NDArray[np.int64]) -> Advanced:
         """Takes the new calls of each process. Calls with no time are timed by their arrival."""
         detector, slots = self.detector, self._slots_of(serials.tolist(), traces)
-        states, ledger = self._states[slots], self._ledger[slots]
-        levels = detector.model.advance(states, detector.tokenised(traces))
+        states, profiles, ledger = self._states[slots], self._profiles[slots], self._ledger[slots]
+        tokens, seen = detector.observe(profiles, traces)
+        levels = detector.model.advance(states, tokens)
         if traces.vocabulary != self._names.vocabulary:
             self._incidental = is_incidental(traces.vocabulary, self._vocabulary)
-        self._states[slots], self._names = states, traces
+        self._states[slots], self._profiles[slots], self._names = states, profiles, traces
 
         errors = np.zeros_like(traces.calls) if traces.errors is None else traces.errors
         times = np.full(len(levels), np.nan) if traces.times is None else traces.times
         columns = traces.calls, errors, self._incidental, self._vocabulary.longest_skip
         alarming = detector.threshold + detector.alert_margin
         starts, new_calls = _episode_starts(ledger, levels, times, monotonic(), traces.offsets, alarming)
-        alerts = []
-        owners = np.searchsorted(traces.offsets, starts, side="right") - 1
-        for position, trace, new in zip(starts, owners, new_calls, strict=True):
+        owner_of = partial(np.searchsorted, traces.offsets[1:], side="right")
+        ledger["suspect"][owner_of(starts)] = True
+
+        def alert_at(position: int, score: float, new_calls: int = _RECALLED_WINDOWS) -> Alert:
+            trace = owner_of(position)
             then = ledger[trace : trace + 1].copy()
             _record(then, np.array([traces.offsets[trace], position + 1]), *columns)
-            score = levels[position] - detector.threshold
-            alerts.append(self._alert(slots[trace], then[0], score, new, *place(traces, position)))
+            return self._alert(slots[trace], then[0], score, new_calls, *place(traces, position))
+
+        episodes = list(zip(starts.tolist(), levels[starts] - detector.threshold, new_calls, strict=True))
+        if seen and detector.arguments:
+            alerts = self._join_incidents(seen, slots, ledger, episodes, alert_at)
+        else:
+            alerts = [self._incidents.alone(alert_at(*episode)) for episode in episodes]
 
         _record(ledger, traces.offsets, *columns)
         self._clock += 1
@@ -136,13 +148,24 @@ class Monitor:
         slots = [self._slots.pop(serial) for serial in serials if serial in self._slots]
         self._free += slots
         ledger = self._ledger[slots]
-        scores = self.detector.model.score(self._states[slots]) - self.detector.threshold
-        alerts = []
-        for at in np.flatnonzero((scores > 0) & (ledger["quiet_at"] == 0)):
+        model_scores = self.detector.model.score(self._states[slots])
+        scores, alerts = self.detector.margins(model_scores, self._profiles[slots])[1], []
+        for at in np.flatnonzero((scores > 0) & ~ledger["suspect"]):
             line, time = int(ledger["line"][at]), float(ledger["time"][at])
             where = line or None, None if np.isnan(time) else time
-            alerts.append(self._alert(slots[at], ledger[at], scores[at], _RECALLED_WINDOWS, *where))
-        for table in (self._states, self._ledger):
+            alert = partial(self._alert, slots[at], ledger[at], scores[at], _RECALLED_WINDOWS, *where)
+            if process := self._programs[slots[at]]:
+                reason = Reason(SEQUENCE, process, self._names.vocabulary[ledger["last_call"][at]])
+                self._suspect(reason, time, self._calls_of, alert)
+            else:
+                alerts.append(self._incidents.alone(alert()))
+        for slot in slots:
+            if process := self._programs[slot]:
+                self._programs[slot] = None
+                if self._slot_of_pid.get(process.pid) == slot:
+                    del self._slot_of_pid[process.pid]
+        alerts += self.release(everything=not self._slots)
+        for table in (self._states, self._profiles, self._ledger):
             table[slots] = np.zeros((), table.dtype)
         blind = (scores <= 0) & is_blind(ledger["unknown"], ledger["outward"], ledger["calls"])
         return Ended([self._processes[slot] for slot in slots], ledger["calls"], scores, blind, alerts)
@@ -152,13 +175,70 @@ class Monitor:
         order = np.argsort(self._ledger["active_at"][list(self._slots.values())], kind="stable")
         return serials[order[:count]].tolist()
 
+    def _join_incidents(
+        self,
+        seen: Observation,
+        slots: list[int],
+        ledger: NDArray,
+        episodes: list[tuple[int, float, int]],
+        alert_at: Callable[..., Alert],
+    ) -> list[Alert]:
+        events, traces = seen.events, seen.events.traces
+        latest = events.stints.latest()
+        for slot, process in zip(slots, latest, strict=True):
+            self._programs[slot], self._slot_of_pid[process.pid] = process, slot
+        found: list[tuple[str, tuple]] = [(SEQUENCE, episode) for episode in episodes]
+        for kind, positions in suspect_calls(seen):
+            owners = events.owners(positions)
+            ledger["suspect"][owners] = True
+            if kind != "run":
+                seconds = np.zeros(len(owners)) if traces.times is None else traces.times[positions] // 1
+                marks = np.stack([owners, positions // _SAMPLED_CALLS, np.nan_to_num(seconds)])
+                kept = np.count_nonzero(np.diff(marks, prepend=-1), axis=0) > 0
+                kept[np.sort(np.unique(events.objects[positions], return_index=True)[1])[:_SAMPLED_CALLS]] = (
+                    True
+                )
+                positions = positions[kept]
+            found += [(kind, (position, SCORES.get(kind, alarm_score(1)))) for position in positions.tolist()]
+
+        lines = np.arange(len(traces.calls)) if traces.lines is None else traces.lines
+        trace_of_pid = {process.pid: trace for trace, process in enumerate(latest)} if found else {}
+
+        def calls_of(line: int, pid: str) -> int:
+            if (trace := trace_of_pid.get(pid)) is None:
+                return self._calls_of(pid)
+            own = lines[traces.offsets[trace] : traces.offsets[trace + 1]]
+            return self._calls_of(pid) + int(np.searchsorted(own, line))
+
+        for kind, (position, *rest) in sorted(found, key=lambda suspect: lines[suspect[1][0]]):
+            time = np.nan if traces.times is None else float(traces.times[position])
+            reason, alert = Reason.at(kind, events, position), partial(alert_at, position, *rest)
+            self._suspect(reason, time, partial(calls_of, lines[position]), alert)
+        return self.release()
+
+    def _suspect(
+        self, reason: Reason, time: float, calls_of: Callable[[str], int], alert: Callable[[], Alert]
+    ) -> None:
+        assert self.detector.profile
+        priority = reason.priority if "read" in self.detector.profile.actions else "Critical"
+        time = monotonic() if np.isnan(time) else time
+        self._incidents.add(
+            reason, time, calls_of, lambda: replace(alert(), reason=reason, priority=priority)
+        )
+
+    def _calls_of(self, pid: str) -> int:
+        return int(self._ledger["calls"][self._slot_of_pid[pid]]) if pid in self._slot_of_pid else 0
+
     def _slots_of(self, serials: list[int], traces: Traces) -> list[int]:
         newcomers = [at for at, serial in enumerate(serials) if serial not in self._slots]
         if (lacking := len(newcomers) - len(self._free)) > 0:
             size, added = len(self._states), max(lacking, len(self._states) // 2)
-            tables = (self._states, self._ledger)
-            self._states, self._ledger = (np.append(t, np.zeros(added, t.dtype)) for t in tables)
+            tables = (self._states, self._profiles, self._ledger)
+            self._states, self._profiles, self._ledger = (
+                np.append(t, np.zeros(added, t.dtype)) for t in tables
+            )
             self._processes += [""] * added
+            self._programs += [None] * added
             self._free += range(size, size + added)
         fresh = [self._free.pop() for _ in newcomers]
         for at, slot in zip(newcomers, fresh, strict=True):
@@ -171,7 +251,7 @@ class Monitor:
         ledger["unknown"] += unknown
         ledger["outward"] += outward
         unfamiliar = is_blind(ledger["unknown"], ledger["outward"], ledger["calls"]) & ~ledger["unfamiliar"]
-        unfamiliar &= (ledger["calls"] >= _UNFAMILIAR_CALLS) & (ledger["quiet_at"] == 0)
+        unfamiliar &= (ledger["calls"] >= _UNFAMILIAR_CALLS) & ~ledger["suspect"]
         ledger["unfamiliar"] |= unfamiliar
         return unfamiliar
 

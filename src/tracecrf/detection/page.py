@@ -1,20 +1,32 @@
 """A scan as one self-contained HTML page."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from tracecrf.detection.detector import Detector, Finding
+from tracecrf.detection.detector import Detector
+from tracecrf.detection.findings import Finding
 from tracecrf.detection.outcome import Outcome
-from tracecrf.detection.wording import describe_span
+from tracecrf.detection.wording import describe_evidence, describe_span, strongest_span
 from tracecrf.escaping import printable
 from tracecrf.traces import Traces
 
 _BARS = 160
 _HEIGHT = 40
 _OPEN_ROWS = 5
+
+
+@dataclass
+class _Node:
+    name: str
+    program: str = ""
+    rank: int = 0
+    """Its place among the flagged traces, from 1; 0 for a capture, or an ancestor that is not flagged."""
+    evidence: str = ""
+    children: dict[str, "_Node"] = field(default_factory=dict)
 
 
 def render_page(detector: Detector, flagged: Traces, findings: list[Finding], outcome: Outcome) -> str:
@@ -31,6 +43,7 @@ def render_page(detector: Detector, flagged: Traces, findings: list[Finding], ou
         outcome=outcome,
         flagged=zip(findings, _timelines(detector, flagged), strict=False),
         normal=findings[len(flagged) :],
+        trees=_trees(flagged, findings),
         describe_span=describe_span,
         width=_BARS,
         height=_HEIGHT,
@@ -38,11 +51,27 @@ def render_page(detector: Detector, flagged: Traces, findings: list[Finding], ou
     )
 
 
+def _trees(flagged: Traces, findings: list[Finding]) -> list[_Node]:
+    """For each capture, its flagged processes under their ancestors."""
+    captures: dict[str, _Node] = {}
+    for trace, process in enumerate(flagged.process_table or ()):
+        found, source = findings[trace], flagged.sources[flagged.source_ids[trace]]
+        capture = source.capture or source.path
+        node = captures.setdefault(capture, _Node(capture))
+        for parent in reversed(found.get("parents", [])):
+            node = node.children.setdefault(parent["pid"], _Node(parent["pid"], parent["program"]))
+        node = node.children.setdefault(process.pid, _Node(process.pid))
+        if not node.rank:
+            node.program, node.rank = found.get("program", ""), trace + 1
+            node.evidence = describe_evidence(strongest_span(found)) if found["spans"] else ""
+    return list(captures.values())
+
+
 def _timelines(detector: Detector, traces: Traces) -> Iterator[str]:
     """Per trace, an SVG path of the strongest evidence in each stretch of calls."""
-    for batch in detector.in_batches(traces):
-        evidence = detector.model.evidence(batch).clip(min=0)
-        for start, stop in pairwise(batch.offsets.tolist()):
+    for judged in detector.judgements(traces):
+        evidence = judged.evidence().clip(min=0)
+        for start, stop in pairwise(judged.tokens.offsets.tolist()):
             bars = np.maximum.reduceat(evidence[start:stop], np.arange(_BARS) * (stop - start) // _BARS)
             tops = np.rint((_HEIGHT - 1) - (_HEIGHT - 4) * bars / (bars.max() or 1)).astype(int)
             ends = np.append(np.flatnonzero(np.diff(tops)), _BARS - 1)

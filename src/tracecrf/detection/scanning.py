@@ -8,9 +8,11 @@ import numpy as np
 
 from tracecrf.atomic import require_no_input, require_ours, write_atomically
 from tracecrf.detection.compatibility import blind_reason, is_blind, unknown_calls
-from tracecrf.detection.detector import Detector, Finding
+from tracecrf.detection.detector import Detector
+from tracecrf.detection.findings import Finding
 from tracecrf.detection.outcome import Outcome
-from tracecrf.detection.wording import describe_span, strongest_span
+from tracecrf.detection.reasons import file_name
+from tracecrf.detection.wording import describe_evidence, describe_span, strongest_span
 from tracecrf.escaping import printable
 from tracecrf.readers.reading import read_traces
 from tracecrf.terminal import write_lines
@@ -39,6 +41,7 @@ def scan(
         architecture=architecture,
         format=format,
         columns=columns,
+        arguments=detector.arguments,
         on_error=lambda error: outcome.fail(str(error)),
     )
     outcome.note_skipped(traces.skipped)
@@ -48,7 +51,7 @@ def scan(
         traces = traces.take(~np.isin(traces.source_ids, list(reasons)))
     findings = detector.scan(traces)
     scores = np.array([finding["score"] for finding in findings])
-    blind = (scores <= 0) & is_blind(*unknown_calls(traces, detector.model.vocabulary), traces.lengths)
+    blind = (scores <= 0) & is_blind(*unknown_calls(traces, detector.vocabulary), traces.lengths)
     for trace in np.flatnonzero(blind):
         outcome.fail(blind_reason(findings[trace]["trace"]))
     outcome.count(scores[~blind])
@@ -62,9 +65,8 @@ def scan(
     if html:
         from tracecrf.detection.page import render_page
 
-        write_atomically(
-            html, render_page(detector, traces.take(order[: outcome.flagged]), findings, outcome)
-        )
+        page = render_page(detector, traces.take(order[: outcome.flagged]), findings, outcome)
+        write_atomically(html, page, private=detector.arguments)
     return outcome.finish()
 
 
@@ -73,10 +75,12 @@ def _table(findings: list[Finding], flagged: int) -> list[str]:
     for finding in findings[: flagged + _NORMAL_ROWS]:
         numbers = f"{finding['score']:>10.2f}{finding['calls']:>12,}"
         lines.append(f"{finding['verdict']:<10}{numbers}  {printable(finding['trace'])}")
+        if program := finding.get("program"):
+            lines[-1] += f" ({printable(file_name(program))})"
         if finding["spans"]:
             span, others = strongest_span(finding), len(finding["spans"]) - 1
             where = describe_span(span) + (f" (and {others} more)" if others else "")
-            lines.append(f"{'':<34}{where}: {printable(span['ngrams'][0]['ngram'])}")
+            lines.append(f"{'':<34}{where}: {printable(describe_evidence(span))}")
     if (left_out := len(findings) - flagged - _NORMAL_ROWS) > 0:
         lines.append(f"... and {left_out:,} more normal traces; --json lists them all.")
     return lines

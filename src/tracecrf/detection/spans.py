@@ -21,6 +21,14 @@ class WeightedNgram(TypedDict):
     weight: float
 
 
+class SpanReason(TypedDict):
+    kind: str
+    text: str
+    object: str | None
+    call: int
+    line: int | None
+
+
 class Span(TypedDict):
     first_call: int
     """Counted from 0 within the trace. `last_call` is part of the span."""
@@ -31,6 +39,7 @@ class Span(TypedDict):
     last_time: float | None
     weight: float
     ngrams: list[WeightedNgram]
+    reasons: list[SpanReason]
 
 
 def find_spans(
@@ -65,6 +74,7 @@ def find_spans(
                     last_time=last_time,
                     weight=float(sums[kept]),
                     ngrams=heaviest_ngrams(calls, weights, scored, first, last, n, traces.vocabulary),
+                    reasons=[],
                 )
             )
         yield spans

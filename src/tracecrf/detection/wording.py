@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime, timedelta
 
-from tracecrf.detection.detector import Finding
+from tracecrf.detection.findings import Finding
 from tracecrf.detection.spans import Span
 
 _EPOCH_TIMES = (1e8, 1e11)
@@ -31,4 +31,8 @@ def describe_span(span: Span) -> str:
 
 
 def strongest_span(finding: Finding) -> Span:
-    return max(finding["spans"], key=lambda span: span["weight"])
+    return max(finding["spans"], key=lambda span: (bool(span["reasons"]), span["weight"]))
+
+
+def describe_evidence(span: Span) -> str:
+    return span["reasons"][0]["text"] if span["reasons"] else span["ngrams"][0]["ngram"]

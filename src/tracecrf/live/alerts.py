@@ -5,7 +5,8 @@ import socket
 from datetime import UTC, datetime
 from typing import Any
 
-from tracecrf.detection.monitor import Alert
+from tracecrf.detection.incidents import Alert
+from tracecrf.detection.reasons import SEQUENCE, Reason, file_name
 from tracecrf.detection.wording import as_date, describe_time
 from tracecrf.escaping import printable
 
@@ -16,17 +17,21 @@ def intrusion_alert(alert: Alert, source: str) -> dict[str, Any]:
     now, trace = datetime.now(UTC), trace_name(source, alert.process)
     when = describe_time(now.timestamp() if alert.time is None else alert.time)
     where = f"call {alert.call}" + ("" if alert.line is None else f", line {alert.line}")
-    line = printable(
-        f"{when} intrusion in {trace}, score {alert.score:.2f} at {where}: {alert.ngrams[0]['ngram']}"
-    )
+    what = _describe(alert.reason, alert) if alert.reason else alert.ngrams[0]["ngram"]
+    line = printable(f"{when} intrusion in {trace}, score {alert.score:.2f} at {where}: {what}")
     fields = _fields(source, alert.process) | {
         "evt.type": alert.last_call,
         "tracecrf.score": alert.score,
         "tracecrf.call": alert.call,
         "tracecrf.line": alert.line,
         "tracecrf.ngrams": alert.ngrams,
+        "tracecrf.incident": alert.incident,
+        "tracecrf.objects": list(alert.objects),
+        **(_reason_fields(alert.reason) if alert.reason else {"tracecrf.reason": SEQUENCE}),
     }
-    return falco_event(as_date(alert.time) or now, "Intrusive system-call sequence", "Critical", line, fields)
+    return falco_event(
+        as_date(alert.time) or now, "Intrusive system-call sequence", alert.priority, line, fields
+    )
 
 
 def gap_alert(message: str, source: str, process: str) -> dict[str, Any]:
@@ -40,15 +45,50 @@ def trace_name(source: str, process: str) -> str:
     return f"{source}:{process}" if process else source
 
 
+def _describe(reason: Reason, alert: Alert) -> str:
+    details = [f"calls {alert.ngrams[0]['ngram']}"] if reason.kind in (SEQUENCE, "order") else []
+    if others := [name for name in alert.objects if name != reason.object.name]:
+        details.append(f"also {', '.join(others[:3])}{', ...' if others[3:] else ''}")
+    if parents := [f"{file_name(older.program) or '?'}:{older.pid}" for older in reason.parents]:
+        details.append(f"parents {' < '.join(parents)}")
+    if reason.process.user:
+        details.append(f"user {reason.process.user}")
+    return f"{reason.text} ({'; '.join(details)})" if details else reason.text
+
+
+def _reason_fields(reason: Reason) -> dict[str, Any]:
+    """As in Falco, a process that has just started a program is that program."""
+    process, names = reason.outcome, [file_name(older.program) or None for older in reason.parents]
+    uid = _number(process.user)
+    return {
+        "tracecrf.reason": reason.kind,
+        "fd.name": reason.object.name or None,
+        "proc.exepath": process.program or None,
+        "proc.name": file_name(process.program) or None,
+        "proc.ppid": _number(process.parent.pid) if process.parent else None,
+        "proc.pname": names[0] if names else None,
+        **{f"proc.aname[{level}]": name for level, name in enumerate(names[1:], 2)},
+        "user.uid": uid,
+        "user.name": process.user or None if uid is None else None,
+    }
+
+
+def _number(text: str) -> int | None:
+    return int(text) if _PID.fullmatch(text) else None
+
+
 def _fields(source: str, process: str) -> dict[str, Any]:
     return {
         "evt.type": None,
-        "proc.pid": int(process) if _PID.fullmatch(process) else None,
+        "proc.pid": _number(process),
         "tracecrf.trace": trace_name(source, process),
         "tracecrf.score": None,
         "tracecrf.call": None,
         "tracecrf.line": None,
         "tracecrf.ngrams": [],
+        "tracecrf.objects": [],
+        **dict.fromkeys(["tracecrf.incident", "tracecrf.reason", "fd.name", "user.uid", "user.name"]),
+        **dict.fromkeys(["proc.exepath", "proc.name", "proc.ppid", "proc.pname"]),
     }
 
 

@@ -58,6 +58,9 @@ class Model(nn.Module, ABC):
     monotone: ClassVar[bool] = False
     """Whether a process's score is never below a level that it reached earlier."""
 
+    actions: ClassVar[tuple[str, ...]] = ()
+    """If any, the detector also gets a profile of each program, which judges the objects of these."""
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         super().__init__()
         self.vocabulary = vocabulary
@@ -105,6 +108,10 @@ class Model(nn.Module, ABC):
         """The intrusive calls of whole traces. Where a trace has none, its strongest stretch is its span."""
         return np.zeros(len(traces.calls), bool)
 
+    def marginals(self, traces: Traces, threshold: float = 0.0) -> NDArray[np.float64]:
+        """Each call's chance of being intrusive, in whole traces."""
+        raise TracecrfError("this model gives no chance for each call: train model=crf")
+
     def telling_ngrams(self, count: int) -> list[tuple[str, float]]:
         """The known n-grams that speak most for an intrusion, with their weights."""
         return []
@@ -119,6 +126,10 @@ class Model(nn.Module, ABC):
     def cautious_threshold(self) -> float:
         """The lowest threshold to use when there are too few normal traces for the alarm budget."""
         return 0.0
+
+    def highest_score(self) -> float:
+        """No trace scores above it."""
+        return np.inf
 
     def score_whole(self, traces: Traces) -> NDArray[np.float64]:
         scores = np.empty(len(traces))

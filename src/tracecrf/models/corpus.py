@@ -14,6 +14,10 @@ from tracecrf.features.ngrams import NgramIndex, Windows, count_windows
 from tracecrf.traces import Traces, offsets_of, take_sequences
 
 _FEW_GROUPS = 5
+_FEW_RECORDINGS = 20
+"""With fewer, to hold out a fifth may be to hold out a whole service."""
+_LEAST_PIECES = 4
+_UNSHARED = 0.2
 _PIECES = 40
 _SHORTEST_PIECE = 256
 
@@ -79,6 +83,8 @@ class Corpus:
     """Traces of one group are not independent of each other."""
     captures: NDArray[np.int64]
     """A label is true of its capture: at least one trace of an intrusive capture is intrusive."""
+    recorded: bool = False
+    """Whether the traces are the processes of recordings, where a run may hold something quite its own."""
 
     @property
     def index(self) -> NgramIndex:
@@ -89,7 +95,9 @@ class Corpus:
         sequence_ids, originals = _renumber(self.sequence_ids[chosen])
         sequences, row_of_node = self.sequences.take(originals)
         groups, captures = (_renumber(values[chosen])[0] for values in (self.groups, self.captures))
-        return Corpus(sequences, sequence_ids, self.labels[chosen], groups, captures), row_of_node
+        return Corpus(
+            sequences, sequence_ids, self.labels[chosen], groups, captures, self.recorded
+        ), row_of_node
 
     @property
     def traces(self) -> Traces:
@@ -123,24 +131,44 @@ class Corpus:
         highest = np.zeros(self.captures.max() + 1, novelty.dtype)
         np.maximum.at(highest, self.captures, novelty)
         kept = ~intrusive | (2 * novelty >= highest[self.captures])
-        return Corpus(
-            self.sequences, self.sequence_ids[kept], self.labels[kept], self.groups[kept], self.captures[kept]
-        )
+        columns = {
+            name: getattr(self, name)[kept] for name in ("sequence_ids", "labels", "groups", "captures")
+        }
+        return replace(self, **columns)
+
+    def comparable(self) -> NDArray[np.bool_]:
+        """The normal traces that can tell how new ones will differ from those in training.
+
+        A process that is like nothing in any other group, such as a helper that was started once, cannot:
+        held out, it would set the threshold at the score of an intrusion. If most are like that, all count.
+        """
+        normal, counts = self.labels == 0, self.sequences.counts
+        if not self.recorded:
+            return normal
+        unshared = (counts @ (self.group_frequencies(normal) == 1).astype(np.int64))[self.sequence_ids]
+        lengths = np.diff(self.sequences.offsets)[self.sequence_ids]
+        alike = normal & (unshared <= np.maximum(_UNSHARED * lengths, 2 * self.index.n))
+        return alike if 2 * lengths[alike].sum() >= lengths[normal].sum() else normal
 
     def with_enough_normal_groups(self) -> "Corpus":
         """Makes some normal data available to hold out, even from one recording of one long process.
 
-        With few normal groups, each normal trace is cut into pieces, and each piece is a group. No window
-        is lost at a cut.
+        With few normal groups, or recordings that name their programs, each normal trace is cut into pieces,
+        and each piece is a group. No window is lost at a cut.
         """
         normal = self.labels == 0
-        if len(np.unique(self.groups[normal])) >= _FEW_GROUPS:
+        enough: float = _FEW_GROUPS
+        if self.recorded and normal.all():
+            enough = _FEW_RECORDINGS if self.traces.process_table is None else np.inf
+        if len(np.unique(self.groups[normal])) >= enough:
             return self
         offsets = self.sequences.offsets
         lengths = np.diff(offsets)
         cuttable = self.copies(1) == 0
         piece = max(_SHORTEST_PIECE, lengths[cuttable].sum() // _PIECES)
-        pieces = np.where(cuttable, np.maximum(lengths // piece, 1), 1)
+        pieces = np.where(
+            cuttable, np.maximum(lengths // piece, (lengths // _SHORTEST_PIECE).clip(1, _LEAST_PIECES)), 1
+        )
         owner = np.repeat(np.arange(len(lengths)), pieces)
         starts = offsets[owner] + lengths[owner] * ranks_within(pieces) // pieces[owner]
         whole = self.sequences.traces()
@@ -150,6 +178,7 @@ class Corpus:
             source_ids=whole.source_ids[owner],
             processes=[whole.processes[trace] for trace in owner.tolist()],
             labels=None,
+            process_table=None,
         )
         sequences = Sequences.counted(self.index, self.sequences.nodes(), cut)
 
@@ -162,6 +191,7 @@ class Corpus:
             labels=self.labels[trace],
             groups=np.where(normal[trace], self.groups.max() + 1 + sequence_ids, self.groups[trace]),
             captures=self.captures[trace],
+            recorded=self.recorded,
         )
 
 

@@ -56,7 +56,10 @@ class NearestNeighbours(Model):
         return excess[np.repeat(np.arange(len(traces)), traces.lengths), self.vocabulary.tokens(traces)]
 
     def with_headroom(self, threshold: float) -> float:
-        return threshold + _HEADROOM
+        return threshold + min(_HEADROOM, (self.highest_score() - threshold) / 2)
+
+    def highest_score(self) -> float:
+        return float(np.log(1 + _FLOOR))
 
     def cautious_threshold(self) -> float:
         return float(np.log(10 * _FLOOR))

@@ -26,6 +26,7 @@ class Stide(NgramModel):
     supervised = False
     incidental = INCIDENTAL_CALLS
     monotone = True
+    actions = ("run",)
 
     def __init__(self, index: NgramIndex, frame: int = 128, spread_frames: float = 4) -> None:
         super().__init__(index)
@@ -70,6 +71,9 @@ class Stide(NgramModel):
 
     def with_headroom(self, threshold: float) -> float:
         return threshold + min(threshold, self.frame / 4)
+
+    def highest_score(self) -> float:
+        return self.frame * max(self.spread_frames, 1.0)
 
     def cautious_threshold(self) -> float:
         # One stray call spoils n windows.

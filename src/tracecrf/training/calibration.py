@@ -59,16 +59,17 @@ class NormalTraces:
     groups: NDArray[np.int64]
     copies: NDArray[np.int64]
     guard_peaks: NDArray[np.float64]
+    recorded: bool
 
     @classmethod
     def of(cls, corpus: Corpus, tagger: Tagger) -> "NormalTraces":
-        normal = np.flatnonzero(corpus.labels == 0)
+        normal = np.flatnonzero(corpus.comparable())
         sequences, first, copies = np.unique(
             corpus.sequence_ids[normal], return_index=True, return_counts=True
         )
         tokens, offsets, _ = tokenise(corpus.traces.take(sequences), tagger.vocabulary)
         whole, groups = Frames.of(tokens, offsets, tagger.vocabulary), corpus.groups[normal[first]]
-        return cls(whole, groups, copies, tagger.guard.left_out_peaks(whole, groups))
+        return cls(whole, groups, copies, tagger.guard.left_out_peaks(whole, groups), corpus.recorded)
 
 
 def reweigh_poolings(tagger: Tagger, losses: list[float], sharpness: float) -> None:
@@ -140,7 +141,9 @@ def threshold_without_attacks(
 ) -> float:
     """With no budget named, it also keeps clear of the normal scores."""
     scores = np.repeat(tagger.left_out_scores(normal.whole, normal.groups), normal.copies)
-    scores = np.append(scores, validated.values) if validated else scores
+    # In recordings, the validation split may hold all that there is of a program.
+    if validated and not (normal.recorded and budget is None):
+        scores = np.append(scores, validated.values)
     # With no validation split to go by, the chain's threshold is even odds.
     cautious = -np.inf if validated else 0.0
     if budget is not None:

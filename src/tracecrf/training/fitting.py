@@ -22,7 +22,9 @@ from tracecrf.models.registry import (
     find_model,
 )
 from tracecrf.models.tagger.model import Tagger
-from tracecrf.traces import Traces
+from tracecrf.programs.learning import learn_profile
+from tracecrf.programs.profile import Profile
+from tracecrf.traces import ACTIONS, Traces
 from tracecrf.training.context import FitContext
 from tracecrf.training.settings import Settings, read_tagger_options, unregistered_parts
 from tracecrf.training.solver import FullBatchSolver
@@ -64,13 +66,21 @@ class Fitter:
         self.data, self.seed, self.device = data, seed, torch.device(device)
         self._is_recording = np.array([source.capture is not None for source in data.traces.sources])
 
+        if (
+            len({data.traces.sources[source].only_objects for source in np.unique(data.traces.source_ids)})
+            > 1
+        ):
+            raise TracecrfError("only some of the recordings were made with --only-objects: make all one way")
         if error_names:
             _require_error_names(data.traces)
         self.error_names = error_names
         traces = with_error_names(data.traces) if self.error_names else data.traces
         _, distinct = np.unique(traces.sequence_ids, return_index=True)
         sequences = Sequences.of(traces.take(distinct), ngram, self.model_class.incidental)
-        self.corpus = Corpus(sequences, traces.sequence_ids, data.labels, data.groups, data.captures)
+        recorded = bool(self._is_recording[traces.source_ids].all())
+        self.corpus = Corpus(
+            sequences, traces.sequence_ids, data.labels, data.groups, data.captures, recorded
+        )
 
     @property
     def repays_a_gpu(self) -> bool:
@@ -100,10 +110,19 @@ class Fitter:
         else:
             train = partial(self._train, context=context)
             model, threshold = fit_within_budget(corpus, train, self._named_budget, self.seed, context.note)
+        if threshold >= model.highest_score():
+            raise TracecrfError(
+                f"normal traces differ so much from each other that the threshold would be {threshold:.3g}, "
+                "which nothing could pass: record more of each kind of run, or set a higher alarm_budget"
+            )
         sources = [
             self.data.traces.sources[source] for source in np.unique(self.data.traces.source_ids[chosen])
         ]
         architectures = {name for source in sources for name in source.architectures}
+        profile = self._profile(chosen)
+        is_free = self._named_budget is None and not corpus.labels.any()
+        if is_free and isinstance(model, Tagger) and profile and profile.actions:
+            profile, threshold = replace(profile, hides_loops=True), _margin_beside_objects(model)
         return Detector(
             model,
             name=self.name,
@@ -111,23 +130,23 @@ class Fitter:
             threshold=threshold,
             error_names=self.error_names,
             architectures=tuple(sorted(architectures)) if all(s.architectures for s in sources) else (),
+            only_objects=sources[0].only_objects,
+            profile=profile,
         )
 
     def prepare_to_watch(self, detector: Detector, chosen: NDArray[np.int64]) -> None:
-        """A running sum may pass the threshold and fall back. Finds how high normal traces get on the way."""
-        model = detector.model
-        _check_streaming(
-            model, detector.tokenised(self.data.traces.take(chosen[:: max(len(chosen) // 8, 1)]))
-        )
-        if model.monotone:
-            return
-        normal = chosen[self.data.labels[chosen] == 0]
-        _, distinct = np.unique(self.corpus.sequence_ids[normal], return_index=True)
-        for traces in detector.in_batches(self.data.traces.take(normal[distinct])):
-            states = np.zeros(len(traces), model.state_type)
-            peaks = np.maximum.reduceat(model.advance(states, traces), traces.offsets[:-1])
-            highest = peaks[model.score(states) <= detector.threshold].max(initial=-np.inf)
-            detector.alert_margin = max(detector.alert_margin, float(highest - detector.threshold))
+        sample = self.data.traces.take(chosen[:: max(len(chosen) // 8, 1)])
+        _check_streaming(detector.model, detector.tokenised(sample))
+        if not detector.model.monotone:
+            normal = chosen[self.data.labels[chosen] == 0]
+            _, distinct = np.unique(self.corpus.sequence_ids[normal], return_index=True)
+            detector.alert_margin = detector.highest_on_the_way(self.data.traces.take(normal[distinct]))
+
+    def _profile(self, chosen: NDArray[np.int64]) -> Profile | None:
+        actions = ACTIONS if self.settings else self.model_class.actions
+        if not actions or self.data.traces.process_table is None:
+            return None
+        return learn_profile(self.data.traces.take(chosen[self.data.labels[chosen] == 0]), actions)
 
     def _check_classes(self, labels: NDArray[np.int8]) -> None:
         if labels.all():
@@ -159,6 +178,15 @@ class Fitter:
         model = self.model_class.for_corpus(corpus, **self.options).to(self.device)
         model.fit(corpus, FullBatchSolver(self.device, context.on_loss))
         return model.to(self.device if model.scores_on_device else "cpu").eval().requires_grad_(False)
+
+
+def _margin_beside_objects(tagger: Tagger) -> float:
+    """The profile judges each program's own calls and objects, so the tagger need not risk false alerts.
+
+    It must find twice the evidence, and more than a stray call gives, which spoils n windows. Its guard,
+    which scores below 1, leaves new calls to the profile.
+    """
+    return max(float(tagger.threshold) - tagger.transitions()[0, 1].item(), 2.0 * tagger.vocabulary.ngram)
 
 
 def _require_error_names(traces: Traces) -> None:

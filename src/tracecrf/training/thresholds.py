@@ -17,6 +17,8 @@ DEFAULT_BUDGET = 0.01
 """For models that have no threshold of their own."""
 
 _FOLDS = 5
+_FOLDS_OF_RECORDINGS = 20
+"""So that a fold seldom holds every start of a server."""
 _PARTS = 10
 _WANTED_ALARMS = 10
 _ONE_OFFS = 5
@@ -32,7 +34,10 @@ def fit_within_budget(
     if corpus.labels.any():
         model, scores = _fit_without(corpus, train, _calibration_set(corpus, budget, seed))
     else:
-        model, scores = train(corpus), _cross_fitted_scores(corpus.with_enough_normal_groups(), train, seed)
+        pieces = corpus.with_enough_normal_groups()
+        if named_budget is None and pieces.recorded:
+            pieces = pieces.take(np.flatnonzero(pieces.comparable()))[0]
+        model, scores = train(corpus), _cross_fitted_scores(pieces, train, seed)
 
     cautious = model.cautious_threshold()
     if named_budget is None:
@@ -79,7 +84,9 @@ def _calibration_set(corpus: Corpus, budget: float, seed: int) -> NDArray[np.boo
 
 def _cross_fitted_scores(corpus: Corpus, train: Train, seed: int) -> NDArray[np.float64]:
     """A model of normal traces alone only gets more lenient with more of them, so all can serve twice."""
-    folds = grouped_folds(corpus.labels, corpus.groups, _FOLDS, seed)
+    folds = grouped_folds(
+        corpus.labels, corpus.groups, _FOLDS_OF_RECORDINGS if corpus.recorded else _FOLDS, seed
+    )
     parts = [folds == fold for fold in np.unique(folds)]
     return np.concatenate([[], *(_fit_without(corpus, train, part)[1] for part in parts if not part.all())])
 
