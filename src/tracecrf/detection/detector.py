@@ -1,7 +1,7 @@
 """A trained model with all that scoring needs."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from tracecrf.detection import storage
 from tracecrf.detection.compatibility import incompatibilities
@@ -165,6 +165,18 @@ class Detector:
             joined = np.maximum(self.model.marginals(judged.tokens, self.threshold), judged.profile_tags)
             chances += np.split(joined, judged.tokens.offsets[1:-1])
         return chances
+
+    def evaluate(
+        self,
+        traces: Traces | Sequence[Sequence[str | int]] | None = None,
+        labels: ArrayLike | None = None,
+        **options: Any,
+    ) -> dict[str, Any]:
+        """The fields of `metrics.json`, on `traces` with their `labels` (by default `traces.labels`), or on
+        the paths in `normal`, `intrusion` and `labelled`."""
+        from tracecrf.evaluation.measuring import evaluate
+
+        return evaluate(self, traces, labels, **options)
 
     def judgements(self, traces: Traces) -> Iterator[Judgement]:
         for part in batches(traces.offsets):
