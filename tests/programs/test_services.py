@@ -26,6 +26,7 @@ from services import (
 from tracecrf import Detector, TracecrfError, Traces
 from tracecrf.detection.accepting import accepted
 from tracecrf.detection.monitor import Monitor
+from tracecrf.detection.wording import describe_evidence, strongest_span
 from tracecrf.readers.streaming import StreamReader
 from tracecrf.training.fitting import Fitter
 
@@ -72,6 +73,7 @@ def test_an_intrusion_is_one_alert_that_says_who_did_what(text, both, watch, tmp
     findings = Detector.load(both).scan(read_logs(tmp_path, log))
     reasons = [reason for found in findings for span in found["spans"] for reason in span["reasons"]]
     assert any(reason["text"].startswith(text) for reason in reasons)
+    assert describe_evidence(strongest_span(findings[calls is SHELL])).startswith(text)
 
 
 def test_an_alert_has_falcos_fields_and_a_later_shell_is_another_incident(both, watch):

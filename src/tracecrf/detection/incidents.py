@@ -36,6 +36,8 @@ class Alert:
     incident: int = 0
     objects: tuple[str, ...] = ()
     """The incident's first few unfamiliar ones."""
+    at_end: bool = False
+    """Whether only the final score of a process raised it."""
 
 
 @dataclass(eq=False)

@@ -153,7 +153,8 @@ class Monitor:
         for at in np.flatnonzero((scores > 0) & ~ledger["suspect"]):
             line, time = int(ledger["line"][at]), float(ledger["time"][at])
             where = line or None, None if np.isnan(time) else time
-            alert = partial(self._alert, slots[at], ledger[at], scores[at], _RECALLED_WINDOWS, *where)
+            final = self._alert(slots[at], ledger[at], scores[at], _RECALLED_WINDOWS, *where)
+            alert = partial(replace, final, at_end=True)
             if process := self._programs[slots[at]]:
                 reason = Reason(SEQUENCE, process, self._names.vocabulary[ledger["last_call"][at]])
                 self._suspect(reason, time, self._calls_of, alert)

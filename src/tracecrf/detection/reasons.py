@@ -53,8 +53,7 @@ class Reason:
 
     @property
     def rank(self) -> float:
-        """Of two reasons, the higher says more."""
-        return SCORES.get(self.kind, {"probing": 0.8, "failures": 0.8, "call": 0.6}.get(self.kind, 0.0))
+        return rank_of(self.kind)
 
     @property
     def priority(self) -> str:
@@ -83,6 +82,11 @@ class Reason:
         did, do = _VERBS[self.kind]
         what = f"{item.old_name} to {item.name}" if item.old_name else item.name
         return f"{who} {f'tried to {do}' if self.failed else did} {what}, which it never does"
+
+
+def rank_of(kind: str) -> float:
+    """Of two reasons, the higher says more."""
+    return SCORES.get(kind, {"probing": 0.8, "failures": 0.8, "call": 0.6}.get(kind, 0.0))
 
 
 def file_name(path: str) -> str:

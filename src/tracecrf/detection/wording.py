@@ -3,6 +3,7 @@
 from datetime import UTC, datetime, timedelta
 
 from tracecrf.detection.findings import Finding
+from tracecrf.detection.reasons import rank_of
 from tracecrf.detection.spans import Span
 
 _EPOCH_TIMES = (1e8, 1e11)
@@ -31,7 +32,10 @@ def describe_span(span: Span) -> str:
 
 
 def strongest_span(finding: Finding) -> Span:
-    return max(finding["spans"], key=lambda span: (bool(span["reasons"]), span["weight"]))
+    def strength(span: Span) -> tuple[float, float]:
+        return rank_of(span["reasons"][0]["kind"]) if span["reasons"] else -1, span["weight"]
+
+    return max(finding["spans"], key=strength)
 
 
 def describe_evidence(span: Span) -> str:
