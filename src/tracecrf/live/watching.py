@@ -1,11 +1,9 @@
 """The `watch` command."""
 
 import signal
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
-from threading import Event
 
 from tracecrf.errors import TracecrfError
 from tracecrf.live.chunks import Gap
@@ -16,6 +14,7 @@ from tracecrf.live.pacing import Checkpoints, StatusLine
 from tracecrf.live.reloading import Reloader
 from tracecrf.live.reporting import Reporter
 from tracecrf.live.resuming import RESUMED, resume
+from tracecrf.live.signals import set_by
 from tracecrf.live.sinks import require_appendable
 from tracecrf.live.state import choose_state
 from tracecrf.live.watcher import Watcher
@@ -30,10 +29,8 @@ def watch(detector_path: Path, feed: Feed, options: Options) -> int:
         require_appendable(path, [detector_path, *feed.inputs])
     state_file = choose_state(detector_path, feed, options)
     with ExitStack() as cleanup:
-        stop = cleanup.enter_context(_set_by(signal.SIGINT, signal.SIGTERM))
-        # Under nohup the signal stays ignored, since a command inherits that from us.
-        hangups = [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN else []
-        hangup = cleanup.enter_context(_set_by(*hangups))
+        stop = cleanup.enter_context(set_by(signal.SIGINT, signal.SIGTERM))
+        hangup = cleanup.enter_context(set_by(signal.SIGHUP))
         delivery, reloader = Delivery(feed, stop, options, state_file), Reloader(detector_path, feed)
         new_reader = partial(
             StreamReader,
@@ -82,14 +79,3 @@ def watch(detector_path: Path, feed: Feed, options: Options) -> int:
                 checkpoints.save(advance=is_judged)
     reporter.outcome.lost_output = delivery.has_failed
     return reporter.outcome.finish()
-
-
-@contextmanager
-def _set_by(*signals: signal.Signals) -> Iterator[Event]:
-    event = Event()
-    handlers = {number: signal.signal(number, lambda *_: event.set()) for number in signals}
-    try:
-        yield event
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)

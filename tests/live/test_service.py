@@ -1,0 +1,65 @@
+"""The status line, and the systemd unit of the manual."""
+
+import json
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+from examples import ATTACK, TRACECRF, strace_log
+from watching import json_lines, wait_for, watch_chunks
+
+from tracecrf.live import pacing
+from tracecrf.live.chunks import IDLE, Gap
+
+MANUAL = Path(__file__).parents[2] / "docs/watching.md"
+INSTALLED = "/opt/tracecrf/bin/tracecrf"
+
+
+def test_the_status_line_has_calls_lag_drops_and_alerts(stide, tmp_path, capfd, monkeypatch):
+    monkeypatch.setattr(pacing, "_SILENT_SECONDS", -1)
+    chunks = [IDLE, strace_log([ATTACK]).encode(), Gap("a part"), IDLE]
+    before = time.time()
+    alerts = watch_chunks(stide, lambda _: (chunk for chunk in chunks), tmp_path, status_seconds=1e-9)[1]
+    output, messages = capfd.readouterr()
+    lines = [json.loads(line)["output_fields"] for line in messages.splitlines() if line.startswith("{")]
+    figures = [[line[f"tracecrf.{name}"] for name in ("calls", "drops", "alerts")] for line in lines]
+    assert (output, len(alerts), figures) == ("", 2, [[0, 0, 0], [22, 0, 1], [22, 1, 2], [22, 1, 2]])
+    assert lines[0]["tracecrf.lag"] == lines[3]["tracecrf.lag"] == 0
+    assert before - 1 < 1_700_000_000 + lines[1]["tracecrf.lag"] < time.time()
+
+
+def unit():
+    return re.search(r"```ini\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1].replace(INSTALLED, TRACECRF)
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd-analyze")
+def test_systemd_has_no_objection_to_the_unit(tmp_path):
+    (path := tmp_path / "tracecrf.service").write_text(unit())
+    result = subprocess.run(["systemd-analyze", "verify", "--man=no", path], capture_output=True, text=True)
+    assert (result.returncode, "tracecrf" in result.stdout + result.stderr) == (0, False), result.stderr
+
+
+def test_the_units_command_reloads_and_goes_on_after_a_kill(stide, tmp_path):
+    line = re.search(r"ExecStart=(.*)", unit().replace("\\\n", ""))[1]
+    words = [re.sub(r"^/(etc|var)/.*/", f"{tmp_path}/", word) for word in shlex.split(line)]
+    assert not {"--syslog", "--http"} & set(words)  # They would reach the machine's own.
+    detector, log, alerts = Path(words[2]), Path(words[3]), Path(words[words.index("--output") + 1])
+    shutil.copy(stide, detector)
+    for number, ending in [(1, signal.SIGKILL), (2, signal.SIGTERM)]:
+        with log.open("a") as file:
+            file.write(strace_log([ATTACK]))
+        with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as process:
+            try:
+                wait_for(lambda number=number: alerts.exists() and alerts.read_text().count("\n") >= number)
+                process.send_signal(signal.SIGHUP)
+                assert any("has not changed" in line for line in process.stderr)
+            finally:
+                process.send_signal(ending)
+            process.communicate()
+    first, second = (alert["output_fields"]["tracecrf.line"] for alert in json_lines(alerts))
+    assert (process.returncode, second - first) == (1, len(ATTACK) + 1)
