@@ -11,7 +11,8 @@ from tracecrf.live.watcher import Watcher
 from tracecrf.terminal import tell
 
 _SAVE_SECONDS = 5.0
-_BACKLOG_SECONDS, _BACKLOG_LINES = 0.5, 10_000
+_WAIT_SECONDS, _WAITING_LINES = 0.3, 10_000
+"""Saving cuts short the wait for late records and for the rest of an incident, so lines may wait a little."""
 _SILENT_SECONDS = 1.0
 
 
@@ -52,18 +53,20 @@ class Checkpoints:
         self.trail = Trail()
         self._watcher, self._reporter, self._delivery = watcher, reporter, delivery
         self._saved_at, self._has_moved = -_SAVE_SECONDS, True
+        self._waiting_since: float | None = None
 
     def tick(self, chunk: object) -> None:
         self._has_moved |= chunk is not IDLE
-        waited, waiting = time.monotonic() - self._saved_at, self._delivery.waiting
-        if _is_backlog(chunk):
-            is_due = waiting > _BACKLOG_LINES or (waiting and waited > _BACKLOG_SECONDS)
+        now, is_calm = time.monotonic(), not _is_backlog(chunk) and not self._watcher.is_holding
+        if waiting := self._delivery.waiting:
+            self._waiting_since = self._waiting_since or now
+            is_due = is_calm or waiting > _WAITING_LINES or now > self._waiting_since + _WAIT_SECONDS
         else:
-            is_due = waiting or (self._has_moved and waited > _SAVE_SECONDS)
+            is_due = is_calm and self._has_moved and now > self._saved_at + _SAVE_SECONDS
         if is_due and not self._reporter.is_quiet:
             self._watcher.settle()  # The next run keeps quiet about all that lies before the place.
             self.save(advance=True)
 
     def save(self, advance: bool) -> None:
         self._delivery.commit(self.trail.bookmarks if advance else None, self._reporter.raised_early)
-        self._saved_at, self._has_moved = time.monotonic(), False
+        self._saved_at, self._has_moved, self._waiting_since = time.monotonic(), False, None

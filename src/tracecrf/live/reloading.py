@@ -17,14 +17,19 @@ from tracecrf.readers.scanning import Scanner
 from tracecrf.readers.streaming import StreamReader
 from tracecrf.terminal import tell
 
-_REHEARSAL = b"1 1.0 read(0) = 0\n" * (Scanner.patience // 10)
+_ONLY_OBJECTS = b"1 1.0 +++ only calls with objects +++\n"
+_REHEARSAL = (
+    b'1 1.0 execve("/rehearsal", [], 0) = 0\n'
+    + b'1 1.0 openat(AT_FDCWD, "/rehearsal", O_RDONLY) = -1 ENOENT\n'
+    + b"1 1.0 read(0) = 0\n" * (Scanner.patience // 10)
+)
 
 
 class Reloader:
     def __init__(self, path: Path, feed: Feed) -> None:
         self._path, self._feed = path, feed
-        self._piece = StreamReader(feed.name, format="strace").feed(_REHEARSAL)
         self._digest, self.detector = self._file_digest(), self._load()
+        """The first detector, which the feed and its reader are set up for."""
         self._is_wanted = False
         self._loading: Future[tuple[bytes, Detector] | None] | None = None
 
@@ -37,7 +42,7 @@ class Reloader:
             try:
                 if loaded := loading.result():
                     watcher.switch(self._checked(loaded[1]))
-                    self._digest, self.detector = loaded
+                    self._digest = loaded[0]
                 tell(
                     f"Now judging with the new {self._path}." if loaded else f"{self._path} has not changed."
                 )
@@ -51,6 +56,10 @@ class Reloader:
     def _checked(self, new: Detector) -> Detector:
         if self._feed.is_command and new.only_objects != self.detector.only_objects:
             raise TracecrfError("the new one needs other calls than are being traced: restart watch for it")
+        if new.arguments and not self.detector.arguments:
+            raise TracecrfError(
+                "the new one needs the calls' objects, which are not being read: restart watch"
+            )
         return new
 
     def _reload(self) -> tuple[bytes, Detector] | None:
@@ -64,7 +73,9 @@ class Reloader:
 
     def _load(self) -> Detector:
         """Loads the kernels too, so that no alert waits for them, and starts no command in vain."""
-        detector, piece = Detector.load(self._path), self._piece
+        detector = Detector.load(self._path)
+        reader = StreamReader(self._feed.name, format="strace", arguments=detector.arguments)
+        piece = reader.feed(_ONLY_OBJECTS * detector.only_objects + _REHEARSAL)
         for reason in detector.incompatibilities(piece.traces).values() if self._feed.is_command else ():
             raise TracecrfError(reason)
         monitor = Monitor(replace(detector, alert_margin=-np.inf))

@@ -7,7 +7,8 @@ import numpy as np
 
 from tracecrf.detection.compatibility import blind_reason
 from tracecrf.detection.detector import finding
-from tracecrf.detection.monitor import Alert, Ended
+from tracecrf.detection.incidents import Alert
+from tracecrf.detection.monitor import Ended
 from tracecrf.detection.outcome import Outcome
 from tracecrf.live.alerts import gap_alert, intrusion_alert, trace_name
 from tracecrf.live.chunks import Gap
@@ -33,8 +34,8 @@ class Reporter:
     def stopping(self) -> None:
         self._raised_before, self.raised_early = self.raised_early, set()
 
-    def intrusions(self, alerts: list[Alert], at_end: bool = False) -> None:
-        news = (a for a in alerts if self._is_news(a.process, "end" if at_end else a.call))
+    def intrusions(self, alerts: list[Alert]) -> None:
+        news = (a for a in alerts if self._is_news(a.process, "end" if a.at_end else a.call))
         self._raise(intrusion_alert(alert, self._source) for alert in news)
 
     def verdicts(self, ended: Ended) -> None:

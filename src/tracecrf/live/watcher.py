@@ -12,6 +12,7 @@ from tracecrf.detection.monitor import Ended, Monitor
 from tracecrf.detection.wording import as_date
 from tracecrf.errors import TracecrfError
 from tracecrf.live.chunks import CHUNK, NEW_FILE, Gap
+from tracecrf.live.fragments import end_fragments
 from tracecrf.live.reporting import Reporter
 from tracecrf.models.base import batches
 from tracecrf.readers.parser import CUT_OFF, SKIP_REASONS
@@ -23,8 +24,6 @@ _HOLD_SECONDS = 0.25
 _LOSS_SECONDS = 1.0
 """The least time between two alerts about lost calls."""
 _ENDED_AT_ONCE = 2048
-_FRAGMENT_CALLS = 2048
-"""A part of a process that is shorter is too little to be judged as a whole."""
 
 
 class Watcher:
@@ -55,6 +54,10 @@ class Watcher:
         return len(self._monitor)
 
     @property
+    def is_holding(self) -> bool:
+        return self._monitor.holding
+
+    @property
     def age(self) -> float:
         """Seconds since the newest call was made; 0 if the log has no dates."""
         times = self._latest.times
@@ -72,6 +75,7 @@ class Watcher:
         if time.monotonic() > self._flush_at and not (isinstance(chunk, bytes) and len(chunk) >= CHUNK):
             self._read(self._reader.flush)
             self._flush_at = time.monotonic() + _HOLD_SECONDS
+        self._reporter.intrusions(self._monitor.release())
         if time.monotonic() > self._losses_at:
             told = self._reporter.outcome.failures
             self._reporter.losses(self._reader.skipped)
@@ -81,6 +85,7 @@ class Watcher:
     def settle(self) -> None:
         """Raises all that the input so far gives cause for."""
         self._read(self._reader.flush)
+        self._reporter.intrusions(self._monitor.release(everything=True))
 
     def resume(self) -> None:
         """From here on, the input is new."""
@@ -109,6 +114,7 @@ class Watcher:
             )
             self._reporter.gap(Gap(reason))
         self._judge(piece)
+        self._reporter.intrusions(self._monitor.release(everything=True))
         # Stopping in the middle of a line is the user's doing, not damage.
         excused = SKIP_REASONS[CUT_OFF] if stopped else None
         self._reporter.losses(skip for skip in self._reader.skipped if skip.reason != excused)
@@ -118,6 +124,7 @@ class Watcher:
 
     def abandon(self, gap: Gap) -> None:
         """After an error that ends the run."""
+        self._reporter.intrusions(self._monitor.release(everything=True))
         if self._reporter.is_quiet:
             self._end_all()
         self._reporter.is_quiet = False
@@ -127,6 +134,7 @@ class Watcher:
 
     def _end_all(self) -> None:
         self._end(self._monitor.idlest(len(self._monitor)))
+        self._reporter.intrusions(self._monitor.release(everything=True))
 
     def _read(self, step: Callable[[], Piece]) -> None:
         """What a reader refuses costs us its state, but a stream that once held calls may do so again."""
@@ -165,13 +173,13 @@ class Watcher:
     def _end(self, serials: list[int]) -> None:
         if self._cut and (cut := self._cut.intersection(serials)):
             self._cut -= cut
-            self._conclude([serial for serial in serials if serial in cut], _without_fragments)
-        self._conclude(serials, lambda ended: ended)
+            self._conclude([serial for serial in serials if serial in cut], end_fragments)
+        self._conclude(serials, Monitor.end)
 
-    def _conclude(self, serials: list[int], sift: Callable[[Ended], Ended]) -> None:
+    def _conclude(self, serials: list[int], end: Callable[[Monitor, list[int]], Ended]) -> None:
         for first in range(0, len(serials), _ENDED_AT_ONCE):
-            ended = sift(self._monitor.end(serials[first : first + _ENDED_AT_ONCE]))
-            self._reporter.intrusions(ended.alerts, at_end=True)
+            ended = end(self._monitor, serials[first : first + _ENDED_AT_ONCE])
+            self._reporter.intrusions(ended.alerts)
             if not self._misfit:
                 self._reporter.verdicts(ended)
             elif ended.processes:
@@ -189,7 +197,7 @@ class Watcher:
         detector, look = self._monitor.detector, (traces.vocabulary, traces.sources[0].architectures)
         if look == self._checked:
             return
-        vocabulary = detector.model.vocabulary
+        vocabulary = detector.vocabulary
         foreign = other_architectures(_whole_stream(traces), vocabulary, detector.architectures)
         if self._checked is None and not foreign:
             for reason in detector.incompatibilities(traces).values():
@@ -212,19 +220,3 @@ def _whole_stream(latest: Traces) -> Traces:
     so_far = Traces.from_calls([latest.vocabulary])
     errors = None if latest.errors is None else np.zeros_like(so_far.calls)
     return replace(so_far, sources=latest.sources, errors=errors)
-
-
-def _without_fragments(ended: Ended) -> Ended:
-    """A short part of a process may look odd only for lack of the rest. It is then given no verdict."""
-    flagged_as_whole = {alert.process for alert in ended.alerts}
-    is_odd = ended.blind | np.array([process in flagged_as_whole for process in ended.processes], bool)
-    kept = np.flatnonzero(~is_odd | (ended.calls >= _FRAGMENT_CALLS))
-    names = set(processes := [ended.processes[at] for at in kept])
-    return replace(
-        ended,
-        processes=processes,
-        calls=ended.calls[kept],
-        scores=ended.scores[kept],
-        blind=ended.blind[kept],
-        alerts=[alert for alert in ended.alerts if alert.process in names],
-    )

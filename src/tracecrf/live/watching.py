@@ -38,6 +38,7 @@ def watch(detector_path: Path, feed: Feed, options: Options) -> int:
             architecture=options.architecture,
             format="strace" if feed.is_command else options.format,
             columns=options.columns,
+            arguments=reloader.detector.arguments,
         )
         reporter = Reporter(feed.name, delivery)
         watcher = Watcher(reloader.detector, new_reader, reporter, options.max_processes)
