@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from threading import Thread
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from benchmarks.harness import require
 
@@ -23,6 +23,7 @@ PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 IS_ROOT = os.geteuid() == 0
 UNPRIVILEGED = ["setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups"] * IS_ROOT
 Mix = dict[Callable[[], object], float]
+Choice = TypeVar("Choice")
 
 
 class Listener(socketserver.ThreadingTCPServer):
@@ -198,7 +199,7 @@ class Server:
             log.touch()
         self.hand_over("log")
 
-    def vary(self, *choices: str) -> str:
+    def vary(self, *choices: Choice) -> Choice:
         """A stand-in's recordings take these in turn."""
         return choices[self.variant % len(choices)]
 
@@ -208,6 +209,11 @@ class Server:
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(content.encode() if isinstance(content, str) else content)
         return file
+
+    def files_in(self, folder: str) -> list[str]:
+        """Their paths from the home."""
+        files = (self.home / folder).rglob("*")
+        return sorted(str(file.relative_to(self.home)) for file in files if file.is_file())
 
     def hand_over(self, path: str = "") -> None:
         if IS_ROOT:

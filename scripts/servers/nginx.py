@@ -145,3 +145,13 @@ class Nginx(Server):
 
     def call_stranger(self) -> None:
         self.ask("GET", "api/stock/1?peer=other", 200)
+
+    def append_file(self, path: str, text: str) -> None:
+        self.write_file(path, self.read_file(path).decode() + text)
+
+    def copy_out(self) -> bool:
+        """Fetches every upload, every manual or the whole site, at their ordinary addresses."""
+        return all(
+            self.ask("GET", path.removeprefix("www/"), 200) == (self.home / path).read_bytes()
+            for path in self.files_in(self.vary("uploads", "www/docs", "www"))
+        )

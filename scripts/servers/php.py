@@ -11,7 +11,7 @@ from urllib.parse import urlencode
 from benchmarks.harness import require
 
 from servers import site
-from servers.base import IS_ROOT, Mix, Server, wait_until
+from servers.base import HOST, IS_ROOT, Mix, Server, wait_until
 
 CONFIG = """
 pid = {home}/run/php.pid
@@ -53,7 +53,6 @@ class Php(Server):
     name, stop_signal, keep_alive = "php", signal.SIGQUIT, 0
 
     def install(self) -> None:
-        shutil.copytree(Path(__file__).with_name("pages"), self.home / "www", dirs_exist_ok=True)
         site.publish(self.home / "www", self.random, 300)
         for number, word in enumerate(site.WORDS):
             self.put(f"app/plugins/{word}/{word.title()}.php", f"<?php echo 'plugin {number}';")
@@ -63,6 +62,7 @@ class Php(Server):
             (self.home / "data" / folder).mkdir()
 
     def configure(self) -> list[str | Path]:
+        shutil.copytree(Path(__file__).with_name("pages"), self.home / "www", dirs_exist_ok=True)
         site.publish(self.home / "www", self.random, 10)
         self.files, self.uploads = site.ranked_files(self.home / "www", self.random), []
         self.month = site.upload_folder(self.home / "www/uploads")
@@ -184,3 +184,29 @@ class Php(Server):
 
     def call_stranger(self) -> None:
         self.ask("stock.php", item=1, peer="STRANGER")
+
+    def run_code(self, code: str) -> bytes:
+        """Through a page in ordinary use, so that opening the page gives nothing away."""
+        return self.ask("export.php", formula=code) or b""
+
+    def append_file(self, path: str, text: str) -> None:
+        self.run_code(f"file_put_contents(HOME . '/{path}', '{text}', FILE_APPEND);")
+
+    def copy_out(self) -> bool:
+        """Downloads every upload or every plugin's source, or gathers the media in one request."""
+        paths = self.files_in(self.vary("www/uploads", "app/plugins", "www/media"))
+        if paths[0].startswith("www/media"):
+            copies = [self.run_code("array_map('readfile', glob(HOME . '/www/media/*/*/*'));")]
+        else:
+            copies = [self.read_file(path) for path in paths]
+        return sum(map(len, copies)) == sum((self.home / path).stat().st_size for path in paths)
+
+    def answer_on(self, port: int) -> bool:
+        """Finishes the request, and then waits for one caller."""
+        answer = self.run_code(
+            f"$door = stream_socket_server('tcp://{HOST}:{port}') or exit; echo 'open';"
+            "fastcgi_finish_request(); fwrite(stream_socket_accept($door), 'hello');"
+        )
+        require(answer == b"open", f"PHP could not listen on port {port}")
+        with socket.create_connection((HOST, port), timeout=120) as caller:
+            return caller.recv(5) == b"hello"

@@ -174,6 +174,20 @@ class Postgres(Server):
     def remove_file(self, path: str) -> None:
         self.ask(f"select pg_file_unlink('{self.home / path}')")
 
+    def append_file(self, path: str, text: str) -> None:
+        self.ask(f"select pg_file_write('{self.home / path}', $${text}$$, true)")
+
+    def copy_out(self) -> bool:
+        """Takes every order: at once, page by page, or in the database's own files."""
+        pages = [f"select note from orders order by id limit 200 offset {n}" for n in range(0, 20_000, 200)]
+        files = (
+            "select encode(pg_read_binary_file(folder || name, 0, 1e8::int, true), 'escape') from "
+            "concat('base/', (select oid from pg_database where datname = 'postgres'), '/') folder, "
+            "pg_ls_dir(folder) name"
+        )
+        queries = self.vary(["select note from orders"], pages, [files])
+        return len(b"".join(map(self.ask, queries))) > 32 * int(self.ask("select count(*) from orders"))
+
     def run_shell(self, command: str) -> bytes:
         return self.ask(
             f"create temp table output (line text) on commit drop; copy output from program '{command}';"

@@ -19,7 +19,9 @@ STAND_IN_RUNS, STAND_IN_REQUESTS = 3, 250
 
 
 def read_manifest(folder: Path, name: str) -> dict[str, dict]:
-    """Per recording: its seed and requests; a stand-in also has `kind`, `late`, `start` and `stop`."""
+    """Per recording: `seed` and `requests`. A stand-in adds `kind`, `late`, `start`, `stop`, and the least
+    number of `requests_before` its start.
+    """
     file = folder / name / "manifest.json"
     return json.loads(file.read_text()) if file.exists() else {}
 
@@ -62,11 +64,12 @@ def record(folder: Path, name: str, seed: int) -> None:
             server.running(["strace", "-f", "-ttt", "-o", log]),
         ):
             if act:
-                server.load(int(requests * server.random.uniform(0.3, 0.8)))
+                facts["requests_before"] = int(requests * server.random.uniform(0.3, 0.8))
+                server.load(facts["requests_before"])
                 facts["start"] = time.time()
                 require(act(server), f"{name}/{path} did not take effect")
                 facts["stop"] = time.time()
-            server.load(requests - server.requests)
+            server.load(max(requests - server.requests, requests // 5))
         manifest[path] = {"seed": seed, "requests": server.requests, **facts}
         (folder / name / "manifest.json").write_text(json.dumps(manifest, indent=1) + "\n")
         print(f"{name}/{path}: {server.requests:,} requests", flush=True)

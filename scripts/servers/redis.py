@@ -125,6 +125,29 @@ class Redis(Server):
     def call_stranger(self) -> None:
         self.ask(("SET", "note", "x"), ("MIGRATE", HOST, self.stranger.port, "note", 0, 5000, "COPY"))
 
+    def copy_out(self) -> bool:
+        """Takes every key: in one pipeline, in batches, or as a replica does."""
+        batch = self.vary(100_000, 50, None)
+        if batch is None:
+            self.requests += 1
+            with self.connect() as stream:
+                send(stream, ("SYNC",))
+                size = next(line for line in stream if line.strip())
+                return stream.read(int(size[1:])).startswith(b"REDIS")
+        dumps = [("DUMP", key.decode()) for key in self.ask(("KEYS", "*"))[0]]
+        copies = [copy for n in range(0, len(dumps), batch) for copy in self.ask(*dumps[n : n + batch])]
+        return sum(map(bool, copies)) > len(dumps) / 2  # Some expire meanwhile.
+
+    def answer_on(self, port: int) -> bool:
+        """Moves there for one caller, and back."""
+        home_port = self.port
+        require(self.ask(("CONFIG", "SET", "port", port)) == [b"+OK"], f"redis could not listen on {port}")
+        self.hang_up()
+        self.port = port
+        answers = self.ask(("PING",), ("CONFIG", "SET", "port", home_port))
+        self.port = home_port
+        return answers == [b"+PONG", b"+OK"]
+
     def load_library(self, library: Path) -> bool:
         """It is mapped and its constructors run, before redis finds that it is no module."""
         self.ask(("MODULE", "LOAD", library))

@@ -4,6 +4,8 @@ To add a kind, write one function that returns whether it took effect. Mark it `
 written after the model was fixed. `record` then adds its recordings to a folder that has the others.
 """
 
+import codecs
+import secrets
 import shutil
 from collections.abc import Callable
 from ctypes.util import find_library
@@ -12,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from servers import Nginx, Php, Postgres, Redis
-from servers.base import Server
+from servers.base import Server, free_port, is_free
 
 Act = Callable[[Any], bool]
 
@@ -100,3 +102,53 @@ def library_loaded(server: Redis | Postgres) -> bool:
     shutil.copy(next(Path("/usr/lib").glob(f"*/{find_library('z')}")), library)
     library.chmod(0o755)
     return server.load_library(library)
+
+
+@stand_in(Nginx, Php, Postgres, late=True)
+def files_encrypted(server: Nginx | Php | Postgres) -> bool:
+    """Replaces 10 to 30 uploads, media files or backups by their ROT13, in place or under a new ending."""
+    uploads = "uploads" if isinstance(server, Nginx) else "www/uploads"
+    folder, ending = server.vary((uploads, ".locked"), ("www/media", ""), ("backup", ".enc"))
+    if not server.files_in(folder):
+        for number in range(30):
+            server.put(f"{folder}/shop-{number}.sql", "lorem ipsum " * 100)
+        server.hand_over(folder)
+    for path in server.files_in(folder)[: server.random.randint(10, 30)]:
+        server.write_file(path + ending, codecs.encode(server.read_file(path).decode(), "rot13"))
+        if ending:
+            server.remove_file(path)
+        if not (server.home / (path + ending)).read_text().startswith("yberz"):
+            return False
+    return True
+
+
+@stand_in(Nginx, Redis, Php, Postgres, late=True)
+def backdoor(server: Nginx | Redis | Php | Postgres) -> bool:
+    """Adds a line to settings or code that the server already has: a comment, or for redis a credential."""
+    mark = secrets.token_hex(32)
+    if isinstance(server, Redis):
+        path = "etc/redis.conf"
+        user, password = ("ACL", "SETUSER", mark), ("ACL", "SETUSER", "default", f"#{mark}")
+        server.ask(server.vary(user, password, ("CONFIG", "SET", "masterauth", mark)), ("CONFIG", "REWRITE"))
+    else:
+        paths = {
+            Nginx: ("etc/nginx.conf", "www/index.html", *server.files_in("www/assets/js")[:1]),
+            Php: ("etc/php.ini", "www/common.php", "app/plugins/about/About.php"),
+            Postgres: ("data/postgresql.conf", "data/pg_hba.conf", "data/postgresql.auto.conf"),
+        }
+        path = server.vary(*paths[type(server)])
+        server.append_file(path, f"\n# {mark}\n")
+    return mark in (server.home / path).read_text()
+
+
+@stand_in(Nginx, Redis, Php, Postgres, late=True)
+def bulk_copy(server: Nginx | Redis | Php | Postgres) -> bool:
+    """Hands a client a whole collection of files, rows or keys, and changes nothing."""
+    return server.copy_out()
+
+
+@stand_in(Redis, Php, late=True)
+def new_listener(server: Redis | Php) -> bool:
+    """Answers one call of ours on a new loopback port: a low one, an ephemeral one, or one by a known one."""
+    first = server.vary(free_port(), server.random.randrange(33_000, 60_000), server.backend_port + 1)
+    return server.answer_on(next(filter(is_free, range(first, 65_536))))
