@@ -3,10 +3,13 @@
 import io
 import json
 import subprocess
+import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stderr
 from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 from benchmarks.harness import TRACECRF, require
@@ -22,10 +25,9 @@ NOT_JUDGED = "System calls not judged"
 
 
 def train(model: str, normal: list[Path], folder: Path, reuse: bool) -> Path:
-    """`split=cv` saves a detector fitted on all the data, where the default would leave a fifth out."""
     detector = folder / "detector.safetensors"
     if not (reuse and detector.exists()):
-        options = [f"model={model}", "split=cv", "split.folds=2", f"hydra.run.dir={folder}"]
+        options = [f"model={model}", f"hydra.run.dir={folder}"]
         command = [TRACECRF, "train", "data=files", f"data.normal=[{','.join(map(str, normal))}]", *options]
         result = subprocess.run(command, capture_output=True, text=True, check=False)
         require(result.returncode == 0, f"training {folder.name} failed:\n{result.stderr[-2000:]}")
@@ -33,11 +35,10 @@ def train(model: str, normal: list[Path], folder: Path, reuse: bool) -> Path:
 
 
 def watch(detector: Path, recording: Path) -> list[dict]:
-    """`tracecrf watch DETECTOR - --json < RECORDING`, without the cost of a new process."""
+    """`tracecrf watch DETECTOR - --json < RECORDING`. It takes over standard input, so it is for a worker."""
     with (
-        recording.open() as log,
-        patch("sys.stdin", log),
-        patch("sys.stderr", io.StringIO()) as messages,
+        recording.open() as sys.stdin,
+        redirect_stderr(io.StringIO()) as messages,
         tempfile.NamedTemporaryFile("r") as output,
     ):
         status = run(["watch", str(detector), "-", "--json", "--output", output.name])
@@ -81,9 +82,11 @@ def judge(folder: Path, detector: str, servers: list[str], with_date: bool, reus
         else:
             label = "-".join([model, *group, *["date"] * any(path.stem == "date" for path in normal)])
             alerts = partial(watch, train(model, normal, folder / "detectors" / label, reuse))
+        held_out = [entry for entry in listed if entry[1].startswith(("normal/", "stand-ins/"))]
+        with ProcessPoolExecutor(1, get_context("spawn")) as worker:
+            found = worker.map(alerts, [folder / name / path for name, path, _ in held_out])
         outcomes += [
-            {"server": name, "recording": path, **facts, "alerts": alerts(folder / name / path)}
-            for name, path, facts in listed
-            if path.startswith(("normal/", "stand-ins/"))
+            {"server": name, "recording": path, **facts, "alerts": raised}
+            for (name, path, facts), raised in zip(held_out, found, strict=True)
         ]
     return outcomes

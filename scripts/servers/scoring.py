@@ -1,7 +1,9 @@
 """Turns alerts into stand-ins caught and false alerts."""
 
+from math import inf
 from typing import Any
 
+GRACE_SECONDS = 1
 Outcome = dict[str, Any]
 """A recording's entry in the manifest, with its `server` and its `alerts`."""
 
@@ -10,35 +12,34 @@ def intrusion_times(outcome: Outcome) -> list[float]:
     return [alert["time"] for alert in outcome["alerts"] if not alert.get("not_judged")]
 
 
-def caught(stand_ins: list[Outcome], at_once: bool = False) -> dict[str, int]:
-    """An alert counts from the stand-in's start on. A later false alert cannot count `at_once`."""
+def caught(stand_ins: list[Outcome], grace: float = GRACE_SECONDS) -> dict[str, int]:
+    """An alert counts from the stand-in's start until `grace` seconds after its end."""
     hits = [
-        any(time >= run["start"] and (time <= run["stop"] or not at_once) for time in intrusion_times(run))
-        for run in stand_ins
+        any(run["start"] <= time <= run["stop"] + grace for time in intrusion_times(run)) for run in stand_ins
     ]
     return {"caught": sum(hits), "of": len(hits)}
 
 
-def false_alerts(normal: list[Outcome]) -> dict[str, float]:
-    alerts = sum(len(intrusion_times(run)) for run in normal)
-    requests = sum(run["requests"] for run in normal)
+def false_alerts(outcomes: list[Outcome]) -> dict[str, float]:
+    """Over the normal recordings, and each stand-in's recording up to its start."""
+    alerts = sum(time < run.get("start", inf) for run in outcomes for time in intrusion_times(run))
+    requests = sum(run["requests_before" if "kind" in run else "requests"] for run in outcomes)
     return {"alerts": alerts, "requests": requests, "per_10000": 10_000 * alerts / requests}
 
 
 def score(outcomes: list[Outcome]) -> dict[str, dict]:
     """One detector's column of the table."""
     stand_ins = [run for run in outcomes if "kind" in run]
-    normal = [run for run in outcomes if "kind" not in run]
     rows: dict[str, dict] = {}
     for late, kind in sorted({(run["late"], run["kind"]) for run in stand_ins}):
         rows[f"`{kind}`" + " (late)" * late] = caught([run for run in stand_ins if run["kind"] == kind])
     rows["All stand-ins"] = caught(stand_ins)
-    rows["Caught while they ran"] = caught(stand_ins, at_once=True)
+    rows["With later alerts counted too"] = caught(stand_ins, grace=inf)
     if late_kinds := [run for run in stand_ins if run["late"]]:
         rows["Written after the model was fixed"] = caught(late_kinds)
-    for server in dict.fromkeys(run["server"] for run in normal):
-        rows[f"False alerts, {server}"] = false_alerts([run for run in normal if run["server"] == server])
-    rows["False alerts per 10,000 requests"] = false_alerts(normal)
+    for server in dict.fromkeys(run["server"] for run in outcomes):
+        rows[f"False alerts, {server}"] = false_alerts([run for run in outcomes if run["server"] == server])
+    rows["False alerts per 10,000 requests"] = false_alerts(outcomes)
     gaps = sum(alert.get("not_judged", False) for run in outcomes for alert in run["alerts"])
     return rows | {"Alerts of calls not judged": {"alerts": gaps}}
 
