@@ -131,3 +131,12 @@ def test_without_arguments_no_object_stays_in_the_cache(parses):
     assert (data.traces.objects, data.traces.process_table) == (None, None)
     assert data.digest != digest
     assert not re.search(rb"/srv|/usr/bin", entry().read_bytes())
+
+
+def test_an_entry_that_others_could_read_is_replaced_by_a_private_one(parses):
+    load_afresh()
+    entry().chmod(0o644)
+    entry().parent.chmod(0o755)
+    Path("b.log").write_text("5 kill() = 0\n")
+    load_afresh()
+    assert [path.stat().st_mode & 0o777 for path in (entry(), entry().parent)] == [0o600, 0o700]

@@ -183,7 +183,10 @@ def test_straces_spellings(line, name, read):
 def test_descriptors_are_copied_and_replaced(read):
     log = """7 open("/a", O_RDONLY) = 3
         7 fcntl(3, F_DUPFD_CLOEXEC, 3) = 4
+        7 open("/c", O_RDONLY) = 3
         7 open("/b", O_RDONLY) = 3
+        8 open("/d", O_RDONLY) = 3
+        7 connect(5, {sa_family=AF_UNIX, sun_path="/s"}, 4) = 3
         7 fcntl(3, F_GETFD) = 4
         7 unlinkat(4, "x", 0) = 0
         7 fchdir(3) = 0
@@ -193,7 +196,7 @@ def test_descriptors_are_copied_and_replaced(read):
         7 <... getcwd resumed>"/real", 99) = 6
         7 unlink("z") = 0
     """
-    assert names_of(read(log)) == ["/a", "/b", "/a/x", "/b/y", "/real/z"]
+    assert names_of(read(log)) == ["/a", "/c", "/b", "/s", "/a/x", "/b/y", "/real/z", "/d"]
 
 
 def test_ancestors_are_cut_and_threads_do_not_count(read):
@@ -306,6 +309,12 @@ def test_sysdig_without_entries_names_the_program_but_not_the_command_line(read)
     )
     log = f"{head.format(1, 'sh')} tty=0\n{head.format(2, 'id')} tty=0 trusted_exepath=/bin/id pgid=6\n"
     assert names_of(read(log)) == ["sh", "/bin/id"]
+
+
+def test_a_program_changes_only_with_a_call_of_the_trace(read):
+    lines = [line for line in LOGS["LID-DS"].splitlines(keepends=True) if "filename=./tool" not in line]
+    lines.insert(-3, "1700000000000000044 33 101 server 101 getpid > \n")
+    assert by_line(stream(lines)) == by_line([read("".join(lines))])
 
 
 @pytest.mark.parametrize(

@@ -142,8 +142,9 @@ def test_harmless_lines_are_no_loss(text, expected, engine, read, spell, losses)
     assert (spell(traces), losses(traces)) == ([expected], [])
 
 
-def test_a_child_that_is_not_followed_is_a_loss(strace, read, losses, tmp_path):
-    assert len(losses(read(strace()))[0]) == 2
+def test_a_child_that_is_not_followed_is_a_loss(strace, losses, tmp_path):
+    strace("-o", tmp_path / "alone")  # On stderr, the child's own output may run into a fork's line.
+    assert len(losses(read_traces(tmp_path / "alone"))[0]) == 2
     strace("-ff", "-o", tmp_path / "run")
     parent = min(tmp_path.glob("run.*"), key=lambda path: b"vfork(" not in path.read_bytes())
     assert losses(read_traces(tmp_path / "run.*")) == []

@@ -66,7 +66,7 @@ class Who(NamedTuple):
     """The main thread of its process."""
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Detail:
     """What a log says of a call beyond its name. It never holds data, a command line or the environment."""
 

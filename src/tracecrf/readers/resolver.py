@@ -7,11 +7,21 @@ from itertools import repeat
 import numpy as np
 from numpy.typing import NDArray
 
-from tracecrf.readers.objects import AT_FDCWD, NO_DETAIL, UNREADABLE, Detail, ObjectTable, Who, join
+from tracecrf.readers.objects import (
+    AT_FDCWD,
+    MEMO_SIZE,
+    NO_DETAIL,
+    UNREADABLE,
+    Detail,
+    ObjectTable,
+    Who,
+    join,
+)
 from tracecrf.readers.parser import (
     ACTION,
     BEGUN,
     CALL,
+    CALLED,
     DETAIL,
     ENDED,
     ERROR,
@@ -39,6 +49,7 @@ NO_RESULT = -1
 FILE_ACTIONS = ("read", "write")
 DESCRIPTOR_VERBS = (*FILE_ACTIONS, "dup")
 PLAIN_VERBS = frozenset(ACTIONS) - {"run"}
+Column = NDArray[np.int64]
 _COLUMNS = np.array([[ACTION], [PROCESS], [DETAIL], [EXTRA]])
 
 
@@ -51,7 +62,7 @@ class Task:
     files: dict[int, str] = field(default_factory=dict)
     leader: int | None = None
     """The main thread, if that is another."""
-    begun: tuple[int, Detail, Object, Process] | None = None
+    begun: tuple[int, Detail, Object, Process] | None = field(default=None, compare=False)
     """The call that has not returned, its detail and object, and the process before it."""
     who: Who | None = None
     """What the log last said of it."""
@@ -108,6 +119,30 @@ def _cut(process: Process, depth: int) -> Process:
     return process if parent is process.parent else replace(process, parent=parent)
 
 
+class _PlainNumbers(dict[Detail, int]):
+    """The number of a detail's object, negated unless it is a file's; or 0 if the process has to be asked."""
+
+    def __init__(self, table: ObjectTable) -> None:
+        self.table = table
+
+    def __missing__(self, detail: Detail) -> int:
+        number = 0
+        if detail.known and detail.verb in PLAIN_VERBS and not (detail.who or detail.cwd):
+            number = self.table[detail.known] * (1 if detail.verb in FILE_ACTIONS else -1)
+        self[detail] = number
+        return number
+
+
+def _worth_following(numbers: Column, actions: Column, processes: Column, results: Column) -> Column:
+    """Nearly all calls are whole and plain. Of those, only an `open` counts, until its descriptor's next."""
+    is_needed = (numbers == 0) | (actions != CALLED)
+    opens = np.flatnonzero(~is_needed & (numbers > 0) & (results >= 0) & (results < MAX_DESCRIPTOR))[::-1]
+    stretches = is_needed.cumsum()[opens]
+    uses = (processes[opens] * MAX_DESCRIPTOR + results[opens]) * len(numbers) + stretches
+    is_needed[opens[np.unique(uses, return_index=True)[1]]] = True
+    return np.flatnonzero(is_needed)
+
+
 class Resolver:
     """Takes events in order, and replaces each DETAIL by the number of the call's object."""
 
@@ -122,6 +157,7 @@ class Resolver:
         self._past: dict[int, list[tuple[int, Process]]] = {}
         """What the processes that changed in this block were, up to which row."""
         self._events = NO_EVENTS
+        self._numbers = _PlainNumbers(parser.vocabulary.objects)
         self._has_named = self._has_failed = False
 
     @property
@@ -136,25 +172,25 @@ class Resolver:
         ready = self._join_forks(events, rows[events[rows, ACTION] == BEGUN], patient)
         self._events, self.held, self._past = events[:ready], events[ready:].copy(), {}
         rows = rows[: rows.searchsorted(ready)]
-        actions, processes, keys, results = events[rows, _COLUMNS].tolist()
-        details = map(self._parser.details.pop, keys, repeat(NO_DETAIL))
-        task_of, last, task, objects = self._tasks.get, None, None, []
-        for row, action, process, result, detail in zip(
-            rows.tolist(), actions, processes, results, details, strict=True
-        ):
-            if process != last:
-                last, task = process, task_of(process)
-            verb, found = detail.verb, detail.known
-            # Nearly all are whole calls that change no more than a descriptor.
-            if found and task and not (action or detail.who or detail.cwd) and verb in PLAIN_VERBS:
-                if 0 <= result < MAX_DESCRIPTOR and verb in FILE_ACTIONS:
-                    task.files[result] = detail.name
+        actions, processes, keys, results = columns = events[rows, _COLUMNS]
+        details = list(map(self._parser.details.pop, keys.tolist(), repeat(NO_DETAIL)))
+        numbers = np.fromiter(map(self._plain(table).__getitem__, details), np.int64, len(details))
+        chosen = _worth_following(numbers, actions, processes, results)
+        work = np.vstack([chosen, rows[chosen], numbers[chosen], columns[:, chosen]]).tolist()
+        for at, row, number, action, process, _, result in zip(*work, strict=True):
+            detail, task = details[at], self._tasks.get(process)
+            if task and number and not action:
+                task.files[result] = detail.name
             elif action or not task or detail is not task.idle:
-                found, last = self._follow(row, action, process, result, detail), None
-            objects.append(found or NO_OBJECT)
-        events[rows, DETAIL] = numbers = list(map(table.__getitem__, objects))
-        self._has_named = self._has_named or any(numbers)
+                numbers[at] = table[self._follow(row, action, process, result, detail)]
+        events[rows, DETAIL] = abs(numbers)
+        self._has_named = self._has_named or bool(numbers.any())
         return self._events
+
+    def _plain(self, table: ObjectTable) -> _PlainNumbers:
+        if self._numbers.table is not table or len(self._numbers) > MEMO_SIZE:
+            self._numbers = _PlainNumbers(table)
+        return self._numbers
 
     def process_at(self, process: int, row: int) -> Process:
         """Before a call of the last block."""
@@ -169,7 +205,7 @@ class Resolver:
             for table in (self._tasks, self._unseen, self._heirs):
                 table.pop(process, None)
 
-    def _join_forks(self, events: Events, rows: NDArray[np.int64], patient: bool) -> int:
+    def _join_forks(self, events: Events, rows: Column, patient: bool) -> int:
         """Gives each fork its result at its start. Returns how many events need not wait for one."""
         details = self._parser.details
         for row, key in zip(rows.tolist(), events[rows, DETAIL].tolist(), strict=True):
@@ -214,12 +250,13 @@ class Resolver:
         elif who and not verb:
             task.idle = detail
         begun, task.begun = task.begun, None
-        if action == RESULT and begun and begun[0] == self._events.item(row, CALL):
+        is_paired = action == RESULT and begun and begun[0] == self._events.item(row, CALL)
+        if begun and is_paired and begun[1].verb:
             _, detail, found, before = begun
             verb = detail.verb
             if error and verb == "run":
                 self._leave(process, row).process = before
-        elif not verb:
+        elif verb == "run" and action == RESULT and not is_paired and self._drops_result(process, row):
             return NO_OBJECT
         else:
             found, before = detail.known or task.name(detail), task.process
@@ -273,6 +310,10 @@ class Resolver:
 
     def _add(self, process: int, task: Task) -> None:
         self._tasks[process], self._unseen[process] = task, None
+
+    def _drops_result(self, process: int, row: int) -> bool:
+        """Whether a result with no start is left out of the middle of a trace."""
+        return self._parser.stray_results != CALLED and self._is_running(process, row)
 
     def _is_running(self, process: int, row: int) -> bool:
         actions = self._events[:row, ACTION][self._events[:row, PROCESS] == process]

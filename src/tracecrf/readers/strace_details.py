@@ -41,10 +41,10 @@ _PLAIN_OPEN = re.compile(rb'openat\(AT_FDCWD, "((?:/[\w-][\w.+-]{0,99}+){1,32}+)
 _CALL = re.compile(rb"(?:<\.\.\. (getcwd|clone) resumed> ?|(\w+)\(\s*)", re.IGNORECASE)
 _ESCAPES = re.compile(rb'\\(?:[0-3][0-7]{0,2}|[4-7][0-7]?|x[0-9a-fA-F]{2}|[\\"fnrtv])')
 _INET = re.compile(
-    rb'[^"]*?_port=(?:htons\((\d{1,5})\)|' + _STRING + rb').*?(?:addr[=(]|_pton\([^"]*)' + _STRING,
+    rb'[^",]*, ?sin6?_port=(?:htons\((\d{1,5})\)|' + _STRING + rb').*?(?:addr[=(]|_pton\([^"]*)' + _STRING,
     re.IGNORECASE,
 )
-_UNIX = re.compile(rb'[^"]*?path=(@?)' + _STRING, re.IGNORECASE)
+_UNIX = re.compile(rb'[^",]*, ?(?:sun_)?path=(@?)' + _STRING, re.IGNORECASE)
 _NOTE = re.compile(rb" (\w+)=(?:" + _STRING + rb"|(\d{1,9}))")
 _SHARES = {"thread": 0x10000, "fs": 0x200, "files": 0x400}
 
