@@ -77,6 +77,8 @@ class Skipped:
     """The first few line numbers."""
     lost_calls: bool = False
     """Whether calls may be missing as a result, as with damaged or cut-off lines."""
+    events: int = 0
+    """How many events the lines say were lost, where they give a number that we read."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -195,9 +197,12 @@ def offsets_of(lengths: ArrayLike) -> NDArray[np.int64]:
 
 
 def take_sequences(values: NDArray, offsets: NDArray[np.int64], chosen: NDArray[np.int64]) -> NDArray:
-    starts, stops = offsets[chosen], offsets[chosen + 1]
+    return take_ranges(values, offsets[chosen], offsets[chosen + 1])
+
+
+def take_ranges(values: NDArray, starts: NDArray[np.int64], stops: NDArray[np.int64]) -> NDArray:
     taken = offsets_of(stops - starts)
-    if taken[-1] < SHORT_SEQUENCE * len(chosen):
+    if taken[-1] < SHORT_SEQUENCE * len(starts):
         return values[np.repeat(starts - taken[:-1], stops - starts) + np.arange(taken[-1])]
     bounds = zip(starts.tolist(), stops.tolist(), strict=True)
     return np.concatenate([values[:0], *(values[start:stop] for start, stop in bounds)])

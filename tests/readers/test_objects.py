@@ -10,9 +10,9 @@ import pytest
 from behaviour import LOGS, STEPS, WWW
 
 from tracecrf.readers.reading import read_traces
-from tracecrf.readers.resolver import MAX_ANCESTORS
 from tracecrf.readers.streaming import StreamReader
-from tracecrf.readers.summary import inspect
+from tracecrf.readers.summary import describe_skipped, inspect
+from tracecrf.readers.tasks import MAX_ANCESTORS
 from tracecrf.traces import NO_OBJECT, Object, Process
 
 FUZZER = runpy.run_path(str(Path(__file__).parents[2] / "scripts/fuzz_readers.py"))
@@ -232,6 +232,7 @@ def test_our_own_notes(read, spell, losses):
     assert traces.process_table[:2] == [Process("8", "/bin/a\tb", "www", leader), leader]
     assert (traces.process_table[2].user, names_of(traces)) == ("5", ["/srv/x/y"])
     assert (traces.sources[0].only_objects, len(traces.skipped), losses(traces)) == (True, 1, [(6,)])
+    assert describe_skipped(traces.skipped)[0].endswith("calls are missing (12 events)")
 
 
 def test_a_childs_file_may_come_before_its_parents(tmp_path):

@@ -19,6 +19,8 @@ from tracecrf.readers.parser import (
     COMMENT,
     CUT_OFF,
     DAMAGED,
+    DROPPED,
+    EVENTS_LOST,
     LINE,
     LINES_READ,
     LOSSES,
@@ -33,15 +35,16 @@ from tracecrf.readers.parser import (
     Vocabulary,
 )
 from tracecrf.readers.recognition import Recogniser, undecorate
-from tracecrf.readers.resolver import Family
+from tracecrf.readers.tasks import Family
 from tracecrf.traces import Skipped, Source
 
 LINES_SHOWN = 5
 LINES_TO_ATTACH = 20
 
 
-def _skipped(path: str, reason: int, count: int, lines: Iterable[int]) -> Skipped:
-    return Skipped(path, SKIP_REASONS[reason], count, tuple(islice(lines, LINES_SHOWN)), reason in LOSSES)
+def _skipped(path: str, reason: int, count: int, lines: Iterable[int], lost: int = 0) -> Skipped:
+    shown = tuple(islice(lines, LINES_SHOWN))
+    return Skipped(path, SKIP_REASONS[reason], count, shown, reason in LOSSES, lost * (reason == DROPPED))
 
 
 def unfollowed(path: str, children: dict[int, int]) -> Skipped:
@@ -167,7 +170,8 @@ class CaptureReader:
 
     @property
     def skipped_lines(self) -> list[Skipped]:
-        return [_skipped(self.path, reason, *where) for reason, where in sorted(self._skips.items())]
+        lost = self.assembler.parser.state.item(EVENTS_LOST) if self.assembler else 0
+        return [_skipped(self.path, reason, *where, lost) for reason, where in sorted(self._skips.items())]
 
     @property
     def skipped(self) -> list[Skipped]:

@@ -51,7 +51,7 @@ LOSSES = (DAMAGED, CUT_OFF, DROPPED, UNFOLLOWED, REVIVED)
 
 State = NDArray[np.int64]
 """What a scanner remembers between blocks. A format's own slots start at OWN_STATE."""
-LINES_READ, LAST_TIME, UNTERMINATED, LAST_DETAIL, OWN_STATE = range(5)
+LINES_READ, LAST_TIME, UNTERMINATED, LAST_DETAIL, EVENTS_LOST, OWN_STATE = range(6)
 
 
 @helper

@@ -15,7 +15,6 @@ from tracecrf.readers.options import Columns, Options, parse_columns
 from tracecrf.readers.parser import NoCapture, Seam, Unrecognised, Vocabulary
 from tracecrf.readers.recognition import LINE_SAMPLE, check_format, starts_as_log
 from tracecrf.readers.recordings import PART, find_children, link_recordings
-from tracecrf.readers.resolver import Family, Task
 from tracecrf.readers.sources import (
     ErrorHandler,
     PathLike,
@@ -25,6 +24,7 @@ from tracecrf.readers.sources import (
     is_notes,
     raise_error,
 )
+from tracecrf.readers.tasks import Family, Task
 from tracecrf.traces import Skipped, Source, Traces
 
 NO_CAPTURE = "not a capture"

@@ -14,6 +14,7 @@ from tracecrf.readers.parser import (
     DETAIL,
     DROPPED,
     ENDED,
+    EVENTS_LOST,
     EXTRA,
     IGNORED,
     LAST_TIME,
@@ -282,6 +283,7 @@ def scan_strace(
             if state[OPEN_ROLE] == FORKS and find(text, body, stop, b"clone_untraced") >= 0:
                 count = emit(events, count, UNFOLLOWED, 0, 0, 0, line, 0)
         elif is_exit and starts(text, body, b"+++ lost "):
+            state[EVENTS_LOST] += min(max(0, read_number(text, body + 9)[0]), 2**40)
             count = emit(events, count, DROPPED, 0, 0, 0, line, 0)
         elif is_exit and starts(text, body, b"+++ only "):
             state[ONLY_OBJECTS] = 1

@@ -136,7 +136,8 @@ def describe_skipped(skipped: Iterable[Skipped]) -> list[str]:
             numbers = ", ".join(map(str, skip.lines))
             more = f" and {skip.count - len(skip.lines):,} more" if skip.count > len(skip.lines) else ""
             what = f"skipped {_plural(skip.count, 'line', counted=False)} {numbers}{more}"
-        lines.append(f"{printable(skip.path)}: {what}: {skip.reason}")
+        events = f" ({_plural(skip.events, 'event')})" if skip.events else ""
+        lines.append(f"{printable(skip.path)}: {what}: {skip.reason}{events}")
     if rest := skips[MAX_SHOWN:]:
         files = _plural(len({skip.path for skip in rest}), "file")
         lines.append(f"and more in {files}; `tracecrf inspect --json` lists them all")
