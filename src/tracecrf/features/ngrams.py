@@ -146,6 +146,14 @@ class NgramIndex:
             totals[: level.start] += np.bincount(self.suffixes[level], totals[level], level.start)
         return totals
 
+    def sum_over_suffixes(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
+        """For each n-gram, the sum of its own value and those of its suffixes. Node 0 is none of them."""
+        totals = values.copy()
+        for order in range(2, self.n + 1):
+            level = self.level(order)
+            totals[level] += totals.take(self.suffixes[level])
+        return totals
+
     def restrict(self, used: NDArray[np.bool_]) -> tuple["NgramIndex", NDArray[np.int32]]:
         """The index that the used windows alone would give, and the row in it of each node of this one."""
         kept = used.copy()

@@ -26,6 +26,7 @@ _NEVER_ZERO = ("lr", "loss_knee", "normal_margin", "splices")
 class Validation:
     folds: int
     refit: bool
+    chain_first: bool
     sharpness: float
     tolerated_errors: float
     normal_margin: float

@@ -50,6 +50,9 @@ def fit_tagger(
         tagger.keep([tagger.chain_name])
     elif not supervised:
         calibration.choose_without_attacks(tagger, normal, settings.normal_only)
+    elif _repays_a_trial(tagger, split[0], settings):
+        if _chain_suffices(new_tagger(split[0], {tagger.chain_name: 1.0}), *split, settings, context):
+            tagger.keep([tagger.chain_name])
 
     validated = None
     if split is None:
@@ -95,6 +98,26 @@ def _validation_split(corpus: Corpus, count: int, seed: int) -> tuple[Corpus, Co
         if set(corpus.labels[train]) == set(corpus.labels[validation]) == set(corpus.labels):
             return corpus.take(train)[0], corpus.take(validation)[0]
     return None
+
+
+def _repays_a_trial(tagger: Tagger, train: Corpus, settings: Settings) -> bool:
+    """On little data the other poolings cost little, and one epoch of the chain says little."""
+    is_large = len(train.sequences) > settings.batch_size * settings.min_batches
+    return bool(settings.validation.chain_first and is_large and tagger.chain_name and tagger.frame_poolings)
+
+
+def _chain_suffices(
+    chain: Tagger, train: Corpus, validation: Corpus, settings: Settings, context: FitContext
+) -> bool:
+    """Whether it makes few errors after one epoch, so that the other poolings need never be trained."""
+    if context.checkpoint:
+        saved = torch.load(context.checkpoint, "cpu", weights_only=True, mmap=True)
+        return len(saved["state_dict"]["validation_losses"]) == 1
+    _train(chain, train, None, settings, FitContext(context.seed, context.device, callbacks={}), 1)
+    scores = calibration.scores_of(chain, train)[0] + calibration.scores_of(chain, validation)[0]
+    rules = settings.validation
+    errors = scores.errors(scores.values > scores.threshold(rules.normal_margin, rules.price))
+    return errors <= rules.tolerated_errors * scores.intrusions
 
 
 def _examples(corpus: Corpus, tagger: Tagger, settings: Settings, seed: int) -> Examples:

@@ -1,6 +1,7 @@
 """A window's emission: the score of tagging its last call as intrusive, against 0 for normal."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -62,26 +63,32 @@ class Emissions(nn.Module):
     def features(self, rows: NDArray[np.int32], own_groups: Sequence[bool]) -> list[NDArray]:
         """Novelty has a row for each of `own_groups`: whether a normal training trace meets the windows."""
         statistics = self.statistics
+        familiar = np.array([statistics.familiar_orders(rows, own_group) for own_group in own_groups])
+        if not self.ngrams.deviations.requires_grad:
+            return [familiar, self._settled_terms.take(statistics.index.nodes_of(rows))]
+        vars(self).pop("_settled_terms", None)
         columns, starts, contrast = _by_suffix(statistics.suffixes(rows), self._columns, statistics.contrast)
-        familiar = [statistics.familiar_orders(rows, own_group) for own_group in own_groups]
-        return [columns, starts, self.ngrams.mean * np.diff(starts), contrast, np.array(familiar)]
+        return [familiar, self.ngrams.mean * np.diff(starts), columns, starts, contrast]
 
-    def forward(
-        self,
-        encoded: Tensor,
-        columns: Tensor,
-        starts: Tensor,
-        means: Tensor,
-        contrast: Tensor,
-        familiar: Tensor,
-    ) -> Tensor:
+    def forward(self, encoded: Tensor, familiar: Tensor, settled: Tensor, *unsettled: Tensor) -> Tensor:
         """`[rows of familiar, windows]`. `encoded` is what `linear` makes of the encoder's vectors."""
-        ngrams = means.add(row_sums(self.ngrams.deviations, columns, starts), alpha=self.ngrams.spread)
-        shared = (encoded + ngrams).addcmul(self.contrast(), contrast)
+        shared = encoded + settled
+        if unsettled:
+            columns, starts, contrast = unsettled
+            shared = shared.add(row_sums(self.ngrams.deviations, columns, starts), alpha=self.ngrams.spread)
+            shared = shared.addcmul(self.contrast(), contrast)
         if not self._has_attacks:
             shared = shared * (familiar < self.statistics.index.n)
         novelty = (self.novel * torch.cat([self.novelty(), self.unknown_call()])).sum(1)
         return shared + novelty.index_select(0, familiar.flatten()).view(familiar.shape)
+
+    @cached_property
+    def _settled_terms(self) -> NDArray[np.float64]:
+        """Once the weights are frozen: for each node, the weights and contrast of all its suffixes."""
+        statistics = self.statistics
+        terms = statistics.contrast * (float(self.contrast()) / statistics.index.n)
+        terms[self._columns >= 0] += self.ngrams().numpy(force=True)
+        return statistics.index.sum_over_suffixes(terms)
 
 
 @kernel

@@ -27,7 +27,7 @@ from tracecrf.traces import Traces
 
 _LONGEST_FRAME = 1 << 15
 _TOKENS_AT_ONCE = 1 << 18
-_WINDOWS_AT_ONCE = 1 << 12
+_WINDOWS_AT_ONCE = 1 << 13
 _FRAMES_AT_ONCE = 512
 
 
