@@ -38,9 +38,9 @@ def paper(times: int) -> LabelledTraces:
     return labelled(calls, traces.lengths + 4, np.tile(data.labels, times))
 
 
-def random_calls(traces: int, length: int, kinds: int) -> LabelledTraces:
+def random_calls(traces: int, length: int, kinds: int, seed: int = 0) -> LabelledTraces:
     """Every fiftieth trace ends with calls of its own. A lone normal trace gets ten short intrusions."""
-    generator = np.random.default_rng(0)
+    generator = np.random.default_rng(seed)
     lengths = np.array([length] * traces + [100] * 10)
     labels = np.append(np.arange(traces) % 50 == 49, [True] * 10)
     calls = generator.integers(kinds, size=lengths.sum(), dtype=np.uint16)

@@ -36,6 +36,10 @@ def test_the_convolution_of_tokens_is_that_of_their_embeddings(n, layers):
     encoder, embeddings = Convolution(4, n, 5, layers), torch.randn(9, 4, requires_grad=True)
     windows, inputs = torch.randint(9, (50, n), dtype=torch.int32), [embeddings, *encoder.parameters()]
     assert_same(encoder.of_tokens(embeddings, windows), encoder(embeddings[windows]), inputs)
+    if layers == 1:
+        weights = torch.randn(5)
+        plain = encoder(embeddings[windows]) @ weights
+        torch.testing.assert_close(encoder.weighted_sums(embeddings, windows, weights), plain)
     assert_same(rows_of(embeddings, windows), embeddings[windows], [embeddings])
 
 

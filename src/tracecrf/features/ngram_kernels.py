@@ -15,12 +15,17 @@ GAP_TOKEN = -1
 _LOW = 0xFFFFFFFF
 """Masking with it also widens a 32-bit value, as shifts need."""
 _PARENT, _TOKEN, _SUFFIX, _ORDER = range(4)
+_LANES, _CACHED_SLOTS = 32, 1 << 15
+
+
+@kernel(inline="always")
+def _home(table: NDArray, key: int) -> np.uint64:
+    return (np.uint64(key) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(33)) & np.uint64(len(table) - 1)
 
 
 @kernel(inline="always")
 def _slot(table: NDArray, key: int) -> np.uint64:
-    mask = np.uint64(len(table) - 1)
-    slot = (np.uint64(key) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(33)) & mask
+    slot, mask = _home(table, key), np.uint64(len(table) - 1)
     while table[slot, 0] != key and table[slot, 1]:
         slot = (slot + np.uint64(1)) & mask
     return slot
@@ -174,17 +179,53 @@ def locate(
                 if key != context << 32 | token:
                     key = context << 32 | token
                     found = table[_slot(table, key), 1]
-                value = found
-                while not value:
-                    order -= 1
-                    if not context:
-                        break
-                    context = suffixes[context]
-                    value = table[_slot(table, context << 32 | token), 1]
-                context = value >> 32
-                row = (value & _LOW) + (size if order < reach else 0)
+                context, order, row = _follow(table, suffixes, found, context, token, order, reach)
             rows[position] = row
         cursors[trace].row, cursors[trace].reach, cursors[trace].skipped = row, reach, skipped
+
+
+@kernel(inline="always")
+def _follow(
+    table: NDArray, suffixes: NDArray, value: int, context: int, token: int, order: int, reach: int
+) -> tuple[int, int, int]:
+    """The next context, order and row. `value` is the table's for the context and token, if it has one."""
+    while not value:
+        order -= 1
+        if not context:
+            break
+        context = suffixes[context] & _LOW
+        value = table[_slot(table, context << 32 | token), 1]
+    return value >> 32, order, (value & _LOW) + (len(suffixes) if order < reach else 0)
+
+
+@kernel
+def locate_in_lanes(
+    tokens: NDArray, padding: int, table: NDArray, suffixes: NDArray, n: int, rows: NDArray
+) -> int:
+    """`locate` for one run of tokens. Each step waits for memory, so several parts of it take turns.
+
+    The result means nothing: it keeps the compiler from dropping the reads that fetch each turn's slots.
+    """
+    length, fetched = -(-len(tokens) // _LANES), 0
+    contexts, orders, reaches, turn = np.zeros((4, _LANES), np.int64)
+    for step in range(1 - n, length):
+        for lane in range(_LANES):
+            position = lane * length + step
+            turn[lane] = tokens[position] if 0 <= position < len(tokens) else padding
+        for lane in range(_LANES if len(table) > _CACHED_SLOTS else 0):
+            fetched ^= table[_home(table, contexts[lane] << 32 | turn[lane]), 1]
+            fetched ^= table[_home(table, (suffixes[contexts[lane]] & _LOW) << 32 | turn[lane]), 1]
+        for lane in range(_LANES):
+            context, token, order, reach, row = contexts[lane], turn[lane], 0, 0, 0
+            if token != padding:
+                value, reach = table[_slot(table, context << 32 | token), 1], min(reaches[lane] + 1, n)
+                context, order, row = _follow(
+                    table, suffixes, value, context, token, min(orders[lane] + 1, n), reach
+                )
+            contexts[lane], orders[lane], reaches[lane] = context if reach else 0, order, reach
+            if step >= 0 and lane * length + step < len(tokens):
+                rows[lane * length + step] = row
+    return fetched
 
 
 @kernel

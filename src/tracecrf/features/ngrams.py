@@ -180,15 +180,17 @@ class NgramIndex:
         cursors = np.zeros(len(traces), CURSOR) if cursors is None else cursors
         rows_before = cursors["row"].copy()
         token_of_call = self.vocabulary.kernel_tokens(traces.vocabulary)
-        return Windows(
-            self._locate(traces.calls, traces.offsets, token_of_call, cursors), traces.offsets, rows_before
-        )
+        rows = np.empty(len(traces.calls), np.int32)
+        automaton = (self._table, self.suffixes, self.orders, self.n, self.vocabulary.longest_skip)
+        kernels.locate(traces.calls, traces.offsets, token_of_call, *automaton, cursors, rows)
+        return Windows(rows, traces.offsets, rows_before)
 
     def rows_of(self, windows: NDArray[np.int32]) -> NDArray[np.int32]:
         """The rows of windows that are given as their tokens, padded in front."""
         tokens, ends = kernels.overlap(windows, self.vocabulary.padding)
-        offsets = np.array([0, len(tokens)])
-        return self._locate(tokens, offsets, self.vocabulary.own_tokens, np.zeros(1, CURSOR))[ends]
+        rows = np.empty(len(tokens), np.int32)
+        kernels.locate_in_lanes(tokens, self.vocabulary.padding, self._table, self.suffixes, self.n, rows)
+        return rows[ends]
 
     def nodes_of(self, rows: NDArray[np.int32]) -> NDArray[np.int32]:
         """Each window's longest known suffix."""
@@ -201,12 +203,6 @@ class NgramIndex:
             windows[:, place] = np.where(nodes, self.tokens[nodes], self.vocabulary.padding)
             nodes = self.parents[nodes]
         return windows
-
-    def _locate(self, calls: NDArray, offsets: NDArray, token_of_call: NDArray, cursors: NDArray) -> NDArray:
-        rows = np.empty(len(calls), np.int32)
-        automaton = (self._table, self.suffixes, self.orders, self.n, self.vocabulary.longest_skip)
-        kernels.locate(calls, offsets, token_of_call, *automaton, cursors, rows)
-        return rows
 
 
 def count_windows(rows: NDArray[np.int32], offsets: NDArray[np.int64], width: int) -> tuple[NDArray, ...]:

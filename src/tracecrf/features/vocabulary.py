@@ -36,11 +36,6 @@ class Vocabulary:
         return len(self.names) + 1
 
     @cached_property
-    def own_tokens(self) -> NDArray[np.int64]:
-        """Like `kernel_tokens`, for calls that are tokens already."""
-        return np.append(np.arange(self.padding), GAP_TOKEN)
-
-    @cached_property
     def calls(self) -> frozenset[str]:
         """The names, without error names."""
         return frozenset(map(without_error_name, self.names))

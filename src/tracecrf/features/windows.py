@@ -86,10 +86,11 @@ def _number(
 
 @kernel
 def _unpack(keys: NDArray, padding: int, bits: int, windows: NDArray) -> None:
-    n, mask = windows.shape[1], np.uint64((1 << bits) - 1)
-    for place in range(n):
-        word, rank = divmod(n - 1 - place, 64 // bits)
-        shift = np.uint64(rank * bits)
-        for window in range(len(windows)):
-            code = np.int64(keys[window + 1, word] >> shift & mask)
-            windows[window, place] = code - 1 if code else padding
+    n, mask, per_word = windows.shape[1], np.uint64((1 << bits) - 1), 64 // bits
+    for window in range(len(windows)):
+        word, rank, key = 0, 0, keys[window + 1, 0]
+        for place in range(n - 1, -1, -1):
+            if rank == per_word:
+                word, rank, key = word + 1, 0, keys[window + 1, word + 1]
+            code, key, rank = np.int64(key & mask), key >> np.uint64(bits), rank + 1
+            windows[window, np.uint64(place)] = code - 1 if code else padding

@@ -57,10 +57,10 @@ def fit_tagger(
     validated = None
     if split is None:
         context.note("There are too few groups for a validation split, so every epoch was run.")
-        _train(tagger, corpus, None, settings, context)
+        train_tagger(tagger, corpus, None, settings, context)
     else:
         (train, validation), tagger = split, new_tagger(split[0], tagger.weights)
-        module = _train(tagger, train, validation, settings, context)
+        module = train_tagger(tagger, train, validation, settings, context)
         if supervised:
             calibration.reweigh_poolings(tagger, module.validation_losses.tolist(), rules.sharpness)
             validated = calibration.choose_poolings(tagger, train, validation, rules)
@@ -71,7 +71,7 @@ def fit_tagger(
                 new_tagger(corpus, tagger.weights),
                 replace(context, callbacks={}, checkpoint=None),
             )
-            _train(tagger, corpus, None, settings, again, int(module.epochs_done))
+            train_tagger(tagger, corpus, None, settings, again, int(module.epochs_done))
         else:
             corpus, normal = train, calibration.NormalTraces.of(train, tagger)
 
@@ -113,7 +113,7 @@ def _chain_suffices(
     if context.checkpoint:
         saved = torch.load(context.checkpoint, "cpu", weights_only=True, mmap=True)
         return len(saved["state_dict"]["validation_losses"]) == 1
-    _train(chain, train, None, settings, FitContext(context.seed, context.device, callbacks={}), 1)
+    train_tagger(chain, train, None, settings, FitContext(context.seed, context.device, callbacks={}), 1)
     scores = calibration.scores_of(chain, train)[0] + calibration.scores_of(chain, validation)[0]
     rules = settings.validation
     errors = scores.errors(scores.values > scores.threshold(rules.normal_margin, rules.price))
@@ -127,7 +127,7 @@ def _examples(corpus: Corpus, tagger: Tagger, settings: Settings, seed: int) -> 
     return examples
 
 
-def _train(
+def train_tagger(
     tagger: Tagger,
     train: Corpus,
     validation: Corpus | None,

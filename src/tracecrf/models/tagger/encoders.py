@@ -6,10 +6,13 @@ its state. Each is built as `Encoder(embedding_size, ngram, **options)`.
 
 from typing import ClassVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
+from tracecrf.jit import kernel
 from tracecrf.models.tagger.sums import row_sums
 
 
@@ -29,18 +32,43 @@ class Convolution(nn.Sequential):
             self.extend(nn.Sequential(nn.Linear(hidden_size, hidden_size), nn.ReLU()))
 
     def of_tokens(self, embeddings: Tensor, windows: Tensor) -> Tensor:
-        """`self(embeddings[windows])`, with each token's product with each part of the filter taken once."""
-        _, first, _, *others = self
-        (count, n), width = windows.shape, first.out_features
-        by_place = first.weight.view(width, n, -1).transpose(0, 1).reshape(n * width, -1)
-        products = linear(embeddings, by_place, pad(first.bias, (0, (n - 1) * width))).view(-1, width)
-        rows = torch.arange(n).to(windows).add(windows, alpha=n).flatten()
-        vectors = row_sums(
-            products, rows, torch.arange(0, count * n + 1, n, out=windows.new_empty(0))
-        ).relu_()
+        """`self(embeddings[windows])`, as a sum of `_products`."""
+        (count, n), (_, _, _, *others) = windows.shape, self
+        rows = torch.arange(n, dtype=windows.dtype).add(windows, alpha=n).flatten()
+        starts = torch.arange(0, count * n + 1, n, dtype=windows.dtype)
+        vectors = row_sums(self._products(embeddings, n).flatten(0, 1), rows, starts).relu_()
         for layer in others:
             vectors = layer(vectors)
         return vectors
+
+    def weighted_sums(self, embeddings: Tensor, windows: Tensor, weights: Tensor) -> Tensor:
+        """`self(embeddings[windows]) @ weights`. For one layer, with no gradient, it stores no vector."""
+        n, sums = windows.size(1), weights.new_empty(len(windows))
+        products = self._products(embeddings, n).numpy(force=True)
+        _rectified_sums(products, windows.numpy(), (0,) * n, weights.numpy(force=True), sums.numpy())
+        return sums
+
+    def _products(self, embeddings: Tensor, n: int) -> Tensor:
+        """Tokens by places by filters: what a token adds at each place. The first place holds the bias."""
+        _, first, *_ = self
+        by_place = first.weight.view(first.out_features, n, -1).transpose(0, 1).flatten(0, 1)
+        bias = pad(first.bias, (0, len(by_place) - first.out_features))
+        return linear(embeddings, by_place, bias).view(len(embeddings), n, -1)
+
+
+@kernel(fastmath={"reassoc", "contract"})
+def _rectified_sums(
+    products: NDArray, windows: NDArray, places: tuple, weights: NDArray, sums: NDArray
+) -> None:
+    """The length of the tuple `places` is a constant to the compiler, which can then vectorise the filters."""
+    for window in range(len(windows)):
+        total = 0.0
+        for column in range(len(weights)):
+            value = 0.0
+            for place in range(len(places)):
+                value += products[np.uint32(windows[window, place]), place, column]
+            total += weights[column] * (0.0 if value < 0 else value)
+        sums[window] = total
 
 
 class GRU(nn.Module):

@@ -27,7 +27,6 @@ from tracecrf.traces import Traces
 
 _LONGEST_FRAME = 1 << 15
 _TOKENS_AT_ONCE = 1 << 18
-_WINDOWS_AT_ONCE = 1 << 13
 _FRAMES_AT_ONCE = 512
 
 
@@ -196,21 +195,16 @@ class Tagger(IndexedModel):
     def ngram_evidence(self, nodes: NDArray[np.int32]) -> NDArray[np.float64]:
         return self.gains(self.index.windows_of(nodes), nodes)
 
-    @torch.no_grad()
     def gains(
         self, windows: NDArray[np.int32], rows: NDArray[np.int32], own_group: bool = False
     ) -> NDArray[np.float64]:
         """What an intrusive stretch gains by going on over each of these windows."""
-        network, emissions = self.network, np.empty(len(rows))
-        for first in range(0, len(rows), _WINDOWS_AT_ONCE):
-            part = slice(first, first + _WINDOWS_AT_ONCE)
-            tokens, *features = network.tensors(
-                [windows[part], *network.emissions.features(rows[part], [own_group])]
-            )
-            emissions[part] = network.encode(tokens, features)[-1].numpy(force=True)
+        emissions = (
+            self.network.emit(windows, rows, own_group).numpy(force=True) if len(rows) else np.empty(0)
+        )
         if np.isnan(emissions).any():  # The maximum over stretches would pass them by.
             raise TracecrfError("the model scored some calls as NaN")
-        return emissions + self._transitions()[1]
+        return emissions.astype(np.float64, copy=False) + self._transitions()[1]
 
     def _transitions(self) -> list[float]:
         return self.transitions()[:, 1].tolist()

@@ -74,22 +74,37 @@ class Network(nn.Module):
         return self.pool(self.tag(inputs), inputs)
 
     def tag(self, inputs: Inputs) -> Tagging:
-        return Tagging(*self.encode(inputs.windows, inputs.emission_features), inputs.chains, self.crf)
+        vectors = self.encode(inputs.windows)
+        encoded = self.emissions.linear(vectors).flatten()
+        emissions = self.emissions(encoded, *inputs.emission_features).flatten()
+        return Tagging(vectors, encoded, emissions, inputs.chains, self.crf)
 
     def pool(self, tagging: Tagging, inputs: Inputs) -> dict[str, Tensor]:
         return {name: self.poolings[name](tagging, *given) for name, given in inputs.pooling_features.items()}
 
-    def encode(self, windows: Tensor, features: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        """Each window's vector, the encoder's term of its emission, and its emission."""
+    def encode(self, windows: Tensor) -> Tensor:
         embeddings = self.embedding.weight * self.is_known
-        if type(self.encoder) is Convolution and windows.is_cpu and len(windows) >= len(embeddings):
-            vectors = self.encoder.of_tokens(embeddings, windows)
+        if self._repays_products(windows):
+            return self.encoder.of_tokens(embeddings, windows)
+        # CUDA's attention takes at most 65,535 sequences in a call.
+        parts = [self.encoder(rows_of(embeddings, part)) for part in windows.split(1 << 15)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    @torch.no_grad()
+    def emit(self, windows: NDArray[np.int32], rows: NDArray[np.int32], own_group: bool) -> Tensor:
+        """The emissions of any number of windows, in bounded memory."""
+        tokens, *features = self.tensors([windows, *self.emissions.features(rows, [own_group])])
+        weights = self.emissions.linear.weight[0]
+        if self._repays_products(tokens) and len(self.encoder) == 3:
+            encoded = self.encoder.weighted_sums(self.embedding.weight, tokens, weights)
         else:
-            # CUDA's attention takes at most 65,535 sequences in a call.
-            parts = [self.encoder(rows_of(embeddings, part)) for part in windows.split(1 << 15)]
-            vectors = parts[0] if len(parts) == 1 else torch.cat(parts)
-        encoded = self.emissions.linear(vectors).flatten()
-        return vectors, encoded, self.emissions(encoded, *features).flatten()
+            parts = tokens.split(1 << 12 if tokens.is_cpu else 1 << 15)
+            encoded = torch.cat([self.encode(part) @ weights for part in parts])
+        return self.emissions(encoded, *features).flatten()
+
+    def _repays_products(self, windows: Tensor) -> bool:
+        """Whether to multiply the filter by every token's embedding, and not by every window's."""
+        return type(self.encoder) is Convolution and windows.is_cpu and len(windows) >= len(self.is_known)
 
     def deviations(self) -> Tensor:
         """Of all weights that have a prior, in its standard deviations."""

@@ -37,16 +37,15 @@ class _RowSums(torch.autograd.Function):
         values = np.ascontiguousarray(table.numpy(force=True))
         ctx.shape = values.shape
         ctx.bags = rows.numpy(), starts.numpy(), None if weights is None else weights.numpy()
-        sums = np.empty((len(starts) - 1, *values.shape[1:]), values.dtype)
-        _gather(*ctx.bags, values, sums)
-        return torch.from_numpy(sums)
+        sums = table.new_empty(len(starts) - 1, *values.shape[1:])
+        _gather(*ctx.bags, values, sums.numpy())
+        return sums
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        values = np.ascontiguousarray(upstream[0].numpy())
-        gradient = np.zeros(ctx.shape, values.dtype)
-        _scatter(*ctx.bags, values, gradient)
-        return torch.from_numpy(gradient), None, None, None
+        gradient = upstream[0].new_zeros(ctx.shape)
+        _scatter(*ctx.bags, np.ascontiguousarray(upstream[0].numpy()), gradient.numpy())
+        return gradient, None, None, None
 
 
 @kernel(fastmath={"contract"})
