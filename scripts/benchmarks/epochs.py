@@ -6,6 +6,7 @@ spread evenly over the lengths, and scaled. FHIDS is looked for in the data fold
 
 import os
 import time
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -90,6 +91,7 @@ def run(device: str) -> Iterator[Row]:
         "ADFA-LD": load_dataset("adfa_ld"),
         "FHIDS": load_dataset("files", normal=f"{fhids}/normal", intrusion=f"{fhids}/attack"),
     }
+    warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
     for encoder in ("conv", "gru"):
         for name, data in sets.items():
             yield epoch(name, data, encoder, device)

@@ -111,7 +111,7 @@ class PlainTagger(LightningModule):
 
 
 def padded_batch(examples: Examples, tagger: Tagger, emitter: Emitter, batch: object) -> dict:
-    """`batch` is ours, of the same examples. It lends the labels, and the poolings' features of whole frames."""
+    """`batch` is ours, of the same examples. It lends the labels, and the features of whole frames."""
     frames, statistics = examples.frames, tagger.statistics
     rows = tagger.index.rows_of(frames.windows)
     suffixes = statistics.suffixes(rows)
@@ -139,7 +139,7 @@ def padded_batch(examples: Examples, tagger: Tagger, emitter: Emitter, batch: ob
 
 
 class PlainScorer(nn.Module):
-    """The chain's log-odds of traces of one length, with Viterbi as a running sum less its running minimum."""
+    """The chain's log-odds of traces of one length, with Viterbi as a running sum less its minimum."""
 
     def __init__(self, tagger: Tagger) -> None:
         super().__init__()

@@ -24,6 +24,7 @@ from examples import (
 from tracecrf import Detector, Traces
 from tracecrf.features.frames import Frames
 from tracecrf.features.history import tokenise
+from tracecrf.models.tagger.kernel import Neighbours
 from tracecrf.training.examples import Examples
 from tracecrf.training.fitting import Fitter
 
@@ -129,6 +130,42 @@ def test_the_frame_poolings_are_kept_only_where_the_chain_falls_short():
     assert {"damped_mean", "tfidf", "kernel"} <= set(fitted("mix").model.frame_poolings)
     test = shifted_mix(seed=1)
     assert ((fitted("mix").score(test.traces) > 0) == test.labels).mean() > 0.98
+
+
+@pytest.mark.parametrize("data", [synthetic, shifted_mix])
+def test_on_much_data_the_poolings_are_trained_only_if_the_chain_alone_falls_short(data, monkeypatch):
+    started = []
+    monkeypatch.setattr(Neighbours, "finish", lambda pooling: started.append(pooling))
+    detector, test = fit(data(), options={"batch_size": 4, "min_batches": 2}), data(seed=1)
+    assert bool(started) == bool(detector.model.frame_poolings) == (data is shifted_mix)
+    assert ((detector.score(test.traces) > 0) == test.labels).mean() > 0.95
+
+
+@pytest.mark.parametrize("variant", ["crf", "mix"])
+def test_calibration_sees_the_scores_that_detection_gives(variant):
+    tagger, (usual, odd) = fitted(variant).model, data_for(variant, 2, 1, 1).traces
+    traces = Traces.from_calls([usual, ["brk"], usual * 99 + ["-1"] + odd, odd * 99])
+    states = np.zeros(len(traces), tagger.state_type)
+    tagger.advance(states, traces)
+    whole = Frames.of(*tokenise(traces, tagger.vocabulary)[:2], tagger.vocabulary)
+    np.testing.assert_allclose(tagger.whole_scores(whole), tagger.mixed(*tagger.log_odds(states)))
+
+
+@pytest.mark.parametrize("normal_only", [False, True])
+def test_frozen_weights_give_the_emissions_that_training_gives(normal_only):
+    tagger = fit(
+        synthetic(), options={"priors": {"ngram": [0.3, 3]}, "min_batches": 1}, normal_only=normal_only
+    ).model
+    windows = np.random.default_rng(0).integers(
+        tagger.vocabulary.padding, size=(999, tagger.index.n), dtype=np.int32
+    )
+    windows = np.vstack([windows, tagger.index.windows_of(np.arange(tagger.index.size))])
+    frozen = tagger.gains(windows, tagger.index.rows_of(windows))
+    network = tagger.network.requires_grad_(True)
+    inputs = network.prepare(Frames(windows, np.zeros(1, np.int32), np.arange(2)), [])
+    np.testing.assert_allclose(
+        frozen, (network.tag(inputs).emissions + network.crf.stay()).detach(), atol=1e-12
+    )
 
 
 def test_every_frame_of_a_long_trace_is_judged():

@@ -74,7 +74,7 @@ def _number(
                 found = np.uint64(slots[slot])
             if not found:
                 if count + 1 == len(keys):
-                    return count, np.int64(position)
+                    return count, np.int64(position)  # type: ignore[return-value]
                 count += 1
                 found, slots[slot] = np.uint64(count), count
                 keys[found, 0] = low

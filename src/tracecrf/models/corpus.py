@@ -1,7 +1,7 @@
 """Training data as the models see it: each distinct trace once, as windows."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import numpy as np
@@ -9,8 +9,10 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
 from tracecrf.features import ngram_kernels
-from tracecrf.features.frames import ranks_within
+from tracecrf.features.frames import Frames, ranks_within
+from tracecrf.features.history import tokenise
 from tracecrf.features.ngrams import NgramIndex, Windows, count_windows
+from tracecrf.features.vocabulary import Vocabulary
 from tracecrf.traces import Traces, offsets_of, take_sequences
 
 _FEW_GROUPS = 5
@@ -34,6 +36,7 @@ class Sequences:
     """The node at each call. Only made when asked for, since count models never need it."""
     traces: Callable[[], Traces]
     """Their calls, likewise."""
+    _frames: dict[Vocabulary, Frames] = field(default_factory=dict)
 
     @classmethod
     def of(cls, traces: Traces, n: int, incidental: tuple[str, ...] = ()) -> "Sequences":
@@ -50,14 +53,20 @@ class Sequences:
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
+    def frames(self, vocabulary: Vocabulary) -> Frames:
+        """Each as one frame, in the tokens of a model's vocabulary."""
+        if vocabulary not in self._frames:
+            self._frames[vocabulary] = Frames.of(*tokenise(self.traces(), vocabulary)[:2], vocabulary)
+        return self._frames[vocabulary]
+
     def windows(self, chosen: NDArray[np.int64], row_of_node: NDArray[np.int32] | None = None) -> Windows:
         rows = take_sequences(self.nodes(), self.offsets, chosen)
         if row_of_node is not None:
             ngram_kernels.translate(rows, row_of_node)
         return Windows(rows, offsets_of(np.diff(self.offsets)[chosen]), np.zeros(len(chosen), np.int32))
 
-    def take(self, chosen: NDArray[np.int64]) -> tuple["Sequences", NDArray[np.int32]]:
-        """The same as building from the chosen traces alone. Also gives the new row of each old node."""
+    def take(self, chosen: NDArray[np.int64]) -> "Sequences":
+        """The same as building from the chosen traces alone."""
         counts = self.counts[chosen]
         used = np.zeros(self.index.size, bool)
         used[counts.indices] = True
@@ -69,7 +78,7 @@ class Sequences:
             csr_array((counts.data, columns, counts.indptr), shape=(len(chosen), index.size)),
             cache(lambda: self.windows(chosen, row_of_node).rows),
             cache(lambda: self.traces().take(chosen)),
-        ), row_of_node
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,14 +99,12 @@ class Corpus:
     def index(self) -> NgramIndex:
         return self.sequences.index
 
-    def take(self, chosen: NDArray[np.int64]) -> tuple["Corpus", NDArray[np.int32]]:
-        """A corpus that holds no trace of the rest, and the row in its index of each node of this one."""
+    def take(self, chosen: NDArray[np.int64]) -> "Corpus":
+        """A corpus that holds no trace of the rest."""
         sequence_ids, originals = _renumber(self.sequence_ids[chosen])
-        sequences, row_of_node = self.sequences.take(originals)
+        sequences = self.sequences.take(originals)
         groups, captures = (_renumber(values[chosen])[0] for values in (self.groups, self.captures))
-        return Corpus(
-            sequences, sequence_ids, self.labels[chosen], groups, captures, self.recorded
-        ), row_of_node
+        return Corpus(sequences, sequence_ids, self.labels[chosen], groups, captures, self.recorded)
 
     @property
     def traces(self) -> Traces:

@@ -6,6 +6,7 @@ The all-normal tagging scores 0. A stretch scores the sum of its calls' gains, l
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 from torch.nn.functional import pad
 
 from tracecrf.crf.layer import CRF
@@ -29,29 +30,43 @@ def peak_stretches(
 ) -> NDArray[np.float64]:
     """The sum of the best stretch of each whole trace."""
     states = np.zeros(len(offsets) - 1, STRETCH)
-    best_stretches(states, gains, ids, offsets)
+    _advance(states, gains, ids, offsets, None)
     return states["peak"]
 
 
 def intrusive_tags(gains: NDArray[np.float64], offsets: NDArray[np.int64], cost: float) -> NDArray[np.bool_]:
     """The Viterbi tags, from each call's gain."""
+    layer, emissions, bounds = _chain(gains, offsets, cost)
+    return layer.decode(emissions, offsets=bounds).numpy().astype(bool)
+
+
+def intrusive_marginals(
+    gains: NDArray[np.float64], offsets: NDArray[np.int64], cost: float
+) -> NDArray[np.float64]:
+    """Each call's chance of the intrusive tag."""
+    layer, emissions, bounds = _chain(gains, offsets, cost)
+    return layer.marginals(emissions, offsets=bounds)[:, 1].numpy()
+
+
+def _chain(gains: NDArray[np.float64], offsets: NDArray[np.int64], cost: float) -> tuple[CRF, Tensor, Tensor]:
     with torch.random.fork_rng([]):
         layer = CRF(2).double().requires_grad_(False)
     for scores in layer.parameters():
         scores.zero_()
     layer.start_transitions[1] = layer.transitions[0, 1] = -max(cost, 0.0)
-    emissions = pad(torch.from_numpy(gains)[:, None], (1, 0))
-    return layer.decode(emissions, offsets=torch.from_numpy(np.unique(offsets))).numpy().astype(bool)
+    return layer, pad(torch.from_numpy(gains)[:, None], (1, 0)), torch.from_numpy(np.unique(offsets))
 
 
 @kernel
-def _advance(states: NDArray, gains: NDArray, ids: NDArray, offsets: NDArray, levels: NDArray) -> None:
+def _advance(states: NDArray, gains: NDArray, ids: NDArray, offsets: NDArray, levels: NDArray | None) -> None:
     # Viterbi's recurrence for the intrusive tag: open[t] = max(open[t - 1], 0) + gain[t]
     for trace in range(len(states)):
         state = states[trace]
         stretch, peak = state.open, state.peak if state.calls else -np.inf
         for position in range(np.uint64(offsets[trace]), np.uint64(offsets[trace + 1])):
             stretch = max(stretch, 0.0) + gains[np.uint32(ids[position])]
-            levels[position], peak = stretch, max(peak, stretch)
+            peak = max(peak, stretch)
+            if levels is not None:
+                levels[position] = stretch
         state.calls += offsets[trace + 1] - offsets[trace]
         state.open, state.peak = stretch, peak if state.calls else 0.0

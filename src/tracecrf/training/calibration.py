@@ -8,8 +8,6 @@ from numpy.typing import NDArray
 from scipy.special import expit
 
 from tracecrf.features.frames import Frames
-from tracecrf.features.history import tokenise
-from tracecrf.models.base import batches
 from tracecrf.models.corpus import Corpus
 from tracecrf.models.tagger.model import Tagger
 from tracecrf.training.bags import Bags
@@ -40,6 +38,9 @@ class Scores:
         caught = self.weights @ (alarms * self.intrusive)
         return float(2 * intrusions * (1 - 2 * caught / (intrusions + raised)))
 
+    def suffice(self, threshold: float, errors_per_intrusion: float) -> bool:
+        return self.errors(self.values > threshold) <= errors_per_intrusion * self.intrusions
+
     def threshold(self, normal_margin: float, price: float) -> float:
         """The threshold with the fewest errors, near misses counting in part.
 
@@ -67,8 +68,10 @@ class NormalTraces:
         sequences, first, copies = np.unique(
             corpus.sequence_ids[normal], return_index=True, return_counts=True
         )
-        tokens, offsets, _ = tokenise(corpus.traces.take(sequences), tagger.vocabulary)
-        whole, groups = Frames.of(tokens, offsets, tagger.vocabulary), corpus.groups[normal[first]]
+        whole, groups = (
+            corpus.sequences.frames(tagger.vocabulary).take(sequences),
+            corpus.groups[normal[first]],
+        )
         return cls(whole, groups, copies, tagger.guard.left_out_peaks(whole, groups), corpus.recorded)
 
 
@@ -82,16 +85,16 @@ def reweigh_poolings(tagger: Tagger, losses: list[float], sharpness: float) -> N
         tagger.weights[name] = float(weight * given.sum() / earned.sum())
 
 
-def scores_of(tagger: Tagger, corpus: Corpus) -> tuple[Scores, Scores]:
-    """By the chain alone, and by all poolings."""
-    bags, traces, parts = Bags.of(corpus), corpus.traces, []
-    for part in batches(traces.offsets):
-        states = np.zeros(part.stop - part.start, tagger.state_type)
-        tagger.advance(states, traces.part(part))
-        parts.append(tagger.log_odds(states))
-    chain, frames = np.concatenate(parts, axis=1)
-    by_chain, mixed = (bags.highest(scores) for scores in (chain, tagger.mixed(chain, frames)))
-    return Scores(by_chain, bags.intrusive, bags.weights), Scores(mixed, bags.intrusive, bags.weights)
+def scores_of(tagger: Tagger, corpus: Corpus, chain_alone: bool = False) -> Scores:
+    bags, whole = Bags.of(corpus), corpus.sequences.frames(tagger.vocabulary)
+    scores = tagger.chain_scores(whole) if chain_alone else tagger.whole_scores(whole)
+    return Scores(bags.highest(scores), bags.intrusive, bags.weights)
+
+
+def chain_suffices(chain: Tagger, train: Corpus, validation: Corpus, rules: Validation) -> bool:
+    """Whether a chain makes so few errors, on both splits together, that no other pooling need be trained."""
+    scores = scores_of(chain, train) + scores_of(chain, validation)
+    return scores.suffice(scores.threshold(rules.normal_margin, rules.price), rules.tolerated_errors)
 
 
 def choose_poolings(tagger: Tagger, train: Corpus, validation: Corpus, rules: Validation) -> Scores:
@@ -99,17 +102,17 @@ def choose_poolings(tagger: Tagger, train: Corpus, validation: Corpus, rules: Va
 
     A small validation split can be lucky, so the chain must do as well on the traces that it was trained on.
     """
-    by_chain, mixed = scores_of(tagger, validation)
+    mixed = scores_of(tagger, validation)
     if not (tagger.chain_name and tagger.frame_poolings):
         return mixed
+    by_chain = scores_of(tagger, validation, chain_alone=True)
     threshold = by_chain.threshold(rules.normal_margin, rules.price)
-
-    def suffices(scores: Scores) -> bool:
-        return scores.errors(scores.values > threshold) <= rules.tolerated_errors * scores.intrusions
-
     chain_errors = by_chain.errors(by_chain.values > threshold)
     far_better = 2 * (chain_errors + 1) < mixed.errors(mixed.values > mixed.threshold(1.0, rules.price))
-    if far_better or (suffices(by_chain) and suffices(scores_of(tagger, train)[0])):
+    if far_better or (
+        by_chain.suffice(threshold, rules.tolerated_errors)
+        and scores_of(tagger, train, chain_alone=True).suffice(threshold, rules.tolerated_errors)
+    ):
         tagger.keep([tagger.chain_name])
         return by_chain
     return mixed
@@ -126,7 +129,7 @@ def choose_without_attacks(tagger: Tagger, normal: NormalTraces, rules: NormalOn
 
 def threshold_with_attacks(tagger: Tagger, train: Corpus, validated: Scores, rules: Validation) -> float:
     """The training scores keep the threshold in step with this very fit. Alone, they would flatter it."""
-    scores = validated + scores_of(tagger, train)[1]
+    scores = validated + scores_of(tagger, train)
     return scores.threshold(1.0 if tagger.frame_poolings else rules.normal_margin, rules.price)
 
 
@@ -140,7 +143,7 @@ def threshold_without_attacks(
     note: Callable[[str], None],
 ) -> float:
     """With no budget named, it also keeps clear of the normal scores."""
-    scores = np.repeat(tagger.left_out_scores(normal.whole, normal.groups), normal.copies)
+    scores = np.repeat(tagger.whole_scores(normal.whole, normal.groups), normal.copies)
     # In recordings, the validation split may hold all that there is of a program.
     if validated and not (normal.recorded and budget is None):
         scores = np.append(scores, validated.values)

@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracecrf.features.frames import Frames, frame_ranges, ranks_within, take_ranges
-from tracecrf.features.history import tokenise
 from tracecrf.models.corpus import Corpus
 from tracecrf.models.stretches import peak_stretches
 from tracecrf.models.tagger.model import Tagger
@@ -31,9 +30,8 @@ class Examples:
         """All frames of a normal trace are normal, so a long one gives several examples. An intrusion gives
         one, of the frames where the untrained chain finds most."""
         bags = Bags.of(corpus)
-        tokens, offsets, _ = tokenise(corpus.traces, tagger.vocabulary)
-        whole = Frames.of(tokens, offsets, tagger.vocabulary)
-        starts, stops, sequences = frame_ranges(offsets, tagger.frame)
+        whole = corpus.sequences.frames(tagger.vocabulary)
+        starts, stops, sequences = frame_ranges(whole.offsets, tagger.frame)
         counts = np.bincount(sequences, minlength=len(whole))
         members, firsts = bags.contents.indices, offsets_of(counts)
         frames = take_ranges(np.arange(len(starts)), firsts[members], firsts[members + 1])

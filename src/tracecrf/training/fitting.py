@@ -160,12 +160,12 @@ class Fitter:
     def _training_corpus(self, chosen: NDArray[np.int64]) -> Corpus:
         normal = self.data.labels[chosen] == 0
         if self.normal_only:
-            return self.corpus.take(chosen[normal])[0]
+            return self.corpus.take(chosen[normal])
         # A process of an intrusive capture is innocent if a normal capture has the very same.
         sequences, sources = self.corpus.sequence_ids[chosen], self.data.traces.source_ids[chosen]
         innocent = self._is_recording[sources] & np.isin(sequences, sequences[normal])
         kept = normal | ~innocent
-        return self.corpus.take(chosen[kept] if (kept > normal).any() else chosen)[0]
+        return self.corpus.take(chosen[kept] if (kept > normal).any() else chosen)
 
     def _train(self, corpus: Corpus, context: FitContext) -> Model:
         if self.settings and issubclass(self.model_class, Tagger):

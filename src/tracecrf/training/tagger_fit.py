@@ -50,9 +50,10 @@ def fit_tagger(
         tagger.keep([tagger.chain_name])
     elif not supervised:
         calibration.choose_without_attacks(tagger, normal, settings.normal_only)
-    elif _repays_a_trial(tagger, split[0], settings):
-        if _chain_suffices(new_tagger(split[0], {tagger.chain_name: 1.0}), *split, settings, context):
-            tagger.keep([tagger.chain_name])
+    elif tagger.chain_name and tagger.frame_poolings and _repays_a_trial(split[0], settings):
+        chain = {tagger.chain_name: tagger.weights[tagger.chain_name]}
+        if _passes_trial(new_tagger(split[0], chain), *split, settings, context):
+            tagger.keep(chain)
 
     validated = None
     if split is None:
@@ -65,7 +66,7 @@ def fit_tagger(
             calibration.reweigh_poolings(tagger, module.validation_losses.tolist(), rules.sharpness)
             validated = calibration.choose_poolings(tagger, train, validation, rules)
         else:
-            validated = calibration.scores_of(tagger, validation)[1]
+            validated = calibration.scores_of(tagger, validation)
         if rules.refit:
             tagger, again = (
                 new_tagger(corpus, tagger.weights),
@@ -96,28 +97,25 @@ def _validation_split(corpus: Corpus, count: int, seed: int) -> tuple[Corpus, Co
         train = np.flatnonzero(~held_out)
         validation = without_copies(np.flatnonzero(held_out), train, copies)
         if set(corpus.labels[train]) == set(corpus.labels[validation]) == set(corpus.labels):
-            return corpus.take(train)[0], corpus.take(validation)[0]
+            return corpus.take(train), corpus.take(validation)
     return None
 
 
-def _repays_a_trial(tagger: Tagger, train: Corpus, settings: Settings) -> bool:
+def _repays_a_trial(train: Corpus, settings: Settings) -> bool:
     """On little data the other poolings cost little, and one epoch of the chain says little."""
     is_large = len(train.sequences) > settings.batch_size * settings.min_batches
-    return bool(settings.validation.chain_first and is_large and tagger.chain_name and tagger.frame_poolings)
+    return settings.validation.chain_first and is_large
 
 
-def _chain_suffices(
+def _passes_trial(
     chain: Tagger, train: Corpus, validation: Corpus, settings: Settings, context: FitContext
 ) -> bool:
-    """Whether it makes few errors after one epoch, so that the other poolings need never be trained."""
+    """One epoch, with no log or checkpoint. A resumed fit keeps to what its checkpoint shows was decided."""
     if context.checkpoint:
         saved = torch.load(context.checkpoint, "cpu", weights_only=True, mmap=True)
         return len(saved["state_dict"]["validation_losses"]) == 1
     train_tagger(chain, train, None, settings, FitContext(context.seed, context.device, callbacks={}), 1)
-    scores = calibration.scores_of(chain, train)[0] + calibration.scores_of(chain, validation)[0]
-    rules = settings.validation
-    errors = scores.errors(scores.values > scores.threshold(rules.normal_margin, rules.price))
-    return errors <= rules.tolerated_errors * scores.intrusions
+    return calibration.chain_suffices(chain, train, validation, settings.validation)
 
 
 def _examples(corpus: Corpus, tagger: Tagger, settings: Settings, seed: int) -> Examples:

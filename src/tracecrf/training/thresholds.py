@@ -36,7 +36,7 @@ def fit_within_budget(
     else:
         pieces = corpus.with_enough_normal_groups()
         if named_budget is None and pieces.recorded:
-            pieces = pieces.take(np.flatnonzero(pieces.comparable()))[0]
+            pieces = pieces.take(np.flatnonzero(pieces.comparable()))
         model, scores = train(corpus), _cross_fitted_scores(pieces, train, seed)
 
     cautious = model.cautious_threshold()
@@ -92,7 +92,7 @@ def _cross_fitted_scores(corpus: Corpus, train: Train, seed: int) -> NDArray[np.
 
 
 def _fit_without(corpus: Corpus, train: Train, held_out: NDArray[np.bool_]) -> tuple[Model, NDArray]:
-    rest, _ = corpus.take(np.flatnonzero(~held_out))
+    rest = corpus.take(np.flatnonzero(~held_out))
     model = train(rest)
     sequences, copies = np.unique(corpus.sequence_ids[held_out], return_counts=True)
     return model, np.repeat(model.score_whole(corpus.traces.take(sequences)), copies)

@@ -3,9 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import hardshrink, pad
 
@@ -59,14 +57,3 @@ class _AnyStretch(torch.autograd.Function):
         emissions = hardshrink(table[:, 1], 1e-25)
         start, enter, stay, _ = scores[:, 1:]
         return None, emissions, start + enter, stay
-
-
-@torch.no_grad()
-def intrusive_marginals(
-    gains: NDArray[np.float64], offsets: NDArray[np.int64], cost: float
-) -> NDArray[np.float64]:
-    """Each call's chance of the intrusive tag, where a stretch scores its calls' gains less `cost`."""
-    with torch.random.fork_rng([]):
-        chain = IntrusionCRF({"enter": (-max(cost, 0.0), 0), "stay": (0, 0)}).double()
-    emissions = pad(torch.from_numpy(gains)[:, None], (1, 0))
-    return chain.marginals(emissions, offsets=torch.from_numpy(np.unique(offsets)))[:, 1].numpy()

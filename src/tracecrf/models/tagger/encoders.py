@@ -4,7 +4,7 @@ A window ends at the call that it describes, so every encoder is causal, and str
 its state. Each is built as `Encoder(embedding_size, ngram, **options)`.
 """
 
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import numpy as np
 import torch
@@ -50,7 +50,7 @@ class Convolution(nn.Sequential):
 
     def _products(self, embeddings: Tensor, n: int) -> Tensor:
         """Tokens by places by filters: what a token adds at each place. The first place holds the bias."""
-        _, first, *_ = self
+        first = cast(nn.Linear, self[1])
         by_place = first.weight.view(first.out_features, n, -1).transpose(0, 1).flatten(0, 1)
         bias = pad(first.bias, (0, len(by_place) - first.out_features))
         return linear(embeddings, by_place, bias).view(len(embeddings), n, -1)
@@ -60,7 +60,7 @@ class Convolution(nn.Sequential):
 def _rectified_sums(
     products: NDArray, windows: NDArray, places: tuple, weights: NDArray, sums: NDArray
 ) -> None:
-    """The length of the tuple `places` is a constant to the compiler, which can then vectorise the filters."""
+    """A tuple's length is a constant to the compiler, so `places` lets it vectorise over the filters."""
     for window in range(len(windows)):
         total = 0.0
         for column in range(len(weights)):

@@ -30,9 +30,10 @@ class Guard(nn.Module):
 
     def gains(self, rows: NDArray[np.int32], own_group: bool = False) -> NDArray[np.float64]:
         """Counts by windows. A window counts sqrt(k / n) if k of its n suffixes are unfamiliar."""
-        familiar = self.statistics.familiar_orders(rows, own_group)
-        gains = np.array([familiar == 0, np.sqrt(1 - familiar / self.statistics.index.n)])
-        return np.where((gains > 0) & (self.enabled or own_group), gains, -self.fade)
+        familiar = np.arange(self.statistics.index.n + 1)
+        gains = np.array([familiar == 0, np.sqrt(1 - familiar / familiar[-1])])
+        gains = np.where((gains > 0) & (self.enabled or own_group), gains, -self.fade)
+        return gains.take(self.statistics.familiar_orders(rows, own_group), axis=1)
 
     def left_out_peaks(self, normal: Frames, groups: NDArray[np.int64]) -> NDArray[np.float64]:
         """Counts by groups, for the normal training traces."""
@@ -40,7 +41,8 @@ class Guard(nn.Module):
         peaks = np.zeros((2, groups.max() + 1))
         rows = self.statistics.index.rows_of(normal.windows)
         for count, gains in enumerate(self.gains(rows, own_group=True)):
-            np.maximum.at(peaks[count], groups, peak_stretches(gains, normal.ids, normal.offsets))
+            if gains.max(initial=0) > 0:
+                np.maximum.at(peaks[count], groups, peak_stretches(gains, normal.ids, normal.offsets))
         return peaks
 
     def calibrate(self, peaks: NDArray[np.float64], one_recording: bool) -> None:

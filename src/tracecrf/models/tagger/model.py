@@ -18,8 +18,13 @@ from tracecrf.models.base import INCIDENTAL_CALLS, require_positive
 from tracecrf.models.corpus import Corpus
 from tracecrf.models.ngram_model import IndexedModel, checked_index
 from tracecrf.models.registry import ENCODERS, POOLINGS, portable_part
-from tracecrf.models.stretches import STRETCH, best_stretches, intrusive_tags, peak_stretches
-from tracecrf.models.tagger.chain import intrusive_marginals
+from tracecrf.models.stretches import (
+    STRETCH,
+    best_stretches,
+    intrusive_marginals,
+    intrusive_tags,
+    peak_stretches,
+)
 from tracecrf.models.tagger.guard import Guard
 from tracecrf.models.tagger.network import Network
 from tracecrf.models.tagger.poolings import AnyStretch
@@ -155,15 +160,25 @@ class Tagger(IndexedModel):
             worst[unjudged] = np.maximum(worst[unjudged], last)
         return chain, np.where(history["count"] > 0, worst, enter)
 
-    def left_out_scores(self, traces: Frames, groups: NDArray[np.int64]) -> NDArray[np.float64]:
-        """Of whole normal training traces, each with its own group left out of novelty and neighbours."""
-        enter, stay = self._transitions()
-        gains = self.gains(traces.windows, self.index.rows_of(traces.windows), own_group=True)
-        worst = np.where(traces.lengths, -np.inf, enter)
+    def whole_scores(self, traces: Frames, groups: NDArray[np.int64] | None = None) -> NDArray[np.float64]:
+        """Of whole traces, with no threshold or guard.
+
+        Give the groups of normal training traces, to leave each one's own out of novelty and neighbours.
+        """
+        worst = np.where(traces.lengths, -np.inf, self._transitions()[0])
         if self.frame_poolings:
             starts, stops, owners = frame_ranges(traces.offsets, self.frame)
-            np.maximum.at(worst, owners, self._judge(traces, starts, stops, groups[owners]))
-        return self.mixed(peak_stretches(gains, traces.ids, traces.offsets) + enter - stay, worst)
+            np.maximum.at(
+                worst,
+                owners,
+                self._judge(traces, starts, stops, groups if groups is None else groups[owners]),
+            )
+        return self.mixed(self.chain_scores(traces, own_group=groups is not None), worst)
+
+    def chain_scores(self, traces: Frames, own_group: bool = False) -> NDArray[np.float64]:
+        gains = self.gains(traces.windows, self.index.rows_of(traces.windows), own_group)
+        enter, stay = self._transitions()
+        return np.where(traces.lengths, peak_stretches(gains, traces.ids, traces.offsets) - stay, 0.0) + enter
 
     def evidence(self, traces: Traces) -> NDArray[np.float64]:
         gains, _, kept = self._gains_of_calls(traces)

@@ -84,8 +84,8 @@ class Network(nn.Module):
 
     def encode(self, windows: Tensor) -> Tensor:
         embeddings = self.embedding.weight * self.is_known
-        if self._repays_products(windows):
-            return self.encoder.of_tokens(embeddings, windows)
+        if convolution := self._by_token(windows):
+            return convolution.of_tokens(embeddings, windows)
         # CUDA's attention takes at most 65,535 sequences in a call.
         parts = [self.encoder(rows_of(embeddings, part)) for part in windows.split(1 << 15)]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
@@ -95,16 +95,17 @@ class Network(nn.Module):
         """The emissions of any number of windows, in bounded memory."""
         tokens, *features = self.tensors([windows, *self.emissions.features(rows, [own_group])])
         weights = self.emissions.linear.weight[0]
-        if self._repays_products(tokens) and len(self.encoder) == 3:
-            encoded = self.encoder.weighted_sums(self.embedding.weight, tokens, weights)
+        if (convolution := self._by_token(tokens)) and len(convolution) == 3:
+            encoded = convolution.weighted_sums(self.embedding.weight, tokens, weights)
         else:
             parts = tokens.split(1 << 12 if tokens.is_cpu else 1 << 15)
             encoded = torch.cat([self.encode(part) @ weights for part in parts])
         return self.emissions(encoded, *features).flatten()
 
-    def _repays_products(self, windows: Tensor) -> bool:
-        """Whether to multiply the filter by every token's embedding, and not by every window's."""
-        return type(self.encoder) is Convolution and windows.is_cpu and len(windows) >= len(self.is_known)
+    def _by_token(self, windows: Tensor) -> Convolution | None:
+        """The encoder, if it is a filter that is best multiplied by each token's embedding, once."""
+        repays = windows.is_cpu and len(windows) >= len(self.is_known)
+        return self.encoder if repays and type(self.encoder) is Convolution else None
 
     def deviations(self) -> Tensor:
         """Of all weights that have a prior, in its standard deviations."""
