@@ -73,7 +73,7 @@ def epoch(name: str, data: LabelledTraces, encoder: str, device: str) -> Row:
     fitter = Fitter(
         data, model={"name": "crf", "encoder": packaged_config("model", "encoder", encoder)}, ngram=6
     )
-    corpus, settings = fitter.corpus, fitter.settings
+    corpus, settings = fitter.corpus.take(np.arange(len(data.labels))), fitter.settings
     tagger, times = Tagger.for_corpus(corpus, **fitter.options), [now(device)]
     context = FitContext(device=torch.device(device), on_epoch=lambda _: times.append(now(device)))
     train_tagger(tagger, corpus, None, settings, context, EPOCHS)
