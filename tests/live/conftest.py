@@ -1,5 +1,6 @@
 import pytest
 from examples import fitted
+from services import fit_logs, normal_logs
 
 
 @pytest.fixture(scope="session")
@@ -7,3 +8,11 @@ def stide(tmp_path_factory):
     path = tmp_path_factory.mktemp("stide") / "detector.safetensors"
     fitted("stide").save(path)
     return path
+
+
+@pytest.fixture(scope="session")
+def web(tmp_path_factory):
+    """A detector that knows a service's programs and files."""
+    folder = tmp_path_factory.mktemp("web")
+    fit_logs(folder, normal_logs("web")).save(folder / "detector")
+    return folder / "detector"

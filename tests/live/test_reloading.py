@@ -1,12 +1,15 @@
 """SIGHUP brings in a new detector, if it is good, and the running processes take no harm."""
 
+import shutil
 import signal
 import threading
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
 from examples import ATTACK, MODELS, fit, fitted, labelled, normal_calls, strace_log
+from services import SHELL, service_log
 from watching import json_lines, made_up, run_watch, watch_chunks
 
 from tracecrf import Detector
@@ -141,3 +144,33 @@ def test_the_same_detector_changes_nothing(stide, tmp_path, reload):
         yield calls(CALM, exits=True)
 
     assert [verdict["calls"] for verdict in watch_chunks(stide, chunks, tmp_path)[2]] == [2 * len(CALM)]
+
+
+def test_a_service_is_known_after_every_switch_and_alerts_while_it_is_silent(web, tmp_path, reload):
+    shutil.copy(web, path := tmp_path / "detector")
+    text, detector = service_log("web", 5, SHELL), Detector.load(web)
+    lines = text.encode().partition(b"/usr/bin/id")[0].splitlines(keepends=True)
+
+    def chunks(stop):
+        for number, (first, last) in enumerate(pairwise([0, 1, 3, 40, 41, 43, 200]), 1):
+            yield b"".join(lines[first:last])
+            replace(detector, threshold=detector.threshold + number * 1e-9).save(path)
+            assert "Now judging" in (yield from reload())
+        yield b"".join(lines[200:-1])
+        while not json_lines(tmp_path / "alerts"):
+            threading.Event().wait(0.02)
+            yield IDLE
+
+    status, [alert], _ = watch_chunks(path, chunks, tmp_path)
+    assert (status, "web started /bin/sh" in alert["output"]) == (1, True)
+
+
+def test_a_detector_that_needs_objects_which_are_not_read_is_refused(stide, web, tmp_path, reload):
+    shutil.copy(stide, path := tmp_path / "detector")
+
+    def chunks(stop):
+        shutil.copy(web, path)
+        assert "restart watch" in (yield from reload())
+        yield calls(CALM, exits=True)
+
+    assert watch_chunks(path, chunks, tmp_path)[0] == 0

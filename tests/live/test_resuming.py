@@ -6,13 +6,14 @@ import shutil
 import signal
 import stat
 from contextlib import closing
-from itertools import count
+from itertools import count, pairwise
 from pathlib import Path
 from threading import Event
 
 import numpy as np
 import pytest
 from examples import ATTACK, fit, fitted, labelled, normal_calls, strace_log
+from services import SHELL, opens, service_log
 from watching import json_lines, run_watch
 
 from tracecrf.live import following, watching
@@ -22,6 +23,7 @@ from tracecrf.live.feeds import choose_feed
 from tracecrf.live.resuming import RESUMED, resume
 from tracecrf.live.sinks import Sink
 from tracecrf.live.state import StateFile
+from tracecrf.readers.calls import TABLES
 
 CALM = normal_calls(np.random.default_rng(0), 100)
 
@@ -181,8 +183,10 @@ def test_an_alert_that_a_stop_brought_forward_is_not_repeated(log, run, tmp_path
     assert [run(knn), run(knn)] == [(1, [7]), (1, [])]
     log.write(calls_of(7, ["dup2"]))
     assert run(knn) == (1, [])
-    log.write(calls_of(7, ATTACK))
+    log.write(calls_of(7, ATTACK, exits=False))
     assert run(knn) == (1, [7])
+    log.write(calls_of(7, ATTACK[1:]), "w")
+    assert run(knn) == (1, [None, 7])
 
 
 @pytest.mark.parametrize("step", range(5))
@@ -276,3 +280,38 @@ def test_a_state_that_does_not_fit_is_refused(log, run, command, stide, tmp_path
         status, _, messages = command("watch", stide, *arguments)
         assert (status, message in messages) == (2, True)
     assert Path("notes").read_text() == "mine"
+
+
+def test_a_process_keeps_its_program_folder_and_incident_across_restarts(log, run, web, tmp_path):
+    intrusions = ['chdir("/etc") = 0'], SHELL, opens("shadow")
+    lines = service_log("web", 5, *intrusions).splitlines(keepends=True)
+    log.write("".join(lines))
+    run(web, output=tmp_path / "unbroken", state=tmp_path / "other")
+    log.write("", "w")
+    shell, shadow = (next(at for at, line in enumerate(lines) if name in line) for name in ("/id", "shadow"))
+    for first, last in pairwise([0, 50, shell, shell + 3, shadow, len(lines)]):
+        log.write("".join(lines[first:last]))
+        run(web)
+        log.rotate()
+    expected, found = (
+        [
+            [alert["output_fields"][key] for key in ("fd.name", "proc.exepath", "proc.pname")]
+            for alert in alerts
+        ]
+        for alerts in (json_lines(tmp_path / "unbroken"), json_lines(tmp_path / "alerts"))
+    )
+    assert found == expected
+    assert found[-2:] == [["/bin/sh", "/bin/sh", "web"], ["/etc/shadow", "/usr/sbin/web", None]]
+
+
+@pytest.mark.parametrize("cut", [-200, 4, 30, 200])
+def test_audit_records_that_were_held_for_their_order_alert_once(log, run, tmp_path, cut):
+    lines = [
+        f"type=SYSCALL msg=audit({1.7e9 + at / 1000:.3f}:{at}): arch=c000003e "
+        f"syscall={TABLES.get(call, 'x86_64')} success=yes exit=0 ppid=1 pid=7\n"
+        for at, call in enumerate(CALM + ATTACK + CALM, 1)
+    ]
+    for part in (lines[: len(CALM) + cut], lines[len(CALM) + cut :]):
+        log.write("".join(part))
+        run()
+    assert [alert["output_fields"]["proc.pid"] for alert in json_lines(tmp_path / "alerts")] == [7]

@@ -55,7 +55,7 @@ def watch(
     from tracecrf.live.watching import watch
 
     target = target or []
-    feed = choose_feed(target, bool(target) and sys.argv[-len(target) - 1] == "--", pid, capture)
+    feed = choose_feed(target, bool(target) and sys.argv[-len(target) - 1 :] == ["--", *target], pid, capture)
     options = Options(
         output=output,
         as_json=as_json,

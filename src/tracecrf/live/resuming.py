@@ -90,7 +90,7 @@ def _open_parts(path: Path, bookmarks: list[Bookmark], opened: ExitStack) -> Fil
         current, parts = Part(path, path.stat()), listing()
         with suppress(FileNotFoundError):
             parts = [part for part in parts if not os.path.samestat(part.status, current.status)]
-            files = {part: opened.enter_context(part.path.open("rb")) for part in [*parts, current]}
+            files: Files = {part: opened.enter_context(part.path.open("rb")) for part in [*parts, current]}
             if all(os.path.samestat(part.status, os.fstat(file.fileno())) for part, file in files.items()):
                 return files
         opened.close()

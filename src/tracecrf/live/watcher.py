@@ -92,6 +92,8 @@ class Watcher:
         self.settle()
         self._reporter.losses(self._reader.skipped)
         self._reporter.is_quiet = False
+        if not self.calls:  # The earlier run's processes are not these.
+            self._reporter.raised_early.clear()
 
     def switch(self, detector: Detector) -> None:
         """The calls so far get the old detector's verdict, and the further ones the new one's."""

@@ -64,8 +64,9 @@ def watch(detector_path: Path, feed: Feed, options: Options) -> int:
                     watcher.resume()
                     continue
                 watcher.take(chunk)
-                for periodic in filter(None, (checkpoints, status)):
-                    periodic.tick(chunk)
+                if checkpoints:
+                    checkpoints.tick(chunk)
+                status.tick(chunk)
                 delivery.tick()
             watcher.close(stop.is_set(), expect_exits=feed.is_command)
             is_judged = True
