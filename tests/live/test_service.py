@@ -13,7 +13,7 @@ import pytest
 from examples import ATTACK, TRACECRF, strace_log
 from watching import json_lines, wait_for, watch_chunks
 
-from tracecrf.live import pacing
+from tracecrf.live import pacing, watcher
 from tracecrf.live.chunks import IDLE, Gap
 
 MANUAL = Path(__file__).parents[2] / "docs/watching.md"
@@ -31,6 +31,14 @@ def test_the_status_line_has_calls_lag_drops_and_alerts(stide, tmp_path, capfd, 
     assert (output, len(alerts), figures) == ("", 2, [[0, 0, 0], [22, 0, 1], [22, 1, 2], [22, 1, 2]])
     assert lines[0]["tracecrf.lag"] == lines[3]["tracecrf.lag"] == 0
     assert before - 1 < 1_700_000_000 + lines[1]["tracecrf.lag"] < time.time()
+
+
+def test_drops_count_the_events_that_were_lost(stide, tmp_path, capfd, monkeypatch):
+    monkeypatch.setattr(watcher, "_LOSS_SECONDS", -1)
+    chunks = (b"7 1.0 poll() = 0\n7 1.0 poll() = 0\n7 1.0 +++ lost %d events +++\n" % n for n in (40, 2))
+    status, alerts, _ = watch_chunks(stide, lambda _: chunks, tmp_path, status_seconds=1e-9)
+    assert re.findall(r'"tracecrf.drops": (\d+)', capfd.readouterr().err) == ["40", "42"]
+    assert (status, "lost 2 more events" in alerts[1]["output"]) == (2, True)
 
 
 def unit():

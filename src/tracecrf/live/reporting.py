@@ -68,13 +68,18 @@ class Reporter:
     def losses(self, skipped: Iterable[Skipped]) -> None:
         """Takes a reader's running totals, and tells of the calls that were lost since the last time."""
         for skip in skipped:
-            if skip.lost_calls and (told := self.losses_told.get(skip.reason)) != skip.count:
-                self.losses_told[skip.reason] = skip.count
+            total = skip.events or skip.count
+            if skip.lost_calls and (told := self.losses_told.get(skip.reason)) != total:
+                self.losses_told[skip.reason] = total
                 if told is None:
-                    self.gap(Gap(describe_skipped([skip])[0]), skip.count)
+                    self.gap(Gap(describe_skipped([skip])[0]), total)
                 else:
-                    more = skip.count - told
-                    self.gap(Gap(f"{skip.path}: skipped {more:,} more: {skip.reason}"), max(more, 0))
+                    what = (
+                        f"lost {total - told:,} more events"
+                        if skip.events
+                        else f"skipped {total - told:,} more"
+                    )
+                    self.gap(Gap(f"{skip.path}: {what}: {skip.reason}"), max(total - told, 0))
 
     def not_reloaded(self, reason: str) -> None:
         tell(f"warning: the old detector stays: {reason}")
