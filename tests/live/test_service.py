@@ -38,7 +38,7 @@ def test_drops_count_the_events_that_were_lost(stide, tmp_path, capfd, monkeypat
     chunks = (b"7 1.0 poll() = 0\n7 1.0 poll() = 0\n7 1.0 +++ lost %d events +++\n" % n for n in (40, 2))
     status, alerts, _ = watch_chunks(stide, lambda _: chunks, tmp_path, status_seconds=1e-9)
     assert re.findall(r'"tracecrf.drops": (\d+)', capfd.readouterr().err) == ["40", "42"]
-    assert (status, "lost 2 more events" in alerts[1]["output"]) == (2, True)
+    assert (status, "lost 2 more events" in alerts[-1]["output"]) == (2, True)
 
 
 def unit():
