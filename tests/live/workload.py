@@ -1,6 +1,6 @@
 """Makes every kind of call that has an object, in its working directory. Each process's calls are fixed."""
 
-# ruff: noqa: PTH
+# ruff: noqa: PTH102, PTH104, PTH211, PTH101
 
 import ctypes
 import mmap

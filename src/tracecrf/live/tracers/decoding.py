@@ -1,5 +1,6 @@
 """Turns the records of every CPU into one stream of strace's lines, in order of time."""
 
+import re
 import struct
 import time
 from collections.abc import Iterable, Iterator
@@ -28,7 +29,7 @@ def now() -> int:
 class Decoder:
     def __init__(self, cpus: Iterable[int]) -> None:
         self.live: set[int] = set()
-        self.lost = 0
+        self.lost, self.has_answered = 0, False
         self._times = dict.fromkeys(cpus, 0)
         self._counts = dict.fromkeys(self._times, 0)
         self._received = 0
@@ -61,7 +62,8 @@ class Decoder:
         logs, times = [], []
         *lines, self._rest = (self._rest + data).split(b"\n")
         for line in lines:
-            if not line[:1].isdigit():  # bpftrace's own remarks.
+            if not line[:1].isdigit():  # Or bpftrace's own remarks.
+                self.has_answered |= line == probes.ANSWERED.encode()
                 continue
             number, stamp, count, words, offset, digits = line.split(b" ")
             cpu = int(number)
@@ -150,28 +152,25 @@ def _bare(call: int, result: int) -> bytes:
     return f"{_name(call)}() = {syntax.result(min(result, 0))}\n".encode()
 
 
-@lru_cache(8192)
+@lru_cache(4096)
 def _describe(record: bytes) -> tuple[bytes, int]:
     """The text and the change of a long record, given without its first word."""
     result, call, second, first = struct.unpack_from("<iIii", record)
     if call == probes.EXIT:
         return f"{syntax.ending(result)}\n".encode(), -1
-    name = _name(call & ~probes.BARE)
-    if call & probes.BARE or name in probes.SIGNAL_RETURNS:
+    if call == probes.EXEC:
+        path = record[16:].strip(b"\0")
+        if joined := re.fullmatch(rb"/dev/fd/(\d+)(?:/(.*))?", path, re.DOTALL):  # By the kernel.
+            return f"execveat({int(joined[1])}, {syntax.quoted(joined[2] or b'')}) = 0\n".encode(), -result
+        return f"execve({syntax.quoted(path)}) = 0\n".encode(), -result
+    if call & probes.BARE:
         return _bare(call & ~probes.BARE, result), 0
-    if name in probes.EXITS:
+    if (name := _name(call)) in probes.EXITS:
         return f"{name}({first}) = ?\n".encode(), 0
-    (verb, kinds), change, rest = LAYOUTS[name], 0, record[16:]
-    if verb == "fork":
-        change = max(result, 0)
-    elif verb == "run" and result > 0:
-        change, result = -result, 0
-        path, folder = rest.strip(b"\0"), b"/dev/fd/%d/" % first
-        if name == "execveat" and (path + b"/").startswith(folder):  # The kernel has joined the two.
-            rest = path[len(folder) :] + bytes(16)
-    arguments = ", ".join(_arguments(verb, kinds, [first, second], rest))
+    verb, kinds = LAYOUTS[name]
+    arguments = ", ".join(_arguments(verb, kinds, [first, second], record[16:]))
     arguments += ", F_DUPFD" * name.startswith("fcntl")
-    return f"{name}({arguments}) = {syntax.result(result)}\n".encode(), change
+    return f"{name}({arguments}) = {syntax.result(result)}\n".encode(), max(result, 0) * (verb == "fork")
 
 
 def _arguments(verb: str, kinds: str, numbers: list[int], rest: bytes) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Traces through the kernel's tracepoints, with bpftrace. The program never waits: events may be lost."""
 
+import ctypes
 import fcntl
 import os
 import platform
@@ -10,12 +11,13 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from io import FileIO
 from pathlib import Path
 from threading import Event
 from typing import IO
 
 from tracecrf.errors import TracecrfError
-from tracecrf.live.chunks import CHUNK, GRACE_SECONDS, IDLE, POLL_SECONDS, Chunks
+from tracecrf.live.chunks import CHUNK, GRACE_SECONDS, IDLE, Chunks
 from tracecrf.live.tracers import probes, tree
 from tracecrf.live.tracers.decoding import Decoder, now
 from tracecrf.live.tracers.syntax import note
@@ -25,9 +27,10 @@ _TRACEFS = "/sys/kernel/tracing"
 _MOST_THREADS = 1 << 16
 _BUFFER_PAGES, _LEAST_PAGES = 1 << 13, 1 << 8
 """For all CPUs together, and for each."""
+_PIDFD_GETFD, _PERF_DISABLE, _PERF_QUERY_BPF = 438, 0x2401, 0xC008240A
 _ROUNDS = 3
-_SILENT_POLLS = 400
-_ROLL_CALL_MICROSECONDS = 1_000_000
+_REST_SECONDS, _SILENT_POLLS = 0.1, 200
+_PATIENCE_MICROSECONDS = 1_000_000
 
 
 class Unavailable(TracecrfError):
@@ -49,7 +52,7 @@ class Bpftrace:
     def read(self) -> bytes:
         """Sleeps rather than waits on the pipe, where every line would wake us."""
         if not self._has_backlog:
-            time.sleep(POLL_SECONDS)
+            time.sleep(_REST_SECONDS)
         try:
             data = os.read(self._output, CHUNK)
             self.has_ended, self._silent_polls = not data, 0
@@ -94,13 +97,25 @@ def started(only_objects: bool, stop: Event) -> Iterator[Bpftrace]:
         ) as process:
             try:
                 bpftrace = Bpftrace(process, messages)
-                while not (bpftrace.decoder.complete_until or stop.is_set()):
-                    bpftrace.read()
-                    if fault := bpftrace.fault():
-                        raise Unavailable(fault)
+                _wait_until_ready(bpftrace, process.pid, stop)
                 yield bpftrace
             finally:
                 process.kill()
+
+
+def _wait_until_ready(bpftrace: Bpftrace, pid: int, stop: Event) -> None:
+    """bpftrace prints nothing until every probe is in place. Their answer then shows that they work."""
+    asked_at = None
+    while not (bpftrace.decoder.has_answered or stop.is_set()):
+        if asked_at and bpftrace.decoder.complete_until > asked_at + _PATIENCE_MICROSECONDS:
+            raise Unavailable("the probes do not answer on this kernel")
+        if bpftrace.decoder.complete_until and not asked_at:
+            _stop_sampling(pid)
+            _tell_probes(probes.ANSWER)
+            asked_at = now()
+        bpftrace.read()
+        if fault := bpftrace.fault():
+            raise Unavailable(fault)
 
 
 def with_tracefs(command: list[str]) -> list[str]:
@@ -111,7 +126,7 @@ def with_tracefs(command: list[str]) -> list[str]:
 
 
 def run(bpftrace: Bpftrace, command: list[str], stop: Event) -> Chunks:
-    _name_thread(0)
+    _tell_probes(probes.NEXT_CHILD)
     child = subprocess.Popen(command, executable=shutil.which(command[0]))
     bpftrace.decoder.live.add(child.pid)
     try:
@@ -130,7 +145,7 @@ def attach(bpftrace: Bpftrace, pid: int, stop: Event) -> Chunks:
         for thread in tree.threads(pid):
             if thread not in live:
                 notes.append(tree.attached(thread))
-                _name_thread(thread)
+                _tell_probes(thread)
                 live.add(thread)
     yield b"".join(notes)
     yield from _follow(bpftrace, pid, stop)
@@ -147,7 +162,7 @@ def _follow(bpftrace: Bpftrace, root: int, stop: Event) -> Chunks:
         if decoder.lost > told:
             text += note(root, f"lost {decoder.lost - told} events")
             told = decoder.lost
-        if decoder.complete_until > roll_called_at + _ROLL_CALL_MICROSECONDS:  # An exit may have been lost.
+        if decoder.complete_until > roll_called_at + _PATIENCE_MICROSECONDS:  # An exit may have been lost.
             text += b"".join(note(thread, "exited") for thread in sorted(missing & decoder.live))
             decoder.live -= missing
             missing = {thread for thread in decoder.live if not tree.is_running(thread)}
@@ -157,10 +172,24 @@ def _follow(bpftrace: Bpftrace, root: int, stop: Event) -> Chunks:
             raise TracecrfError(f"{fault}, and the program may run on unwatched")
 
 
-def _name_thread(thread: int) -> None:
+def _stop_sampling(pid: int) -> None:
+    """bpftrace hangs each probe on a perf event of CPU 0, which the kernel then samples, for nobody.
+
+    That doubles what a call costs there. A tracepoint's probes run whether or not its event is enabled.
+    """
+    with suppress(OSError), FileIO(os.pidfd_open(pid)) as process:
+        for link in Path(f"/proc/{pid}/fd").iterdir():
+            if link.readlink().name == "anon_inode:[perf_event]":
+                copy = ctypes.CDLL(None).syscall(_PIDFD_GETFD, process.fileno(), int(link.name), 0)
+                with suppress(OSError, ValueError), FileIO(copy) as event:
+                    fcntl.ioctl(event, _PERF_QUERY_BPF, bytes(8))  # Any other kind of event refuses this.
+                    fcntl.ioctl(event, _PERF_DISABLE)
+
+
+def _tell_probes(number: int) -> None:
     """bpftrace takes no input, so a probe listens for this call, which does nothing."""
     with suppress(OSError):
-        os.lseek(-1, thread, os.SEEK_SET)
+        os.lseek(-1, number, os.SEEK_SET)
 
 
 def _require_support() -> None:

@@ -15,6 +15,7 @@ A line is `CPU MICROSECONDS RECORDS WORDS OFFSET HEX`: part of a CPU's log, whic
 had so many records in all. A path thus reaches us as digits, and no byte of it can pass for anything else.
 """
 
+import errno
 import os
 import platform
 from enum import IntEnum
@@ -30,28 +31,52 @@ from tracecrf.readers.objects import LAYOUTS
 
 THREAD_SHIFT, CALL_SHIFT, ERROR_SHIFT = 41, 32, 22
 TIME_MASK = (1 << ERROR_SHIFT) - 1
-BARE, COMPAT, EXIT = 1 << 31, 1 << 30, (1 << 32) - 1
-"""In a long record's call: its arguments were not read; it is a 32-bit call; it is the end of a thread."""
+BARE, COMPAT, EXEC, EXIT = 1 << 31, 1 << 30, (1 << 32) - 2, (1 << 32) - 1
+"""A long record's call: its arguments were not read; it is a 32-bit call; a program starts; a thread ends."""
+ANSWER, NEXT_CHILD, ANSWERED = 1 << 32, 0, "answered"
+"""What we can tell the probes besides a thread's number: say that you hear; trace the caller's next child."""
 PATH_MAX, ADDRESS_MAX = 4096, 110
 PATH_WORDS, ADDRESS_WORDS, LINE_WORDS, FLUSH_WORDS = PATH_MAX // 8 + 1, 15, 32, 256
 LOG_WORDS = FLUSH_WORDS + 2 * PATH_WORDS + LINE_WORDS
-TICKS = 20
-"""A second."""
+"""Linux 6.1 verifies a loop turn by turn, and refuses a probe whose log is much longer."""
+FLUSHES, HEARTBEATS = 99, 20
+"""In a second."""
+EXITS = ("exit", "exit_group")
 
 
 class Machine(NamedTuple):
     architecture: str
     compat_architecture: str
     is_compat: str
+    call: str
+    """This and the next two are fields of `struct pt_regs`."""
+    arguments: list[str]
+    compat_arguments: list[str]
+    stack_tops: tuple[int, ...]
+    """As the kernel may have been built. If it is none of these, the probes do not answer."""
 
 
+_ARM_ARGUMENTS = ["orig_x0", *(f"regs[{number}]" for number in range(1, 6))]
 MACHINES = {
-    "x86_64": Machine("x86_64", "i386", "curtask->thread_info.status & 2"),  # TS_COMPAT
-    "aarch64": Machine("arm64", "arm", "curtask->thread_info.flags & 1 << 22"),  # TIF_32BIT
+    "x86_64": Machine(
+        "x86_64",
+        "i386",
+        "curtask->thread_info.status & 2",  # TS_COMPAT
+        "orig_ax",
+        ["di", "si", "dx", "r10", "r8", "r9"],
+        ["bx", "cx", "dx", "si", "di", "bp"],
+        (16384 - 16, 16384),  # With FRED, and without.
+    ),
+    "aarch64": Machine(
+        "arm64",
+        "arm",
+        "curtask->thread_info.flags & 1 << 22",  # TIF_32BIT
+        "syscallno",
+        _ARM_ARGUMENTS,
+        _ARM_ARGUMENTS,
+        (16384, 65536),
+    ),
 }
-
-EXITS, SIGNAL_RETURNS = ("exit", "exit_group"), ("rt_sigreturn", "sigreturn")
-"""An exit does not return, and a return from a signal handler wipes the call's number first."""
 
 
 class Form(IntEnum):
@@ -72,11 +97,11 @@ class Layout(NamedTuple):
     condition: str = "1"
 
 
-_COPIES_DESCRIPTOR = "(int32)args->args[1] == 0 || (int32)args->args[1] == 1030"  # F_DUPFD, F_DUPFD_CLOEXEC
+_COPIES_DESCRIPTOR = "(int32)$a1 == 0 || (int32)$a1 == 1030"  # F_DUPFD, F_DUPFD_CLOEXEC
 _ODD_LAYOUTS = {
     "openat2": Layout(Form.OPEN_HOW, (1, 2), (0,)),
     "sendmsg": Layout(Form.MESSAGE, (1,)),
-    "sendto": Layout(Form.ADDRESS, (4,), (5,), "args->args[4] && (int32)args->args[5]"),
+    "sendto": Layout(Form.ADDRESS, (4,), (5,), "$a4 && (int32)$a5"),
     **dict.fromkeys(["connect", "bind"], Layout(Form.ADDRESS, (1,), (2,))),
     **dict.fromkeys(["fcntl", "fcntl64"], Layout(Form.NUMBERS, (), (0,), _COPIES_DESCRIPTOR)),
 }
@@ -90,29 +115,30 @@ def call_names() -> dict[int, str]:
 
 
 def program(only_objects: bool) -> str:
-    kept = DECODED_CALLS.union(() if only_objects else EXITS + SIGNAL_RETURNS)
+    names = call_names()
     layouts: dict[Layout, list[int]] = {}
-    for number, name in call_names().items():
-        if name in kept:
+    for number, name in names.items():
+        if name in DECODED_CALLS:
             layouts.setdefault(_ODD_LAYOUTS.get(name) or _layout(name), []).append(number)
-    native = {name: number for number, name in call_names().items() if number < COMPAT}
     return jinja2.Template(
         files(__package__).joinpath("probes.bt.jinja").read_text(), undefined=jinja2.StrictUndefined
     ).render(
-        {name: value for name, value in globals().items() if name.isupper()},
+        {name: value for name, value in globals().items() if name.isupper()}
+        | {name: number for number, name in names.items() if number < COMPAT},
+        EBADF=errno.EBADF,
         Form=Form,
         zip=zip,
+        machine=MACHINES[platform.machine()],
         layouts=layouts,
+        forks=[number for number, name in names.items() if LAYOUTS.get(name, ("",))[0] == "fork"],
+        exits=[number for number, name in names.items() if name in EXITS],
         only_objects=only_objects,
-        is_compat=MACHINES[platform.machine()].is_compat,
         our_pid=os.getpid(),
-        lseek=native["lseek"],
-        execve=native["execve"],
     )
 
 
 def _layout(call: str) -> Layout:
-    kinds = LAYOUTS[call][1].lower() if call in LAYOUTS else "n"
+    kinds = LAYOUTS[call][1].lower()
     pointers = tuple(place for place, kind in enumerate(kinds) if kind == "p")
     numbers = tuple(place for place, kind in enumerate(kinds) if kind in "dfn")
     return Layout((Form.NUMBERS, Form.PATH, Form.TWO_PATHS)[len(pointers)], pointers, numbers)
