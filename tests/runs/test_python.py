@@ -2,6 +2,7 @@
 
 import json
 import logging
+import runpy
 import signal
 from pathlib import Path
 
@@ -16,7 +17,6 @@ import tracecrf
 from tracecrf import TracecrfError
 from tracecrf.cli import run
 from tracecrf.datasets.memory import from_memory
-from tracecrf.evaluation.measuring import evaluate
 from tracecrf.evaluation.results import load_finished
 
 FILES = {"normal": Path("normal.int"), "intrusion": "attack.int"}
@@ -125,7 +125,13 @@ def test_evaluating_on_the_test_data_gives_the_runs_metrics(train, small, write_
     assert (run([*command[:2], "--labelled", "normal.int"]), "data." in capsys.readouterr().err) == (2, False)
 
     detector = tracecrf.Detector.load("run/detector.safetensors")
-    assert evaluate(detector, normal="new/normal.int", intrusion=Path("new/attacks")) == expected
+    assert detector.evaluate(normal="new/normal.int", intrusion=Path("new/attacks")) == expected
     traces = tracecrf.read_traces("new")
     labels = ["attacks" in name for name in traces.names]
-    assert evaluate(detector, traces, labels) == expected | {"data": "memory"}
+    assert detector.evaluate(traces, labels) == expected | {"data": "memory"}
+
+
+def test_the_example_runs(capsys):
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/compare_models.py"))
+    assert "svm: held-out F1 1.000" in capsys.readouterr().out
+    assert not list(Path().iterdir())

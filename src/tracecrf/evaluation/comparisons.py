@@ -39,13 +39,19 @@ def paired_tests(section: Section, load: Callable[[Run], HeldOut | None]) -> lis
 
 
 def _contests(rows: list[Row]) -> Iterator[tuple[Row, Row]]:
-    """At each n, every pair; or, among many, the best F1 against each of the others."""
+    """At each n, every pair; or, among many, the one labelled `default` or else the best against each."""
     for ngram in sorted({row.ngram for row in rows}):
         rivals = [row for row in rows if row.ngram == ngram]
         if len(rivals) <= _ALL_PAIRS_UP_TO:
             yield from combinations(rivals, 2)
         else:
-            best = max(rivals, key=lambda row: mean_of(row.metrics, "f1") or 0)
+            best = max(
+                rivals,
+                key=lambda row: (
+                    row.runs[0].config.get("label") == "default",
+                    mean_of(row.metrics, "f1") or 0,
+                ),
+            )
             yield from ((best, row) for row in rivals if row is not best)
 
 

@@ -25,6 +25,9 @@ class Scorer(Protocol):
     name: str
     model: Any
 
+    @property
+    def arguments(self) -> bool: ...
+
     def score(self, traces: Traces) -> NDArray[np.float64]: ...
 
 
@@ -77,7 +80,7 @@ def evaluate(
     if unknown := reading.keys() - {"architecture", "format", "columns"}:
         raise TypeError(f"evaluate() got an unexpected keyword argument {min(unknown)!r}")
     if traces is None:
-        data = load_labelled(paths | reading)
+        data = load_labelled(paths | reading, detector.arguments)
     elif any(paths.values()):
         raise TracecrfError("give traces or paths, not both")
     else:
@@ -85,12 +88,12 @@ def evaluate(
     return measure_detector(detector, data, "files" if traces is None else "memory")
 
 
-def load_labelled(options: Mapping[str, Any]) -> LabelledTraces:
+def load_labelled(options: Mapping[str, Any], arguments: bool) -> LabelledTraces:
     """Its errors name the options as `evaluate` has them."""
     if not any(options[role] for role in ("normal", "intrusion", "labelled")):
         raise TracecrfError("there is nothing to measure on: give --normal, --intrusion or --labelled")
     try:
-        return load_data(packaged_config("config")["data"] | dict(options))
+        return load_data(packaged_config("config")["data"] | dict(options), arguments)
     except TracecrfError as error:
         message = str(error)
         for option in options:

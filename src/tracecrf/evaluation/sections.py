@@ -107,6 +107,8 @@ def _differs(key: str, options: Sequence[Mapping[str, Any]]) -> bool:
 
 
 def _text(value: Any) -> str:
+    if isinstance(value, float):  # A search draws all sixteen digits.
+        value = float(f"{value:.6g}")
     return value if isinstance(value, str) else json.dumps(value)
 
 

@@ -12,7 +12,8 @@ from tracecrf.terminal import write_lines
 
 
 def evaluate(path: Path, options: Mapping[str, Any], as_json: bool) -> None:
-    detector, data = Detector.load(path), load_labelled(options)
+    detector = Detector.load(path)
+    data = load_labelled(options, detector.arguments)
     display.introduce(data, in_sweep=False)
     metrics = measure_detector(detector, data, "files")
     if as_json:

@@ -26,12 +26,14 @@ LSTM_CALLS, LSTM_EPOCHS, LSTM_BATCH = 256, 10, 32
 def peer_of(options: Mapping[str, Any]) -> Callable[[LabelledTraces, Indices, Indices], NDArray[np.float64]]:
     """From the data and its training and test traces, the test scores. Above 0 is an intrusion."""
     check_names("model", options["model"], ["name", "peer"])
-    for option in ("alarm_budget", "normal_only", "error_names", "ckpt_path"):
+    for option in ("alarm_budget", "error_names", "ckpt_path"):
         if options[option] is not None and options[option] is not False:
             raise TracecrfError(f"model={options['model']['name']} is a peer, and has no use for {option}")
-    return instantiate(
-        options["model"]["peer"], seed=options["seed"] % 2**32, _partial_=True, _convert_="all"
-    )
+    seed = options["seed"] % 2**32
+    peer = instantiate(options["model"]["peer"], seed=seed, _partial_=True, _convert_="all")
+    if options["normal_only"]:
+        return lambda data, train, test: peer(data, train[data.labels[train] == 0], test)
+    return peer
 
 
 @lru_cache(1)

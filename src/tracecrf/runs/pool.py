@@ -5,6 +5,7 @@ import os
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from importlib import import_module
 from multiprocessing import forkserver
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -27,6 +28,11 @@ _Ending = tuple[int, Any, str | None]
 """A job's number, its value, and why it failed if it did."""
 
 _KILLED = "was killed"
+_BEFORE_FORKING = {
+    "PYTHONSAFEPATH": "1",  # No module comes from the working directory.
+    "OPENBLAS_NUM_THREADS": "1",
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # Any other check leaves CUDA of no use after a fork.
+}
 _BYTES_PER_JOB = 2 << 30
 _MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
@@ -34,7 +40,7 @@ _MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 def start_early() -> None:
     """One clean process imports torch, while this one reads the configs. The workers are forked from it."""
     multiprocessing.set_forkserver_preload(["tracecrf.runs.preload"])
-    with env_override({"PYTHONSAFEPATH": "1", "OPENBLAS_NUM_THREADS": "1"}):
+    with env_override(_BEFORE_FORKING):
         forkserver.ensure_running()
 
 
@@ -49,6 +55,8 @@ def run_jobs(
     if type(n_jobs) is not int or n_jobs == 0 or n_jobs < -1:
         raise TracecrfError(f"hydra.launcher.n_jobs must be 1 or more, or -1 for all cores, not {n_jobs!r}")
     start_early()
+    for module in ("report", "against_n"):  # There is time for these while the workers' own imports run.
+        import_module(f"tracecrf.evaluation.{module}")
     sweep = cloudpickle.dumps((context, task, config, Singleton.get_state()))
     results: dict[int, JobReturn] = {}
     with progress_bar("Sweep", len(overrides)) as draw:
@@ -104,8 +112,9 @@ class _Worker:
     def give(self, number: int, overrides: Sequence[str]) -> None:
         if self._process is None:
             self.pipe, theirs = multiprocessing.Pipe()
-            self._process = multiprocessing.get_context("forkserver").Process(target=_serve, args=[theirs])
-            self._process.start()
+            process = multiprocessing.get_context("forkserver").Process(target=_serve, args=[theirs])
+            process.start()
+            self._process = process
             theirs.close()
             self._send(self._setting)
         self.job = number

@@ -3,8 +3,10 @@
 import atexit
 import gc
 import os
+import signal
 from importlib import import_module
 
+signal.signal(signal.SIGINT, signal.SIG_IGN)  # The sweep answers Ctrl-C, and ends its workers.
 atexit.register(os._exit, 0)  # Freeing torch's million objects would keep the sweep's output open.
 gc.disable()
 for module in ("worker", "main", "experiment", "board"):

@@ -115,7 +115,9 @@ def _finish(folder: Path, error: Exception | None) -> None:
         write_curves(write_report(sweep, folder), folder)
     if validated := [run for run in sweep.finished if run.objective is not None]:
         best = max(validated, key=lambda run: run.objective or 0)
-        show(f"Best on validation: {sweep.folders[best.name, best.data_hash]}")
+        equals = sum(run.objective == best.objective for run in validated)
+        tie = f", one of {equals} that tie" * (equals > 1)
+        show(f"Best on validation: {sweep.folders[best.name, best.data_hash]}{tie}")
     if sweep.missing or error:
         names = ", ".join(run.name for run in sweep.missing)
         failed = f"Runs that did not finish: {names}. " if names else ""

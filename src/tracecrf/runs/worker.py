@@ -26,6 +26,7 @@ def serve(pipe: Connection) -> None:
         os.environ.update(environment)
         if "OMP_NUM_THREADS" not in environment:
             torch.set_num_threads(min(threads, torch.get_num_threads()))
+            os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
         context, task, config, state = pickle.loads(sweep)
         Singleton.set_state(state)
         while True:
