@@ -72,12 +72,16 @@ def _errors_against_n(section: Section) -> Figure:
             seeds = [[each[key] for each in metrics.get((series, n), [{key: np.nan}])] for n in ngrams]
             counts = np.array([np.mean(values) for values in seeds])
             marker = _MARKERS[number % len(_MARKERS)]
-            [line] = axes.plot(ngrams, counts, marker=marker, fillstyle="none", clip_on=False)
+            # Side by side, where their spreads or their lone markers would hide each other.
+            shift = 0.3 * ((number + 0.5) / len(all_series) - 0.5) * (section.has_seeds or len(ngrams) == 1)
+            places = np.add(ngrams, shift)
+            [line] = axes.plot(places, counts, marker=marker, fillstyle="none", clip_on=False)
             if section.has_seeds:
                 spread = np.array([np.std(values, ddof=min(len(values) - 1, 1)) for values in seeds])
-                axes.vlines(ngrams, counts - spread, counts + spread, color=line.get_color(), alpha=0.6)
-        most = max(1, *(each[key] for seeds in metrics.values() for each in seeds))
-        if most > 20:
+                axes.vlines(places, counts - spread, counts + spread, color=line.get_color(), alpha=0.6)
+        errors = [each[key] for seeds in metrics.values() for each in seeds]
+        most = max(1, *errors)
+        if most > 20 * max(min(errors), 1):
             ticks = [0] + [step * 10**power for power in range(len(str(most))) for step in (1, 3)]
             axes.set_yscale("function", functions=(np.arcsinh, np.sinh))
             axes.set_yticks(ticks)

@@ -145,18 +145,14 @@ def overview(section: Section) -> Table:
     return Table("False alarms + misses", ["model", *(f"n={ngram}" for ngram in ngrams)], rows)
 
 
-def scores(section: Section, units: Sequence[str]) -> Table:
-    """Per trace, and per each of `units`."""
-    header = [*_lead(section), *_SCORES.values()]
-    header += [f"{title} {UNITS[unit].lower()}" for unit in units for title in ("F1", "AP")]
+def scores(section: Section, unit: str | None = None) -> Table:
+    """Per trace, or per one of `UNITS`."""
     rows = []
     for row in section.rows:
-        cells = [MISSING]
-        if seeds := row.metrics:
-            cells = _score_cells(seeds)
-            cells += [cell for unit in units for cell in _score_cells([each[unit] for each in seeds])[:2]]
-        rows.append([*_lead(section, row), *cells])
-    return _padded("F1 and average precision", header, rows)
+        seeds = [metrics[unit] if unit else metrics for metrics in row.metrics]
+        rows.append([*_lead(section, row), *(_score_cells(seeds) if seeds else [MISSING])])
+    title = f"F1 and average precision {UNITS[unit].lower() if unit else 'per trace'}"
+    return _padded(title, [*_lead(section), *_SCORES.values()], rows)
 
 
 def details(section: Section, unit: str | None = None) -> Table:
@@ -223,10 +219,8 @@ def _padded(title: str, header: list[str], rows: list[list[str]]) -> Table:
 def tables_of(section: Section) -> list[Table]:
     finished = [metrics for row in section.rows for metrics in row.metrics]
     units = [unit for unit in UNITS if finished and all(metrics[unit] for metrics in finished)]
-    return [
-        *(*validation(section), overview(section), scores(section, units), details(section)),
-        *(*(details(section, unit) for unit in units), *by_kind(section)),
-    ]
+    by_unit = [table(section, unit) for table in (scores, details) for unit in (None, *units)]
+    return [*validation(section), overview(section), *by_unit, *by_kind(section)]
 
 
 def summaries(metrics: Mapping[str, Any], title: str) -> list[Table]:

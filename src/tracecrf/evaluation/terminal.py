@@ -47,4 +47,4 @@ def show(content: RenderableType = "") -> None:
     if isinstance(content, str):
         write_lines([printable(content)])
     else:
-        Terminal().print(content)
+        Terminal().print(content, crop=False)
