@@ -15,7 +15,7 @@ def matcher(*recordings):
         for text in recording:
             uses.setdefault(Object(*text.split()), set()).add(number)
     known = ObjectMatcher(7, frozenset(learn_objects(7, uses)))
-    return lambda text: known.is_familiar((0,), Object(*text.split()))
+    return lambda text: known.is_familiar((0, 1), Object(*text.split()))
 
 
 SITE = [f"read /srv/app/www/{name}/a.jpg" for name in ("news", "shop", "team", "blog", "help")]
@@ -97,6 +97,8 @@ def test_an_ephemeral_port_is_any_only_if_it_changes_between_recordings():
         ("/tmp/tmp{}/out.txt", string.ascii_lowercase + string.digits + "_", 8),
         ("/var/lib/php/sess_{}", string.ascii_lowercase + string.digits, 26),
         ("/data/.state.json.{}", string.ascii_letters + string.digits, 6),
+        ("/backups/db-20270101-{}/dump.sql", string.ascii_letters + string.digits, 10),
+        ("/jobs/{0}{0}-{0}-{0}-{0}-{0}{0}{0}/out", "0123456789abcdef", 4),
         ("/spool/job-{}", string.ascii_lowercase, 8),
     ],
 )

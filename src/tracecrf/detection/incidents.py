@@ -59,7 +59,10 @@ class Incidents:
         """By PID: its incident, and how many calls it had made at its last part in that."""
         self._foreign: dict[tuple[str, ...], _Incident] = {}
         """The programs that should never have been started. All that they and their children do belongs."""
-        self.held: dict[_Incident, tuple[float, Alert]] = {}
+        self.held: dict[_Incident, float] = {}
+        """When each alert is due."""
+        self._unwritten: dict[_Incident, Callable[[], Alert]] = {}
+        self._alerts: dict[_Incident, Alert] = {}
 
     def alone(self, alert: Alert) -> Alert:
         self._count += 1
@@ -86,9 +89,8 @@ class Incidents:
 
         is_news = reason.rank >= max(incident.rank, 1) and reason.kind not in incident.kinds and not foreign
         if incident.rank < 0 or (reason.rank > incident.rank if incident in self.held else is_news):
-            due = self.held[incident][0] if incident in self.held else monotonic() + _HOLD_SECONDS
-            self.held[incident] = due, replace(alert(), incident=incident.number)
-            incident.rank = reason.rank
+            self.held.setdefault(incident, monotonic() + _HOLD_SECONDS)
+            self._unwritten[incident], incident.rank = alert, reason.rank
         incident.kinds.add(reason.kind)
         # A foreign program's every library is unfamiliar.
         is_telling = reason.rank > 1 or (reason.rank == 1 and not foreign)
@@ -100,9 +102,15 @@ class Incidents:
             incident.objects.append(reason.object.name)
 
     def release(self, everything: bool) -> list[Alert]:
-        now = monotonic()
-        ready = [incident for incident, (due, _) in self.held.items() if everything or due <= now]
-        return [replace(self.held.pop(incident)[1], objects=tuple(incident.objects)) for incident in ready]
+        """Call it after each batch of `add`, while the calls are still at hand."""
+        self._alerts |= {incident: write() for incident, write in self._unwritten.items()}
+        self._unwritten, now = {}, monotonic()
+        ready = [incident for incident, due in self.held.items() if everything or due <= now]
+        for incident in ready:
+            del self.held[incident]
+        return [
+            replace(self._alerts.pop(one), incident=one.number, objects=tuple(one.objects)) for one in ready
+        ]
 
     def _foreign_incident(self, process: Process, time: float) -> _Incident | None:
         found = (self._foreign.get(_identity(member)) for member in (process, *ancestors(process)))

@@ -1,7 +1,7 @@
 """The objects that each program normally uses."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache, partial
 
 from tracecrf.programs import paths, peers
@@ -9,9 +9,11 @@ from tracecrf.programs.keys import key_of
 from tracecrf.traces import Object
 
 _REMEMBERED = 1 << 14
+_LOCATORS = 256
 
-Scopes = tuple[int, ...]
-"""A key is kept once for each scope that has used it, as its exclusive or with that scope."""
+Scopes = tuple[int, int]
+"""A program's own, and that of unknown programs. A key is kept once for each scope that has used it, as its
+exclusive or with that scope."""
 
 
 def learn_objects(salt: int, uses: Mapping[Object, set[int]]) -> set[int]:
@@ -35,17 +37,18 @@ def failure_key(salt: int, item: Object) -> int:
 class ObjectMatcher:
     def __init__(self, salt: int, keys: frozenset[int]) -> None:
         self._salt, self._keys = salt, keys
-        self._folder = lru_cache(_REMEMBERED)(self._reach)
+        self._locator = lru_cache(_LOCATORS)(self._new_locator)
         self.is_familiar = lru_cache(_REMEMBERED)(self._is_familiar)
 
     def has(self, scopes: Scopes, key: int) -> bool:
-        return any(key ^ scope in self._keys for scope in scopes)
+        own, anyone = scopes
+        return key ^ own in self._keys or key ^ anyone in self._keys
 
     def _is_familiar(self, scopes: Scopes, item: Object) -> bool:
         if all(self._allows(scopes, *act) for act in _acts(item)):
             return True
         if item.action == "remove":  # What it writes there, in a folder from which it removes something.
-            clears = self._folder(scopes, "remove", paths.split(item.name)[0]).has_files()
+            clears = self._locator(scopes, "remove")(paths.split(item.name)[0]).has_files()
             return clears and self._allows(scopes, "write", item.name)
         # It reads what it has written, or a file that it used to look for in vain.
         return item.action == "read" and (
@@ -56,10 +59,10 @@ class ObjectMatcher:
         if _is_address(action, name):
             return peers.is_familiar_address(key_of(self._salt, action), name, partial(self.has, scopes))
         folder, name = paths.split(name)
-        return self._folder(scopes, action, folder).allows(name, action)
+        return self._locator(scopes, action)(folder).allows(name, action)
 
-    def _reach(self, scopes: Scopes, action: str, folder: str) -> paths.Place:
-        return paths.reach(key_of(self._salt, action), folder, partial(self.has, scopes))
+    def _new_locator(self, scopes: Scopes, action: str) -> Callable[[str], paths.Place]:
+        return paths.locator(key_of(self._salt, action), partial(self.has, scopes))
 
 
 def _acts(item: Object) -> Iterator[tuple[str, str]]:

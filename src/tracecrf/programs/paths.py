@@ -7,11 +7,13 @@ the labels that the data calls for, and a path is familiar if kept labels lead t
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 from tracecrf.programs.keys import key_of
 
 _DEEPEST = 64
+_REMEMBERED = 512
 _MANY_NAMES = 16
 """So many different names in one folder make any name normal there."""
 _MANY_KINDS = 3
@@ -20,7 +22,10 @@ _MANY_FOLDERS = 4
 _SHARED_DEPTH = 1
 """Folders such as /etc and /home hold everybody's files, so no amount of reading opens them up."""
 
-_NUMBER = re.compile(r"(?<![a-z])(?=[a-f]*\d)[\da-f]{8,}(?![a-z])|\d+", re.IGNORECASE)
+_LONG_NUMBER = re.compile(
+    r"[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}|(?<![a-z])(?=[a-f]*\d)[\da-f]{8,}(?![a-z])", re.IGNORECASE
+)
+_NUMBER = re.compile(rf"{_LONG_NUMBER.pattern}|\d+", re.IGNORECASE)
 _HEXADECIMAL = re.compile(r"[\da-f]+", re.IGNORECASE)
 _EXTENSION = re.compile(r"[^.]\.(\d[a-z]|[a-z][a-z\d]{0,4})(?:[-._]\d+)*$", re.IGNORECASE)
 _WORD = re.compile(r"[a-zA-Z\d_]{6,}")
@@ -45,6 +50,12 @@ class Place(NamedTuple):
     """Of the folders above it in all of whose subfolders some kinds may be read."""
     known: Known
 
+    def inside(self, folder: str) -> "Place":
+        labels = [label + "/" for label in _labels(folder)] if self.nodes else []
+        nodes = self._found(self.nodes, labels)
+        trees = self._found(nodes, [_ALL_BELOW]) + ([] if _is_hidden(folder) else self.trees)
+        return Place(nodes, trees, self.known)
+
     def has_files(self) -> bool:
         return self._has(self.nodes, [_SOME_FILE])
 
@@ -56,6 +67,9 @@ class Place(NamedTuple):
         labels = list(_labels(name))
         # It may also be a folder, opened to be listed.
         return self._has(self.nodes, labels + [label + "/" for label in labels if action != "run"])
+
+    def _found(self, nodes: list[int], labels: list[str]) -> list[int]:
+        return [key for label in labels for node in nodes if self.known(key := key_of(node, label))]
 
     def _has(self, nodes: list[int], labels: list[str]) -> bool:
         return any(self.known(key_of(node, label)) for label in labels for node in nodes)
@@ -79,13 +93,12 @@ def split(path: str) -> tuple[str, str]:
     return folder if slash else ".", name
 
 
-def reach(root: int, folder: str, known: Known) -> Place:
-    nodes, trees = [root], list[int]()
-    for part in _parts(folder):
-        nodes = [key for node in nodes for label in _labels(part) if known(key := key_of(node, label + "/"))]
-        trees = [] if _is_hidden(part) else trees
-        trees += [key for node in nodes if known(key := key_of(node, _ALL_BELOW))]
-    return Place(nodes, trees, known)
+def locator(root: int, known: Known) -> Callable[[str], Place]:
+    @lru_cache(_REMEMBERED)
+    def place_of(parts: tuple[str, ...]) -> Place:
+        return place_of(parts[:-1]).inside(parts[-1]) if parts else Place([root], [], known)
+
+    return lambda folder: place_of(_parts(folder))
 
 
 def _learn_folder(node: int, action: str, folders: Folders, depth: int, keys: set[int]) -> Counter[str]:
@@ -131,13 +144,13 @@ def _learn_folder(node: int, action: str, folders: Folders, depth: int, keys: se
 def _chosen_labels(uses: Uses, action: str) -> dict[str, list[str]]:
     """For each of the names in a folder, the labels to keep. The first holds for the name itself."""
     alike = defaultdict(list)
+    chosen = {name: [_numbered(name)] for name in uses}
     for name in uses:
-        alike[_shape(name)].append(name)
-    chosen = {}
+        if (rest := _LONG_NUMBER.sub("", name)) == name or _looks_random(rest, 2):
+            alike[_shape(name)].append(name)
     for shape, names in alike.items():
-        vary = _are_hashes(names) or _vary([name for name in names if len(uses[name]) == 1], action)
-        for name in names:
-            chosen[name] = [shape, _RANDOM][: 1 + _looks_random(name)] if vary else [_numbered(name)]
+        if _are_hashes(names) or _vary([name for name in names if len(uses[name]) == 1], action):
+            chosen |= {name: [shape, _RANDOM][: 1 + _looks_random(name)] for name in names}
     if action != "run" and len({labels[0] for labels in chosen.values()}) >= _MANY_NAMES:
         chosen |= {name: [_ANY_NAME] for name in uses if not _is_hidden(name)}
     return chosen

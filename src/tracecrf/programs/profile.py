@@ -187,8 +187,8 @@ class Profile:
             if is_launch(lineage) and self.knows(program_name(item.name)):
                 return True
             # What a shell may start depends on who started the shell.
-            if lineage.starter and self._matcher.has((pair := self.scope(*lineage),), 0):
-                scopes = pair, *scopes[1:]
+            if lineage.starter and self._matcher.has(pair := (self.scope(*lineage), scopes[1]), 0):
+                scopes = pair
         return self._matcher.is_familiar(scopes, item)
 
     def _unknown(
