@@ -11,8 +11,7 @@ from tracecrf.features import ngram_kernels
 from tracecrf.features.ngrams import count_windows
 from tracecrf.features.vocabulary import Vocabulary
 from tracecrf.features.windows import distinct_windows
-from tracecrf.jit import kernel
-from tracecrf.traces import offsets_of
+from tracecrf.traces import offsets_of, take_ranges
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,22 +66,6 @@ def frame_ranges(offsets: NDArray[np.int64], frame: int) -> tuple[NDArray[np.int
 def ranks_within(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
     """`range(length)` for each length, end to end."""
     return np.arange(lengths.sum()) - np.repeat(offsets_of(lengths)[:-1], lengths)
-
-
-def take_ranges(values: NDArray, starts: NDArray[np.int64], stops: NDArray[np.int64]) -> NDArray:
-    taken = np.empty((stops - starts).sum(), values.dtype)
-    _copy_ranges(values, starts, stops, taken)
-    return taken
-
-
-@kernel
-def _copy_ranges(values: NDArray, starts: NDArray, stops: NDArray, taken: NDArray) -> None:
-    written = np.uint64(0)
-    for number in range(len(starts)):
-        start, length = np.uint64(starts[number]), np.uint64(stops[number] - starts[number])
-        for step in range(length):
-            taken[written + step] = values[start + step]
-        written += length
 
 
 def _renumber(ids: NDArray[np.int32], size: int) -> NDArray[np.int64]:

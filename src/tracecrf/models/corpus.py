@@ -13,7 +13,7 @@ from tracecrf.features.frames import Frames, ranks_within
 from tracecrf.features.history import tokenise
 from tracecrf.features.ngrams import NgramIndex, Windows, count_windows
 from tracecrf.features.vocabulary import Vocabulary
-from tracecrf.traces import Traces, offsets_of, take_sequences
+from tracecrf.traces import Traces, offsets_of, take_ranges
 
 _FEW_GROUPS = 5
 _FEW_RECORDINGS = 20
@@ -60,7 +60,7 @@ class Sequences:
         return self._frames[vocabulary]
 
     def windows(self, chosen: NDArray[np.int64], row_of_node: NDArray[np.int32] | None = None) -> Windows:
-        rows = take_sequences(self.nodes(), self.offsets, chosen)
+        rows = take_ranges(self.nodes(), self.offsets[chosen], self.offsets[chosen + 1])
         if row_of_node is not None:
             ngram_kernels.translate(rows, row_of_node)
         return Windows(rows, offsets_of(np.diff(self.offsets)[chosen]), np.zeros(len(chosen), np.int32))

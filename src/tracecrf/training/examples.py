@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from tracecrf.features.frames import Frames, frame_ranges, ranks_within, take_ranges
+from tracecrf.features.frames import Frames, frame_ranges, ranks_within
 from tracecrf.models.corpus import Corpus
 from tracecrf.models.stretches import peak_stretches
 from tracecrf.models.tagger.model import Tagger
-from tracecrf.traces import offsets_of
+from tracecrf.traces import offsets_of, take_ranges
 from tracecrf.training.bags import Bags
 
 
