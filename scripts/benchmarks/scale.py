@@ -1,10 +1,12 @@
-"""Fitting and scoring the default model as data grows, and on data with nothing to share."""
+"""Fitting and scoring the default model as data grows."""
 
 import multiprocessing
 import resource
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
+from importlib import import_module
 
 import numpy as np
 from numpy.typing import NDArray
@@ -53,22 +55,17 @@ CASES = {
     "unm_stide": lambda: load_dataset("unm_stide"),
     "unm_stide, no two traces alike": lambda: paper(1),
     "Ten times that": lambda: paper(10),
-    "Random calls of 5 kinds, in unm_stide's amount": lambda: random_calls(13_800, 1_145, 5),
-    "Random calls of 100 kinds: no window repeats": lambda: random_calls(1_000, 1_000, 100),
-    "Twice that": lambda: random_calls(2_000, 1_000, 100),
-    "One trace of 10M random calls of 5 kinds": lambda: random_calls(1, 10_000_000, 5),
-    "A million traces of 8 random calls of 8 kinds": lambda: random_calls(1_000_000, 8, 8),
     "adfa_ld": lambda: load_dataset("adfa_ld"),
 }
 
 
-def measure(case: str, device: str) -> Row:
+def measure(suite: str, case: str, device: str) -> Row:
     def fit(data: LabelledTraces) -> object:
         return Fitter(data, model={"name": "crf"}, ngram=6, device=device).fit(np.arange(len(data.labels)))
 
     warm = random_calls(200, 50, 5)
     fit(warm).score(warm.traces)
-    data = CASES[case]()
+    data = import_module(suite).CASES[case]()
     seconds, detector = time_once(lambda: fit(data))
     scoring, scores = time_once(lambda: detector.score(data.traces))
     require(np.mean((scores > 0) == data.labels) > 0.9, f"{case}: the fit failed")
@@ -77,7 +74,7 @@ def measure(case: str, device: str) -> Row:
     return Row(f"Fit: {case}", seconds, note=note)
 
 
-def run(device: str) -> Iterator[Row]:
+def run(device: str, suite: str = __name__) -> Iterator[Row]:
     # Each case is forked from a small server process, so that its peak memory is its own.
     with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"), max_tasks_per_child=1) as pool:
-        yield from pool.map(measure, CASES, [device] * len(CASES))
+        yield from pool.map(partial(measure, suite, device=device), import_module(suite).CASES)
