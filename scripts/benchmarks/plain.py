@@ -73,7 +73,7 @@ class PlainTagger(LightningModule):
         self.coefficients = nn.Parameter(poolings["kernel"].coefficients.clone())
         scalars = [poolings[name].bias for name in ("tfidf", "kernel", "neighbours")]
         self.scalars = nn.Parameter(torch.stack([*scalars, poolings["neighbours"].log_slope]))
-        self.constants = poolings["tfidf"].scale, poolings["kernel"].scale, poolings["neighbours"].floor
+        self.constants = poolings["tfidf"].scale, poolings["kernel"].scale
         self.requires_grad_(True)
 
     def forward(self, batch: dict) -> tuple[Tensor, Tensor]:
@@ -87,14 +87,14 @@ class PlainTagger(LightningModule):
         table = functional.pad(emissions.double()[..., None], (1, 0))
         log_z = -self.crf(table, torch.zeros_like(mask, dtype=torch.long), mask, "none").clamp(max=-1e-15)
         means = (self.dropout(batch["shares"])[:, None] @ vectors)[:, 0]
-        (ngrams, starts, values), (tfidf_scale, kernel_scale, floor) = batch["tfidf"], self.constants
+        (ngrams, starts, values), (tfidf_scale, kernel_scale) = batch["tfidf"], self.constants
         tfidf_bias, kernel_bias, bias, log_slope = self.scalars
         log_odds = [
             (log_z + (-(-log_z).expm1()).log()).to(means),
             self.classifier(torch.cat([means, batch["damped_mean"][-1]], 1))[:, 0],
             tfidf_scale * self.tfidf(ngrams, starts[:-1], self.dropout(values))[:, 0] + tfidf_bias,
             kernel_scale * batch["kernel"][0] @ self.coefficients + kernel_bias,
-            log_slope.exp() * (batch["neighbours"][0].clamp(min=0) / floor).log1p() + 4 * (bias - 1),
+            log_slope.exp() * batch["neighbours"][0] + 4 * (bias - 1),
         ]
         return torch.stack(log_odds), encoded[mask]
 

@@ -76,7 +76,8 @@ class Kernel(Pooling):
         return [kernel]
 
     def forward(self, tagging: Tagging, kernel: Tensor) -> Tensor:
-        return self.scale * (kernel * self.coefficients).sum(1) + self.bias
+        with torch.autocast(kernel.device.type, enabled=False):  # The terms nearly cancel.
+            return self.bias.addmv(kernel, self.coefficients, alpha=self.scale)
 
     def _profiles(self, frames: Frames) -> NDArray[np.float64]:
         counts, idf = call_counts(frames, self.statistics), self.statistics.inverse_frequencies
@@ -125,10 +126,11 @@ class Neighbours(Pooling):
         cosines = torch.from_numpy(self._profiles(frames)).to(self.landmarks) @ self.landmarks.T
         if groups is not None and self.groups is not None:
             cosines.masked_fill_(torch.from_numpy(groups).to(self.groups)[:, None] == self.groups, 0)
-        return [1 - cosines.topk(min(self.neighbours, len(self.landmarks))).values.mean(1)]
+        distances = 1 - cosines.topk(min(self.neighbours, len(self.landmarks))).values.mean(1)
+        return [(distances.clamp(min=0) / self.floor).log1p()]
 
-    def forward(self, tagging: Tagging, distances: Tensor) -> Tensor:
-        return self.log_slope.exp() * (distances.clamp(min=0) / self.floor).log1p() + 4 * (self.bias - 1)
+    def forward(self, tagging: Tagging, log_distances: Tensor) -> Tensor:
+        return (self.log_slope.exp() * log_distances - 4).add(self.bias, alpha=4)
 
     def _profiles(self, frames: Frames) -> NDArray[np.float64]:
         counts = call_counts(frames, self.statistics)

@@ -103,7 +103,7 @@ class DampedMean(Pooling):
         self, tagging: Tagging, windows: Tensor, starts: Tensor, weights: Tensor, lengths: Tensor
     ) -> Tensor:
         means = self.mean(tagging.vectors, windows, starts, dropout(weights, self.dropout, self.training))
-        return self.classifier(torch.cat([means, lengths], 1))[:, 0]
+        return self.classifier(torch.cat([means, lengths], 1)).flatten()
 
     def mean(self, vectors: Tensor, windows: Tensor, starts: Tensor, weights: Tensor) -> Tensor:
         return row_sums(vectors, windows, starts, weights)
@@ -143,7 +143,7 @@ class TfIdf(Pooling):
 
     def forward(self, tagging: Tagging, ngrams: Tensor, starts: Tensor, values: Tensor) -> Tensor:
         values = dropout(values, self.dropout, self.training)
-        return self.scale * row_sums(self.weights.flatten(), ngrams, starts, values) + self.bias
+        return self.bias.add(row_sums(self.weights.flatten(), ngrams, starts, values), alpha=self.scale)
 
 
 def damped(counts: csr_array) -> csr_array:
