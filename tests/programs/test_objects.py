@@ -36,6 +36,11 @@ ETC = [f"read /etc/{name}" for name in ("passwd", "group", "hosts", "fstab", "a.
             ["write /up/1.php", "write /up/1.jpg.php"],
         ),
         (["write /log/a.log"], ["write /log/a.log.1", "write /log/a.log-20270101"], ["remove /log/a.log"]),
+        (
+            ["write /u/a.jpg", "write /u/a.png", "write /u/a.pdf"],
+            ["write /u/a.mp4"],
+            ["write /u/a.php", "write /u/a.enc"],
+        ),
         (["write /c/a.js", "remove /c/b.css"], ["remove /c/a.js"], ["remove /c/a.db", "change /c/a.js"]),
         (["read /proc/12/stat"], ["read /proc/987/stat"], ["read /proc/12/mem", "read /proc/12/environ"]),
         (["write /tmp/phpA8x3Kq"], ["write /tmp/phpabcdef"], ["write /tmp/shell.php", "write /tmp/.x"]),

@@ -30,7 +30,13 @@ _HEXADECIMAL = re.compile(r"[\da-f]+", re.IGNORECASE)
 _EXTENSION = re.compile(r"[^.]\.(\d[a-z]|[a-z][a-z\d]{0,4})(?:[-._]\d+)*$", re.IGNORECASE)
 _WORD = re.compile(r"[a-zA-Z\d_]{6,}")
 _SWITCH = re.compile(r"[a-z](?=[A-Z\d])|[A-Z](?=\d)|\d(?=[a-zA-Z])")
+_DOCUMENT = re.compile(
+    r"\.(jpe?g|png|gif|webp|avif|heic|bmp|tiff?|ico|mp[34]|m4[av]|mov|avi|mkv|webm|og[gv]|wav|flac"
+    r"|pdf|docx?|xlsx?|pptx?|od[tsp]|rtf|csv|zip)"
+)
+"""Kinds that people upload, and that no server runs."""
 _MERGED_USR = re.compile(r"^/usr(?=/(s?bin|lib)\w*/)")
+_ANY_DOCUMENT = ".+"
 _ANY_NAME, _ANY_KIND, _RANDOM, _ALL_BELOW, _SOME_FILE = "*", ".*", "~", "**", "+"
 
 
@@ -63,7 +69,8 @@ class Place(NamedTuple):
         if extension := _extension(name, action):
             if _is_hidden(name):
                 return self._has(self.nodes, [extension])
-            return self._has(self.nodes + self.trees, [extension]) or self._has(self.nodes, [_ANY_KIND])
+            wider = [_ANY_KIND, _ANY_DOCUMENT] if _DOCUMENT.fullmatch(extension) else [_ANY_KIND]
+            return self._has(self.nodes + self.trees, [extension]) or self._has(self.nodes, wider)
         labels = list(_labels(name))
         # It may also be a folder, opened to be listed.
         return self._has(self.nodes, labels + [label + "/" for label in labels if action != "run"])
@@ -115,6 +122,9 @@ def _learn_folder(node: int, action: str, folders: Folders, depth: int, keys: se
     labels = kinds | {label for own in _chosen_labels(plain, action).values() for label in own}
 
     labels |= {_SOME_FILE} if files else set()
+
+    if sum(bool(_DOCUMENT.fullmatch(kind)) for kind in kinds) >= _MANY_KINDS:
+        labels.add(_ANY_DOCUMENT)
 
     below: dict[str, dict[tuple[str, ...], Uses]] = defaultdict(dict)
     chosen = _chosen_labels(children, action)
