@@ -20,10 +20,10 @@ from servers.attaching import attached
 from servers.base import HOST, Server
 from servers.judging import train
 
-from benchmarks.harness import Row, require
+from benchmarks.harness import TRACECRF, Row, require
 from tracecrf.live.tracers.tree import threads
 
-ROUNDS, SATURATED_SECONDS, PACED_SECONDS = 3, 2, 1.0
+ROUNDS, SATURATED_SECONDS, PACED_SECONDS = 3, 2, 0.5
 MODES = {"every call": [], "only objects": ["--only-objects"]}
 NGINX = """
 user nobody nogroup; daemon off; worker_processes auto;
@@ -127,18 +127,13 @@ def saturated(server: Redis | Nginx, watch: subprocess.Popen | None = None) -> d
 
 def detector_for(server: Redis | Nginx, folder: Path, options: list[str]) -> Path:
     folder.mkdir()
-    with attached(
-        server, folder / "messages", "record", "-o", folder / "normal", "--capture", "kernel", *options
-    ):
+    with server.running([TRACECRF, "record", "-o", folder / "normal", "--capture", "kernel", *options, "--"]):
         server.saturate(1)
         median_latency(server, 2000)
     return train("crf", [folder / "normal"], folder / "run", reuse=False)
 
 
-def measure(server: Redis | Nginx, folder: Path) -> Iterator[Row]:
-    detectors = {
-        mode: detector_for(server, folder / mode.split()[0], options) for mode, options in MODES.items()
-    }
+def measure(server: Redis | Nginx, folder: Path, detectors: dict[str, Path]) -> Iterator[Row]:
     turns = [("untraced", None, ""), *((mode, detector, "kernel") for mode, detector in detectors.items())]
     runs, rate = defaultdict(list), 0.1 / saturated(server)["clock"]
     for name, detector, capture in [*turns * ROUNDS, ("strace", detectors["every call"], "strace")]:
@@ -168,5 +163,7 @@ def run(device: str) -> Iterator[Row]:
     for kind in (Redis, Nginx):
         with tempfile.TemporaryDirectory() as name:
             (folder := Path(name)).chmod(0o711)
-            with kind(folder / "home").running() as server:
-                yield from measure(server, folder)
+            server = kind(folder / "home")
+            detectors = {mode: detector_for(server, folder / mode.split()[0], MODES[mode]) for mode in MODES}
+            with server.running():
+                yield from measure(server, folder, detectors)
