@@ -1,6 +1,7 @@
 """`record`, under both captures: what it follows, what it leaves behind, and what it says of losses."""
 
 import os
+import re
 import signal
 import stat
 import subprocess
@@ -53,7 +54,7 @@ def test_attaching_follows_the_tree_alone_and_lets_it_run_on(capture, output, tm
         assert answers(service, WORKERS)
         arguments = [TRACECRF, "record", "--capture", capture, "-o", output, "-p", pid]
         with started(*arguments, env=os.environ | {"TMPDIR": str(tmp_path / "temporary")}) as recorder:
-            assert TRACERS[capture] in recorder.stderr.readline()
+            assert re.match(f"Tracing .*with {TRACERS[capture]}", recorder.stderr.readline())
             helpers = helpers_of(recorder)
             assert answers(stranger, "open('by-stranger', 'w')")
             assert answers(service, "os.write(ready, b'12'); thread.join(); os.waitpid(worker, 0)")
@@ -154,6 +155,9 @@ def test_only_a_recording_is_replaced_and_not_for_nothing(command, output, tmp_p
     output.chmod(0o666)
     earlier = output.read_text()
     assert (command(*record, "no-such-program")[0], output.read_text()) == (2, earlier)
+    (tmp_path / "no-program").write_bytes(b"\1")
+    (tmp_path / "no-program").chmod(0o755)
+    assert (command(*record, tmp_path / "no-program")[0], output.read_text()) == (2, earlier)
     assert command(*record, "false")[0] == 0
     assert ("/false" in output.read_text(), stat.S_IMODE(output.stat().st_mode)) == (True, 0o600)
     status, _, messages = command("record", "--capture", "strace", "-o", "/dev/full", "--", "true")

@@ -55,7 +55,8 @@ def attach(pid: int, stop: Event, only_objects: bool) -> Chunks:
     for attempts_left in reversed(range(_ATTEMPTS)):
         threads = tree.threads(pid)
         notes = b"".join(map(tree.attached, threads))
-        arguments = [f"--attach={thread}" for thread in threads or [pid]]
+        one_of_each_process = {tree.status(thread).get("Tgid"): thread for thread in reversed(threads)}
+        arguments = [f"--attach={thread}" for thread in one_of_each_process.values() or [pid]]
         with _started(arguments, stop, only_objects) as strace:
             tracer = str(strace.process.pid)
             while not (_attached(threads, tracer) or stop.is_set() or strace.process.poll() is not None):
@@ -82,7 +83,8 @@ def _started(target: list[str], stop: Event, only_objects: bool) -> Iterator[_St
     is_command = target[0] == "--"
     calls = ",".join(f"?{call}" for call in sorted(DECODED_CALLS))
     # With -o, strace ignores SIGTERM unless -I 2 says otherwise. -s 0 and raw= keep data out of the log.
-    options = ["-q", "-f", "-ttt", "-I2", "-s0", f"-etrace={calls}" if only_objects else f"-eraw=!{calls}"]
+    options = ["-q", "-f", "-ttt", "-I2", "-s0", "--pidns-translation"]
+    options.append(f"-etrace={calls}" if only_objects else f"-eraw=!{calls}")
     with ExitStack() as cleanup:
         read_end, write_end = os.pipe()
         source, log = (cleanup.enter_context(FileIO(*end)) for end in ((read_end, "r"), (write_end, "w")))
@@ -123,7 +125,9 @@ def _follow(strace: _Strace, stop: Event, only_objects: bool, has_traced: bool =
             strace.log.close()
         if isinstance(chunk, bytes):
             lines, newline, rest = (rest + chunk).rpartition(b"\n")
-            has_traced |= b"(" in lines
+            if not has_traced and re.match(rb".* = -1 \w+ \([\w /]+\)$", lines, re.MULTILINE):
+                raise TracecrfError("the command could not be run")
+            has_traced |= bool(lines)
             lines += newline
             chunk = selection(lines) if only_objects else _REGISTERS.sub(rb"\1", lines)
         yield chunk or IDLE
