@@ -76,6 +76,7 @@ hydra:
         tracecrf train data=files data.normal=PATH data.intrusion=PATH
         tracecrf train -m model=crf,nb,svm 'ngram=range(1,9)' data=unm_stide split=paper
         tracecrf train -m +experiment=paper
+        tracecrf train -m model=crf,peer/linear_svm seed=0,1,2
 
       Choose one of each:
 

@@ -5,6 +5,7 @@ import os
 import shlex
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from examples import attacked_calls, normal_calls, strace_log
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from tracecrf import Detector, Traces, read_traces
 from tracecrf.evaluation.results import load_finished
@@ -205,6 +207,17 @@ def test_a_full_disk_keeps_the_earlier_result(train, small, monkeypatch, writes_
     assert "No space left" in result.err.splitlines()[-1]
     assert load_finished(Path("run")) == earlier is not None
     assert not list(Path("run").rglob("*.partial"))
+
+
+def test_events_that_cannot_be_written_end_the_run_in_one_line(train, small, monkeypatch):
+    def write(*arguments):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(RecordWriter, "write", write)
+    monkeypatch.setattr(threading, "excepthook", threading.__excepthook__)
+    result = train(*small, "hydra.run.dir=run")
+    assert (result.code, result.err.splitlines()[2:]) == (2, ["error: No space left on device"])
+    assert not Path("run/metrics.json").exists()
 
 
 def test_a_run_that_lightning_stops_for_a_signal_fails(train, small, monkeypatch):

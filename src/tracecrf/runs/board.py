@@ -1,9 +1,10 @@
 """A run's curves and results, written through its Lightning loggers."""
 
 import secrets
+import threading
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,22 @@ class Board:
         own = {"save_dir": str(folder), "filename_suffix": self._suffix}
         self._loggers: list[Logger] = list(build_each("logger", run.config["logger"], own))
 
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """On a full disk, TensorBoard's thread would print the error that it also passes on to us."""
+        usual = threading.excepthook
+        threading.excepthook = lambda fault: None if isinstance(fault.exc_value, OSError) else usual(fault)
+        try:
+            yield
+        except ValueError as error:  # Lightning's word for any failure to log a number.
+            if isinstance(error.__cause__, OSError):
+                raise error.__cause__ from None
+            raise
+        finally:
+            with suppress(OSError):
+                self._close("failed")
+            threading.excepthook = usual
+
     def for_fit(self, tag: str) -> list[Logger]:
         return [FitLogger(logger, tag) for logger in self._loggers]
 
@@ -53,7 +70,7 @@ class Board:
         """
         try:
             self._summarise(run, detector)
-            self.close("success")
+            self._close("success")
             yield
         except BaseException:
             self._remove_events(own=True)
@@ -61,7 +78,7 @@ class Board:
         if not resumed:
             self._remove_events(own=False)
 
-    def close(self, status: str) -> None:
+    def _close(self, status: str) -> None:
         while self._loggers:
             logger = self._loggers.pop()
             # Told of success, TensorBoard's would add an empty hparams.yaml.

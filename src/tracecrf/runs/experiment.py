@@ -47,7 +47,7 @@ def run_experiment(
             from tracecrf.runs.board import Board
 
             board = Board(folder, run)
-            stack.callback(board.close, "failed")
+            stack.enter_context(board.opened())
         detector: Detector | None = None
         if "peer" in options["model"]:
             from tracecrf.runs.peers import peer_of
