@@ -81,6 +81,15 @@ def test_normal_traces_alone_train_stide_and_report_the_rate_reached(train, smal
     result = train(*options, "model=stide", "alarm_budget=0.1")
     assert f"a budget of 10%, and {metrics()['false_positive_rate']:.2%} on held-out traces" in result.out
     assert metrics()["alarm_budget"] == 0.1
+    assert [row in result.out for row in ("false alarms", "misses", "F1")] == [True, False, False]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_lone_server_is_not_held_out_from_its_idle_thread(train, seed):
+    Path("server.log").write_text(strace_log([normal_calls(np.random.default_rng(0)) * 20, ["futex"] * 3]))
+    result = train("model=stide", "data=files", "data.normal=server.log", f"seed={seed}", "hydra.run.dir=run")
+    assert result.code == 0, result.err
+    assert [row["trace"][-3:] for row in predictions()] in ([], [read_traces("server.log").names[1][-3:]])
 
 
 def test_captures_stay_whole_and_are_counted(train):

@@ -22,6 +22,8 @@ from tracecrf.errors import TracecrfError
 from tracecrf.hashing import hash_values
 
 _FEW_RECORDINGS = 5
+_MOST_HELD_OUT = 0.4
+"""Of the calls in few recordings. Past that, what is left to train on may be idle threads alone."""
 
 
 def split_data(data: LabelledTraces, options: Mapping[str, Any]) -> tuple[LabelledTraces, Split]:
@@ -143,8 +145,10 @@ def _grouped(data: LabelledTraces, name: str, folds: int, seed: int) -> tuple[La
 def _few_recordings(data: LabelledTraces, seed: int) -> tuple[LabelledTraces, Split]:
     """The held-out part may be the server itself, and a detector without it would raise endless alerts."""
     tested = ~recurring(data.traces.sequence_ids, data.labels, data.groups)
-    data = data.with_enough_groups()
-    held_out = grouped_holdout(data.labels, data.groups, seed) & tested
+    grouped, lengths = data.with_enough_groups(), data.traces.lengths
+    held_out = grouped_holdout(data.labels, grouped.groups, seed) & tested
+    held_out &= lengths[held_out].sum() <= _MOST_HELD_OUT * lengths.sum()
+    data = grouped if held_out.any() else replace(grouped, notes=data.notes)
     note = "With so few recordings, the saved detector is fitted on all of them"
     note += ", unlike the one tested here." if held_out.any() else ", and nothing is left to test it on."
     return data, Split(np.where(held_out, 0, NEVER_HELD_OUT), (note, *_untested_note(tested)), refit=True)

@@ -224,10 +224,16 @@ def tables_of(section: Section) -> list[Table]:
 
 
 def summaries(metrics: Mapping[str, Any], title: str) -> list[Table]:
-    """Of one run: a column for each unit, and then the kinds of attack."""
+    """Of one run: a column for each unit, and then the kinds of attack. With one class, only its errors."""
+    if not metrics["traces"]:
+        return []
     columns = {"Per trace": metrics} | {UNITS[unit]: metrics[unit] for unit in UNITS if metrics[unit]}
     cells = [[*_rate_cells([counts]), *_score_cells([counts])] for counts in columns.values()]
     rows = [list(row) for row in zip([*RATE_HEADER, *_SCORES.values()], *cells, strict=True)]
+    if not metrics["true_positives"] + metrics["false_negatives"]:
+        rows = [row for row in rows if row[0] in ("false positives %", "false alarms")]
+    elif not metrics["true_negatives"] + metrics["false_positives"]:
+        rows = [row for row in rows if row[0] in ("detected %", "misses")]
     kinds = [
         [kind, *_kind_cells([counts] if counts["traces"] else [])]
         for kind, counts in (metrics["per_kind"] or {}).items()
