@@ -234,3 +234,22 @@ def test_accept_works_for_every_model_without_arguments(model, tmp_path):
     assert taught.score(own)[0] <= 0
     others = test.traces.take([test.traces[trace] != own[0] for trace in range(len(test.labels))])
     assert (taught.score(others) > 0).tolist() == (detector.score(others) > 0).tolist()
+
+
+@pytest.mark.parametrize("model", ["crf", "stide"])
+def test_where_every_capture_is_another_program_a_new_one_is_no_intrusion(model, tmp_path):
+    def log(number, *calls):
+        name = "".join(chr(97 + int(digit)) for digit in f"{number:03}")
+        return service_log("store", number, *calls, requests=20).replace("store", name)
+
+    detector = fit_logs(tmp_path, [log(number) for number in range(40)], model)
+    assert detector.profile.muted == ("unknown programs",)
+    assert flags(detector, tmp_path, log(99), log(3), log(3, SHELL)) == [False, False, True]
+
+
+def test_a_program_that_reads_anywhere_is_still_judged_by_what_it_writes(tmp_path):
+    def log(number, act=opens):
+        return service_log("web", number, act(f"/{chr(97 + number) * (number + 1)}/file"), requests=20)
+
+    detector = fit_logs(tmp_path, [log(number) for number in range(12)])
+    assert flags(detector, tmp_path, log(20), log(20, writes)) == [False, True]

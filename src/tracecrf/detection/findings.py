@@ -7,7 +7,7 @@ from typing import Literal, NotRequired, TypedDict
 import numpy as np
 from numpy.typing import NDArray
 
-from tracecrf.detection.reasons import Reason, suspect_calls
+from tracecrf.detection.reasons import Reason
 from tracecrf.detection.spans import Span, SpanReason, find_spans, place
 from tracecrf.models.base import Model
 from tracecrf.programs.lineage import ancestors
@@ -89,7 +89,7 @@ class Judgement:
         """`named` are the traces with the calls that were excused, too."""
         tags = self.model_tags | self.profile_tags
         spans = list(find_spans(named, self.evidence(), tags, self.model.vocabulary))
-        if self.seen and (suspects := list(suspect_calls(self.seen))):
+        if self.seen and (suspects := list(self.seen.suspect_calls())):
             for start, own in zip(named.offsets.tolist(), spans, strict=False):
                 for span in own:
                     span["reasons"] = _reasons(self.seen, suspects, start, span)

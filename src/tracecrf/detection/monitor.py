@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tracecrf.detection.compatibility import is_blind, unknown_calls
 from tracecrf.detection.detector import Detector
 from tracecrf.detection.incidents import QUIET_CALLS, QUIET_SECONDS, Alert, Incidents
-from tracecrf.detection.reasons import SEQUENCE, Reason, suspect_calls
+from tracecrf.detection.reasons import SEQUENCE, Reason
 from tracecrf.detection.spans import (
     WeightedNgram,
     heaviest_ngrams,
@@ -189,7 +189,7 @@ class Monitor:
         for slot, process in zip(slots, latest, strict=True):
             self._programs[slot], self._slot_of_pid[process.pid] = process, slot
         found: list[tuple[str, tuple]] = [(SEQUENCE, episode) for episode in episodes]
-        for kind, positions in suspect_calls(seen):
+        for kind, positions in seen.suspect_calls():
             owners = events.owners(positions)
             ledger["suspect"][owners] = True
             if kind != "run":

@@ -1,15 +1,11 @@
 """Who did what to what: the evidence against a process, in words."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-import numpy as np
-from numpy.typing import NDArray
-
 from tracecrf.programs.events import Events
 from tracecrf.programs.lineage import ancestors, is_launch, lineage_of
-from tracecrf.programs.profile import SCORES, Observation
+from tracecrf.programs.profile import SCORES
 from tracecrf.traces import ACTIONS, NO_OBJECT, Object, Process
 
 SEQUENCE = "sequence"
@@ -91,11 +87,3 @@ def rank_of(kind: str) -> float:
 
 def file_name(path: str) -> str:
     return path.rpartition("/")[2]
-
-
-def suspect_calls(seen: Observation) -> Iterator[tuple[str, NDArray[np.int64]]]:
-    """Each kind of the profile's evidence, with the calls at which it raises an alarm."""
-    actions = np.array([item.action for item in seen.strange_objects])
-    for action in np.unique(actions).tolist():
-        yield action, seen.strange[actions == action]
-    yield from seen.alarms.items()

@@ -1,6 +1,6 @@
 """Judges each call by what its own program normally does."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -33,6 +33,7 @@ _AFTER_ALARM = 0.75
 
 POOLED = "/"
 """Stands for all programs together. Those that the profile does not know are judged by that."""
+STRANGERS = "unknown programs"
 _ARRAYS = ("patterns", "windows", "accepted", "programs", "gains")
 
 
@@ -61,6 +62,13 @@ class Observation:
     def strange_scores(self) -> NDArray[np.float64]:
         return np.array([SCORES[item.action] for item in self.strange_objects])
 
+    def suspect_calls(self) -> Iterator[tuple[str, NDArray[np.int64]]]:
+        """Each kind of evidence, with the calls at which it raises an alarm."""
+        actions = np.array([item.action for item in self.strange_objects])
+        for action in np.unique(actions).tolist():
+            yield action, self.strange[actions == action]
+        yield from self.alarms.items()
+
     def tags(self) -> dict[str, NDArray[np.bool_]]:
         """For whole traces: the stretches in which each count passes its limit."""
         offsets = self.events.traces.offsets
@@ -74,6 +82,8 @@ class Profile:
     """Those whose objects it judges."""
     hides_loops: bool = False
     """Whether the model is shown only the first turn of a new loop."""
+    muted: tuple[str, ...] = ()
+    """The actions and counts that are no evidence; with `STRANGERS`, nor is anything that those do."""
     patterns: Keys = field(default_factory=no_keys)
     """Of objects."""
     windows: Keys = field(default_factory=no_keys)
@@ -88,7 +98,8 @@ class Profile:
     def from_saved(cls, description: Mapping[str, Any], arrays: Mapping[str, NDArray]) -> "Profile":
         actions = tuple(action for action in description["actions"] if ACTIONS.index(action) >= 0)
         parts = {name: arrays[f"profile.{name}"] for name in _ARRAYS}
-        profile = cls(int(description["salt"], 16), actions, bool(description["hides_loops"]), **parts)
+        salt, muted = int(description["salt"], 16), tuple(map(str, description["muted"]))
+        profile = cls(salt, actions, bool(description["hides_loops"]), muted, **parts)
         keys = (profile.patterns, profile.windows, profile.accepted, profile.programs)
         if not (
             all(part.dtype == np.uint64 and part.ndim == 1 and (part[1:] > part[:-1]).all() for part in keys)
@@ -101,7 +112,8 @@ class Profile:
 
     def saved(self) -> tuple[dict[str, Any], dict[str, NDArray]]:
         arrays = {f"profile.{name}": getattr(self, name) for name in _ARRAYS}
-        return {"salt": f"{self.salt:x}", "actions": self.actions, "hides_loops": self.hides_loops}, arrays
+        options = {name: getattr(self, name) for name in ("actions", "hides_loops", "muted")}
+        return {"salt": f"{self.salt:x}", **options}, arrays
 
     def scope(self, program: str, starter: str | None = None) -> int:
         """What a process of an unknown program did, which has the name "", is normal for every program."""
@@ -122,18 +134,29 @@ class Profile:
         if "read" in self.actions:
             raising += self._failures(events, scopes, states["cursor"])
         shown = self._shown(events, novel[repeats & self.hides_loops])
-        seen = Observation(events, shown, self._strange_objects(events, scopes))
+        strange = self._strange_objects(events, scopes)
+        if STRANGERS in self.muted:
+            judged = ~self.by_strangers(events)
+            strange, *raising = (positions[judged[positions]] for positions in (strange, *raising))
+        seen = Observation(events, shown, strange)
         np.maximum.at(states["objects"], events.owners(seen.strange), seen.strange_scores)
 
         gains = self.gains[[self._rows[own[0]] for own in scopes]]
         for count, positions in enumerate(raising):
-            if len(positions) or states["counts"][:, count].any():
+            if COUNTS[count] not in self.muted and (len(positions) or states["counts"][:, count].any()):
                 ids = 2 * events.lineage_ids
                 ids[positions] += 1
                 seen.gains[COUNTS[count]] = steps = gains[:, count].ravel()[ids]
                 if len(alarms := np.flatnonzero(_count(states, count, steps, traces.offsets))):
                     seen.alarms[COUNTS[count]] = alarms
         return seen
+
+    def by_strangers(self, events: Events) -> NDArray[np.bool_]:
+        """The calls of programs that are named and unknown, and those that launch a recording's first."""
+        lineages = events.stints.lineages
+        strangers = np.array([bool(own.program) and not self.knows(own.program) for own in lineages])
+        launches = np.array([is_launch(own) for own in lineages])[events.lineage_ids] & events.runs
+        return strangers[events.lineage_ids] | launches
 
     def score(self, states: NDArray) -> NDArray[np.float64]:
         """Above 0, or else minus infinity: below its limit, a count plays no part."""
@@ -181,7 +204,7 @@ class Profile:
         return positions[~np.array(familiar, bool)[inverse]]
 
     def _is_familiar(self, lineage: Lineage, scopes: Scopes, item: Object) -> bool:
-        if item.action not in self.actions:
+        if item.action not in self.actions or item.action in self.muted:
             return True
         if item.action == "run":
             if is_launch(lineage) and self.knows(program_name(item.name)):

@@ -1,6 +1,6 @@
 """From labelled traces to a detector."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -22,16 +22,19 @@ from tracecrf.models.registry import (
     find_model,
 )
 from tracecrf.models.tagger.model import Tagger
-from tracecrf.programs.learning import learn_profile
-from tracecrf.programs.profile import Profile
+from tracecrf.programs.profile import STRANGERS, Profile
 from tracecrf.traces import ACTIONS, Traces
 from tracecrf.training.context import FitContext
+from tracecrf.training.profiles import fit_profile
 from tracecrf.training.settings import Settings, read_tagger_options, unregistered_parts
 from tracecrf.training.solver import FullBatchSolver
 from tracecrf.training.thresholds import DEFAULT_BUDGET, fit_within_budget
 
 _HEAVY_INDEX = 100_000
 _CHECKED_CALLS = 500
+_MANY_PROGRAMS = 30
+_TOLERATED = {True: 0.05, False: 0.5}
+"""Of normal recordings, by one kind of the profile's evidence: with attacks to learn from, and without."""
 
 
 class Fitter:
@@ -104,6 +107,12 @@ class Fitter:
         self._check_classes(corpus.labels)
         if self._named_budget is None:
             self.alarm_budget = None if corpus.labels.any() else DEFAULT_BUDGET
+        profile = self._profile(chosen, bool(corpus.labels.any()), context.note)
+        # Recordings of ever new programs are samples of a population, not runs of a service.
+        if is_population := bool(
+            profile and STRANGERS in profile.muted and corpus.groups.max() >= _MANY_PROGRAMS
+        ):
+            corpus = replace(corpus, recorded=False)
         # With no attacks, the tagger meets the budget itself, and needs no further fits for it.
         if self.alarm_budget is None or (self.settings and not corpus.labels.any()):
             model, threshold = self._train(corpus, context), 0.0
@@ -119,8 +128,7 @@ class Fitter:
             self.data.traces.sources[source] for source in np.unique(self.data.traces.source_ids[chosen])
         ]
         architectures = {name for source in sources for name in source.architectures}
-        profile = self._profile(chosen)
-        is_free = self._named_budget is None and not corpus.labels.any()
+        is_free = self._named_budget is None and not corpus.labels.any() and not is_population
         if is_free and isinstance(model, Tagger) and profile and profile.actions:
             profile, threshold = replace(profile, hides_loops=True), _margin_beside_objects(model)
         return Detector(
@@ -142,11 +150,15 @@ class Fitter:
             _, distinct = np.unique(self.corpus.sequence_ids[normal], return_index=True)
             detector.alert_margin = detector.highest_on_the_way(self.data.traces.take(normal[distinct]))
 
-    def _profile(self, chosen: NDArray[np.int64]) -> Profile | None:
+    def _profile(
+        self, chosen: NDArray[np.int64], supervised: bool, note: Callable[[str], None]
+    ) -> Profile | None:
         actions = ACTIONS if self.settings else self.model_class.actions
         if not actions or self.data.traces.process_table is None:
             return None
-        return learn_profile(self.data.traces.take(chosen[self.data.labels[chosen] == 0]), actions)
+        normal = chosen[self.data.labels[chosen] == 0]
+        tolerated = _TOLERATED[supervised] if self._named_budget is None else self._named_budget
+        return fit_profile(self.data.traces.take(normal), self.data.groups[normal], actions, tolerated, note)
 
     def _check_classes(self, labels: NDArray[np.int8]) -> None:
         if labels.all():
