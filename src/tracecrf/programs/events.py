@@ -41,6 +41,7 @@ CURSOR = np.dtype(
         ("window", np.uint64),
         ("whole", np.uint64),
         ("calls", np.int64),
+        ("ordinary", np.int64),
         *((name, np.uint16, (_RECALLED, 2)) for name in ("order", "probing")),
     ]
 )
@@ -56,16 +57,18 @@ class Events:
     window_keys: Keys
     outward: NDArray[np.bool_]
     """Windows pass over the other calls."""
+    ordinary: NDArray[np.bool_]
+    """Whether the window has nothing but ordinary calls."""
 
     @classmethod
     def of(cls, traces: Traces, cursors: NDArray) -> "Events":
         """Moves the cursors on."""
-        name_keys, outward, _ = _describe_calls(traces.vocabulary)
-        call_keys, moved = name_keys.take(traces.calls), cursors.copy()
-        outward, window_keys = outward.take(traces.calls), np.empty_like(call_keys)
-        _hash_windows(moved, call_keys, outward, traces.offsets, window_keys)
+        described = _describe_calls(traces.vocabulary)
+        call_keys, outward, notable = (values.take(traces.calls) for values in described)
+        moved, window_keys, ordinary = cursors.copy(), np.empty_like(call_keys), np.empty_like(outward)
+        _hash_windows(moved, call_keys, outward, notable, traces.offsets, window_keys, ordinary)
         cursors[:] = moved
-        return cls(traces, call_keys, window_keys, outward)
+        return cls(traces, call_keys, window_keys, outward, ordinary)
 
     @cached_property
     def stints(self) -> Stints:
@@ -131,16 +134,25 @@ def _describe_calls(names: tuple[str, ...]) -> tuple[Keys, NDArray[np.bool_], ND
 
 @kernel
 def _hash_windows(
-    cursors: NDArray, keys: NDArray, outward: NDArray, offsets: NDArray, windows: NDArray
+    cursors: NDArray,
+    keys: NDArray,
+    outward: NDArray,
+    notable: NDArray,
+    offsets: NDArray,
+    windows: NDArray,
+    ordinary: NDArray,
 ) -> None:
     for trace in range(len(cursors)):
-        window, whole = cursors[trace].window, cursors[trace].whole
+        cursor = cursors[trace]
+        window, whole, run = cursor.window, cursor.whole, cursor.ordinary
         for position in range(offsets[trace], offsets[trace + 1]):
             windows[position] = window << np.uint64(_SHIFT) ^ ~keys[position]
-            window = windows[position] if outward[position] else window
+            if outward[position]:
+                window, run = windows[position], 0 if notable[position] else run + 1
+            ordinary[position] = run * _SHIFT >= 64
             whole = (whole ^ whole >> np.uint64(29) ^ keys[position]) * np.uint64(_ODD)
-        cursors[trace].window, cursors[trace].whole = window, whole
-        cursors[trace].calls += offsets[trace + 1] - offsets[trace]
+        cursor.window, cursor.whole, cursor.ordinary = window, whole, run
+        cursor.calls += offsets[trace + 1] - offsets[trace]
 
 
 @kernel

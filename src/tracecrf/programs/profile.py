@@ -45,7 +45,7 @@ def no_keys() -> Keys:
 class Observation:
     events: Events
     shown: Traces
-    """For the model: with a gap in place of each call that has been accepted, or that repeats a loop."""
+    """For the model: with a gap in place of each call that has been accepted, or that is noise."""
     strange: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
     """The calls with an unfamiliar object."""
     gains: dict[str, NDArray[np.float64]] = field(default_factory=dict)
@@ -80,8 +80,8 @@ class Profile:
     salt: int = 0
     actions: tuple[str, ...] = ()
     """Those whose objects it judges."""
-    hides_loops: bool = False
-    """Whether the model is shown only the first turn of a new loop."""
+    hides_noise: bool = False
+    """Whether the model is spared the later turns of a new loop, and new windows of ordinary calls alone."""
     muted: tuple[str, ...] = ()
     """The actions and counts that are no evidence; with `STRANGERS`, nor is anything that those do."""
     patterns: Keys = field(default_factory=no_keys)
@@ -99,7 +99,7 @@ class Profile:
         actions = tuple(action for action in description["actions"] if ACTIONS.index(action) >= 0)
         parts = {name: arrays[f"profile.{name}"] for name in _ARRAYS}
         salt, muted = int(description["salt"], 16), tuple(map(str, description["muted"]))
-        profile = cls(salt, actions, bool(description["hides_loops"]), muted, **parts)
+        profile = cls(salt, actions, bool(description["hides_noise"]), muted, **parts)
         keys = (profile.patterns, profile.windows, profile.accepted, profile.programs)
         if not (
             all(part.dtype == np.uint64 and part.ndim == 1 and (part[1:] > part[:-1]).all() for part in keys)
@@ -112,7 +112,7 @@ class Profile:
 
     def saved(self) -> tuple[dict[str, Any], dict[str, NDArray]]:
         arrays = {f"profile.{name}": getattr(self, name) for name in _ARRAYS}
-        options = {name: getattr(self, name) for name in ("actions", "hides_loops", "muted")}
+        options = {name: getattr(self, name) for name in ("actions", "hides_noise", "muted")}
         return {"salt": f"{self.salt:x}", **options}, arrays
 
     def scope(self, program: str, starter: str | None = None) -> int:
@@ -133,7 +133,7 @@ class Profile:
         raising = [self._unknown(events, scopes, events.call_keys, events.notable(novel)), novel[~repeats]]
         if "read" in self.actions:
             raising += self._failures(events, scopes, states["cursor"])
-        shown = self._shown(events, novel[repeats & self.hides_loops])
+        shown = self._shown(events, novel[(repeats | events.ordinary[novel]) & self.hides_noise])
         strange = self._strange_objects(events, scopes)
         if STRANGERS in self.muted:
             judged = ~self.by_strangers(events)
@@ -182,15 +182,15 @@ class Profile:
     def _scopes(self, program: str) -> Scopes:
         return self.scope(program if program and self.knows(program) else POOLED), self.scope("")
 
-    def _shown(self, events: Events, loops: NDArray[np.int64]) -> Traces:
+    def _shown(self, events: Events, noise: NDArray[np.int64]) -> Traces:
         traces = events.traces
-        if not len(self.accepted) and not len(loops):
+        if not len(self.accepted) and not len(noise):
             return traces
         excused = np.zeros(len(traces.calls), bool)
         for keys in (events.window_keys, events.call_keys) if len(self.accepted) else ():
             excused |= contains(self.accepted, self.scoped(events, keys))
             excused |= contains(self.accepted, keys ^ np.uint64(self.scope("")))
-        excused[loops] = True
+        excused[noise] = True
         names = tuple(dict.fromkeys([*traces.vocabulary, GAP]))
         calls = np.where(excused, np.uint16(names.index(GAP)), traces.calls)
         errors = None if traces.errors is None else traces.errors * ~excused

@@ -130,7 +130,7 @@ class Fitter:
         architectures = {name for source in sources for name in source.architectures}
         is_free = self._named_budget is None and not corpus.labels.any() and not is_population
         if is_free and isinstance(model, Tagger) and profile and profile.actions:
-            profile, threshold = replace(profile, hides_loops=True), _margin_beside_objects(model)
+            profile, threshold = replace(profile, hides_noise=True), _margin_beside_objects(model)
         return Detector(
             model,
             name=self.name,
