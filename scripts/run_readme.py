@@ -1,7 +1,7 @@
 """Runs the README's shell commands in order, from the checkout, and checks how each ends.
 
 A comment that says `exits with N` gives the status to expect. One that says `Ctrl-C` gets it at the first
-line of output.
+line of output, or for a server, once it has given its address.
 """
 
 import os
@@ -23,15 +23,20 @@ def main() -> None:
             prelude = f"{ACTIVATE}\n"
         interrupt = "Ctrl-C" in command
         shell = ["bash", "-e", "-c", prelude + "exec " * interrupt + command]
-        output = subprocess.PIPE if interrupt else None
-        with subprocess.Popen(shell, cwd=ROOT, stdout=output, text=True, start_new_session=True) as process:
+        output, is_server = subprocess.PIPE if interrupt else None, "until Ctrl-C" in command
+        streams = {"stdout": output, "stderr": subprocess.STDOUT if is_server else None}
+        with subprocess.Popen(shell, cwd=ROOT, text=True, start_new_session=True, **streams) as process:
             if process.stdout:
                 signal.alarm(120)
-                print(process.stdout.readline(), end="", flush=True)
+                print(
+                    next(line for line in process.stdout if "http://" in line or not is_server),
+                    end="",
+                    flush=True,
+                )
                 signal.alarm(0)
                 os.killpg(process.pid, signal.SIGINT)
         expected = re.search(r"exits with (\d)", command)
-        if process.returncode != (int(expected[1]) if expected else 0):
+        if not is_server and process.returncode != (int(expected[1]) if expected else 0):
             raise SystemExit(f"that command ended with status {process.returncode}")
 
 
