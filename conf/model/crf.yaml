@@ -22,7 +22,7 @@ loss_knee: 10.0  # past this, a loss grows only as a logarithm, so a wrong label
 validation:
   folds: 5  # one of this many grouped folds of the training data
   refit: true  # whether to train again on all of it, for as many epochs
-  chain_first: true  # past min_batches, whether one epoch of the chain alone may show that it needs no poolings
+  chain_first: true  # on much data, try the chain for an epoch; if it suffices, train no other pooling
   sharpness: 4.0  # a pooling's weight is divided by its validation loss to this power
   tolerated_errors: 0.05  # per intrusion; with no more than these, the chain works alone
   normal_margin: 3.0  # how much more room the chain's threshold leaves normal traces than intrusions

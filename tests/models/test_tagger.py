@@ -25,6 +25,8 @@ from tracecrf import Detector, Traces
 from tracecrf.features.frames import Frames
 from tracecrf.features.history import tokenise
 from tracecrf.models.tagger.kernel import Neighbours
+from tracecrf.packaged import packaged_config
+from tracecrf.training.context import FitContext
 from tracecrf.training.examples import Examples
 from tracecrf.training.fitting import Fitter
 
@@ -136,9 +138,24 @@ def test_the_frame_poolings_are_kept_only_where_the_chain_falls_short():
 def test_on_much_data_the_poolings_are_trained_only_if_the_chain_alone_falls_short(data, monkeypatch):
     started = []
     monkeypatch.setattr(Neighbours, "finish", lambda pooling: started.append(pooling))
-    detector, test = fit(data(), options={"batch_size": 4, "min_batches": 2}), data(seed=1)
+    detector, test = fit(data(), options={"batch_size": 16, "min_batches": 2}), data(seed=1)
     assert bool(started) == bool(detector.model.frame_poolings) == (data is shifted_mix)
     assert ((detector.score(test.traces) > 0) == test.labels).mean() > 0.95
+
+
+@pytest.mark.parametrize("data", [synthetic, shifted_mix])
+def test_a_resumed_fit_keeps_the_poolings_that_its_trial_chose(data, tmp_path):
+    options = {"batch_size": 16, "min_batches": 1, "validation": {"refit": False}}
+    fitter, everything = (
+        Fitter(data(), model={"name": "crf", **options}, ngram=4),
+        np.arange(len(data().labels)),
+    )
+    trainer = packaged_config("trainer", "default") | {"max_epochs": 2}
+    context = FitContext(trainer=trainer, callbacks=packaged_config("callbacks", "default"), folder=tmp_path)
+    unbroken = fitter.fit(everything, context)
+    resumed = fitter.fit(everything, replace(context, checkpoint=tmp_path / "checkpoints/last.ckpt"))
+    assert bool(resumed.model.frame_poolings) == (data is shifted_mix)
+    assert resumed.score(data().traces).tolist() == unbroken.score(data().traces).tolist()
 
 
 @pytest.mark.parametrize("variant", ["crf", "mix"])

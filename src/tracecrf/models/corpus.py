@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ from tracecrf.features import ngram_kernels
 from tracecrf.features.frames import Frames, ranks_within
 from tracecrf.features.history import tokenise
 from tracecrf.features.ngrams import NgramIndex, Windows, count_windows
+from tracecrf.features.statistics import NgramStatistics
 from tracecrf.features.vocabulary import Vocabulary
 from tracecrf.traces import Traces, offsets_of, take_ranges
 
@@ -122,6 +123,12 @@ class Corpus:
         counts = self.sequences.counts
         columns, starts = counts.indices.astype(np.int32), counts.indptr.astype(np.int64)
         return ngram_kernels.count_groups(columns, starts, sequences, groups, self.index.suffixes)
+
+    @cached_property
+    def statistics(self) -> NgramStatistics:
+        return NgramStatistics(
+            self.index, *(self.group_frequencies(self.labels == label) for label in (0, 1))
+        )
 
     @property
     def suspects(self) -> "Corpus":

@@ -12,6 +12,7 @@ from pytorch_lightning import LightningDataModule
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from tracecrf.models.tagger.network import Network
+from tracecrf.training.devices import threads
 from tracecrf.training.examples import Examples
 from tracecrf.training.settings import Settings
 
@@ -47,6 +48,7 @@ class Batches(Dataset[Batch]):
         self.examples, self.members, self.training = examples, members, training
         self.network: Network | None = None
         self._built: dict[int, Batch] = {}
+        self._threads = torch.get_num_threads()  # Steps may have fewer.
 
     def __len__(self) -> int:
         return len(self.members)
@@ -54,7 +56,10 @@ class Batches(Dataset[Batch]):
     def __getitem__(self, number: int) -> Batch:
         if number not in self._built:
             assert self.network is not None
-            self._built[number] = Batch(self.examples.take(self.members[number]), self.network, self.training)
+            with threads(self._threads):
+                self._built[number] = Batch(
+                    self.examples.take(self.members[number]), self.network, self.training
+                )
         return self._built[number]
 
 

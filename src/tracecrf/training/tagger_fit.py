@@ -15,6 +15,7 @@ from tracecrf.training import calibration
 from tracecrf.training.bags import Bags
 from tracecrf.training.context import FitContext
 from tracecrf.training.datamodule import TraceDataModule
+from tracecrf.training.devices import THREADED_WORK, step_work, threads
 from tracecrf.training.examples import Examples
 from tracecrf.training.module import TaggerModule
 from tracecrf.training.settings import Settings
@@ -147,7 +148,9 @@ def train_tagger(
     module = TaggerModule(
         tagger.train(), settings, data.total_weight, context.seed, context.fingerprint, stage
     )
-    run_trainer(module, data, context, **limits)
+    is_light = step_work(train, type(tagger.network.encoder), settings) < THREADED_WORK
+    with threads(1 if is_light else torch.get_num_threads()):
+        run_trainer(module, data, context, **limits)
     del module.tagger  # The module lives on in the trainer's cycles.
     tagger.zero_grad()
     tagger.finish()

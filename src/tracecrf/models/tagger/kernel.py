@@ -76,7 +76,7 @@ class Kernel(Pooling):
         return [kernel]
 
     def forward(self, tagging: Tagging, kernel: Tensor) -> Tensor:
-        with torch.autocast(kernel.device.type, enabled=False):  # The terms nearly cancel.
+        with torch.autocast("cuda" if kernel.is_cuda else "cpu", enabled=False):  # The terms nearly cancel.
             return self.bias.addmv(kernel, self.coefficients, alpha=self.scale)
 
     def _profiles(self, frames: Frames) -> NDArray[np.float64]:

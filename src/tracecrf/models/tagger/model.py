@@ -70,8 +70,7 @@ class Tagger(IndexedModel):
 
     @classmethod
     def for_corpus(cls, corpus: Corpus, **options: Any) -> Self:
-        normal, intrusive = (corpus.group_frequencies(corpus.labels == label) for label in (0, 1))
-        return cls(NgramStatistics(corpus.index, normal, intrusive), **options)
+        return cls(corpus.statistics, **options)
 
     @classmethod
     def for_saved(cls, vocabulary: Vocabulary, features: dict[str, NDArray], **options: Any) -> Self:
