@@ -258,3 +258,13 @@ def test_a_large_class_is_sampled_and_keeps_its_weight():
     sample = examples.at_most(30, 0)
     assert np.bincount(sample.labels).tolist() == [30, 12]
     np.testing.assert_allclose(*(np.bincount(part.labels, part.weights) for part in (sample, examples)))
+
+
+@pytest.mark.parametrize(
+    ("kinds", "encoder", "repays"),
+    [(3, "gru", False), (5, "conv", False), (5, "gru", True), (99, "conv", True)],
+)
+def test_only_heavy_steps_repay_a_gpu(kinds, encoder, repays):
+    calls = np.random.default_rng(0).integers(kinds, size=(80, 500)).tolist()
+    fitter = Fitter(labelled(calls[:70], calls[70:]), model={"name": "crf", **part(encoder)}, ngram=5)
+    assert fitter.repays_a_gpu == repays

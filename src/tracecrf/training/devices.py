@@ -17,6 +17,8 @@ _DEEP_ENCODER = 25
 """How many times the convolution's time a GRU takes over a window."""
 THREADED_WORK = 25_000
 """A lighter step gains nothing from more threads, and on a busy machine takes twice as long with them."""
+GPU_WORK = 25_000
+"""A lighter step is no faster on an H100 than on one core of its host."""
 
 
 def step_work(corpus: Corpus, encoder: type, settings: Settings) -> float:

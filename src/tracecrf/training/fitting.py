@@ -26,6 +26,7 @@ from tracecrf.programs.profile import STRANGERS, Profile
 from tracecrf.traces import ACTIONS, Traces
 from tracecrf.training.context import FitContext
 from tracecrf.training.profiles import fit_profile
+from tracecrf.training.devices import GPU_WORK, step_work
 from tracecrf.training.settings import Settings, read_tagger_options, unregistered_parts
 from tracecrf.training.solver import FullBatchSolver
 from tracecrf.training.thresholds import DEFAULT_BUDGET, fit_within_budget
@@ -88,6 +89,8 @@ class Fitter:
     @property
     def repays_a_gpu(self) -> bool:
         """A full-batch fit on few distinct n-grams ends before CUDA has started."""
+        if self.settings:
+            return step_work(self.corpus, self.options["encoder"].get("_target_"), self.settings) >= GPU_WORK
         model = self.model_class
         return model.scores_on_device or (model.iterative and self.corpus.index.size >= _HEAVY_INDEX)
 
