@@ -21,7 +21,7 @@ GPU_WORK = 25_000
 """A lighter step is no faster on an H100 than on one core of its host."""
 
 
-def step_work(corpus: Corpus, encoder: type, settings: Settings) -> float:
+def step_work(corpus: Corpus, encoder: type | None, settings: Settings) -> float:
     """Roughly the arithmetic of a step of the tagger: its batch's distinct windows, times the cost of one."""
     index, per_trace = corpus.index, np.diff(corpus.sequences.counts.indptr).mean()
     windows = min(per_trace * settings.batch_size, index.size - index.level(index.n).start)

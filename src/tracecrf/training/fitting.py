@@ -25,8 +25,8 @@ from tracecrf.models.tagger.model import Tagger
 from tracecrf.programs.profile import STRANGERS, Profile
 from tracecrf.traces import ACTIONS, Traces
 from tracecrf.training.context import FitContext
-from tracecrf.training.profiles import fit_profile
 from tracecrf.training.devices import GPU_WORK, step_work
+from tracecrf.training.profiles import fit_profile
 from tracecrf.training.settings import Settings, read_tagger_options, unregistered_parts
 from tracecrf.training.solver import FullBatchSolver
 from tracecrf.training.thresholds import DEFAULT_BUDGET, fit_within_budget
