@@ -56,7 +56,7 @@ ETC = [f"read /etc/{name}" for name in ("passwd", "group", "hosts", "fstab", "a.
             ["read /etc/z.conf"],
             ["read /etc/shadow", "read /etc/issue", "read /etc/krb5.keytab", "read /etc/a.key"],
         ),
-        (SITE, ["read /srv/app/www/jobs/b.jpg", "read /srv/app/www/news"], ["read /srv/app/private/b.jpg"]),
+        (SITE, ["read /srv/app/www/jobs/b.gif", "read /srv/app/www/news"], ["read /srv/app/private/b.jpg"]),
         (SITE, [], ["read /srv/app/www/jobs/key.pem", "read /srv/app/www/.git/a.jpg"]),
         (["run /bin/date"], ["run /usr/bin/date"], ["run /bin/id", "run /tmp/date", "run /bin/dash"]),
         (["run /usr/bin/md5sum"], [], ["run /usr/bin/whoami"]),

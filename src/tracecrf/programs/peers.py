@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from tracecrf.programs.keys import key_of
-from tracecrf.programs.paths import Uses
+from tracecrf.programs.names import Uses
 
 _ADDRESS = re.compile(r"([\d.]+|\[[^]/]*\]):(\d{1,5})")
 _FIRST_EPHEMERAL = 32768
