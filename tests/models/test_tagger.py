@@ -1,5 +1,7 @@
+import csv
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,6 +22,7 @@ from examples import (
     shifted_mix,
     synthetic,
 )
+from pytorch_lightning.loggers import CSVLogger
 
 from tracecrf import Detector, Traces
 from tracecrf.features.frames import Frames
@@ -156,6 +159,17 @@ def test_a_resumed_fit_keeps_the_poolings_that_its_trial_chose(data, tmp_path):
     resumed = fitter.fit(everything, replace(context, checkpoint=tmp_path / "checkpoints/last.ckpt"))
     assert bool(resumed.model.frame_poolings) == (data is shifted_mix)
     assert resumed.score(data().traces).tolist() == unbroken.score(data().traces).tolist()
+
+
+@pytest.mark.parametrize(("limit", "epochs"), [({"max_steps": 5}, 2), ({"limit_train_batches": 2}, 3)])
+def test_an_epoch_that_is_cut_short_logs_its_loss(limit, epochs, tmp_path):
+    data, logger = synthetic(), CSVLogger(tmp_path)
+    fitter = Fitter(data, model={"name": "crf", "min_batches": 3, "validation": {"refit": False}}, ngram=4)
+    trainer = packaged_config("trainer", "default") | {"max_epochs": 3} | limit
+    fitter.fit(np.arange(len(data.labels)), FitContext(trainer=trainer, loggers=[logger]))
+    with Path(logger.log_dir, "metrics.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert sum(bool(row["train/loss"]) for row in rows) == epochs
 
 
 @pytest.mark.parametrize("variant", ["crf", "mix"])

@@ -64,7 +64,7 @@ class Emissions(nn.Module):
         """Novelty has a row for each of `own_groups`: whether a normal training trace meets the windows."""
         statistics = self.statistics
         familiar = np.array([statistics.familiar_orders(rows, own_group) for own_group in own_groups])
-        if not self.ngrams.deviations.requires_grad:
+        if not (self.ngrams.deviations.requires_grad or self.contrast.deviations.requires_grad):
             return [familiar, self._settled_terms.take(statistics.index.nodes_of(rows))]
         vars(self).pop("_settled_terms", None)
         columns, starts, contrast = _by_suffix(statistics.suffixes(rows), self._columns, statistics.contrast)
