@@ -10,6 +10,7 @@ from examples import fit, labelled
 from tracing import PYTHON, answers, helpers_of, traced_service
 from watching import json_lines, wait_for
 
+from tracecrf import cli
 from tracecrf.live.tracers.tree import is_running
 from tracecrf.live.watcher import Watcher
 
@@ -80,6 +81,18 @@ def test_a_command_outlives_a_crash(command, stide, tmp_path, monkeypatch):
 def test_a_command_that_ends_in_any_way_was_seen_whole(command, stide, program):
     status, alerts, _ = command("watch", stide, "--", *PYTHON, "-c", program)
     assert (status, "not judged" in alerts) == (1, False)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--", "absent", "--json"], "there is no command absent"),
+        (["absent", "--json"], "absent: No such file"),
+    ],
+)
+def test_only_what_follows_two_dashes_is_a_command(stide, capfd, arguments, message):
+    assert cli.run(["watch", str(stide), *arguments]) == 2
+    assert message in capfd.readouterr().err
 
 
 @needs_strace

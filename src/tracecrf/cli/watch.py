@@ -1,10 +1,10 @@
 """The command that judges calls as they come."""
 
-import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
+from typer.core import TyperCommand
 
 from tracecrf.cli.options import Architecture, Columns, DetectorPath, Finished, Format
 from tracecrf.cli.record import Capture, Pid
@@ -26,7 +26,15 @@ Status = Annotated[float, Option(metavar="SECONDS", min=0, help="Time between st
 MaxProcesses = Annotated[int, Option(metavar="N", min=1, help="Past this, the idlest are closed.")]
 
 
+class WatchCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Keeps the arguments as they were typed, since the parser drops the `--` that marks a command."""
+        ctx.obj = args.copy()
+        return super().parse_args(ctx, args)
+
+
 def watch(
+    context: Context,
     detector: DetectorPath,
     target: Target = None,
     pid: Pid = None,
@@ -55,7 +63,7 @@ def watch(
     from tracecrf.live.watching import watch
 
     target = target or []
-    feed = choose_feed(target, bool(target) and sys.argv[-len(target) - 1 :] == ["--", *target], pid, capture)
+    feed = choose_feed(target, context.obj[-len(target) - 1 :] == ["--", *target], pid, capture)
     options = Options(
         output=output,
         as_json=as_json,
