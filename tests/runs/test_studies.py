@@ -111,6 +111,17 @@ def test_peers_share_our_folds_and_are_tested_against_our_models(train, small):
     assert "no use for alarm_budget" in train(*small, "model=peer/lstm", "alarm_budget=0.1").err
 
 
+@pytest.mark.parametrize("peer", ["linear_svm", "random_forest", "lstm"])
+def test_a_peer_that_needs_intrusions_says_so(peer):
+    with pytest.raises(tracecrf.TracecrfError, match="needs intrusions"):
+        tracecrf.train(model=f"peer/{peer}", normal_only=True)
+
+
+def test_the_neighbours_may_be_fewer_than_ten():
+    traces = [["read"] * count + ["close"] for count in range(1, 7)] + [["kill"], ["kill", "kill"]]
+    assert tracecrf.train(traces, [0] * 6 + [1] * 2, model="peer/neighbours").metrics["auroc"] == 1
+
+
 @pytest.mark.parametrize(("experiment", "runs"), [("paper", 24), ("comparison", 30), ("ablation", 15)])
 def test_each_experiment_plans_runs_that_differ(train, monkeypatch, experiment, runs):
     plan = sweeps.write_plan

@@ -39,14 +39,22 @@ def peer_of(options: Mapping[str, Any]) -> Callable[[LabelledTraces, Indices, In
 @lru_cache(1)
 def ngram_counts(data: LabelledTraces, longest: int) -> csr_matrix:
     sequences = data.traces.sequence_ids
-    distinct = data.traces.take(np.unique(sequences, return_index=True)[1])
+    traces = data.traces.take(np.unique(sequences, return_index=True)[1])
     vectorizer = CountVectorizer(ngram_range=(1, longest), token_pattern=r"\S+")
-    return vectorizer.fit_transform(" ".join(distinct[trace]) for trace in range(len(distinct)))[sequences]
+    return vectorizer.fit_transform(" ".join(traces[trace]) for trace in range(len(traces)))[sequences]
 
 
 def distinct(data: LabelledTraces, train: Indices) -> Indices:
     """Each distinct trace once: it is much faster, and scores better than training on the copies."""
     return train[np.unique(data.copies[train], return_index=True)[1]]
+
+
+def _of_both_classes(data: LabelledTraces, train: Indices) -> Indices:
+    if not data.labels[train].any():
+        raise TracecrfError(
+            "this peer needs intrusions to train on; peer/neighbours learns from normal traces alone"
+        )
+    return distinct(data, train)
 
 
 def on_tfidf(
@@ -59,7 +67,7 @@ def on_tfidf(
     commonest: int | None = None,
 ) -> NDArray[np.float64]:
     """On sublinear tf-idf of 1- to `longest`-grams. With `commonest`, on that many, as a dense matrix."""
-    train, counts = distinct(data, train), ngram_counts(data, longest)
+    train, counts = _of_both_classes(data, train), ngram_counts(data, longest)
     frequencies = counts[train].getnnz(axis=0)
     counts = counts[:, np.argsort(-frequencies, kind="stable")[: np.count_nonzero(frequencies)][:commonest]]
     tfidf = TfidfTransformer(sublinear_tf=True).fit(counts[train])
@@ -89,7 +97,7 @@ class LSTMClassifier(nn.Module):
 def lstm(data: LabelledTraces, train: Indices, test: Indices, seed: int) -> NDArray[np.float64]:
     """On the first calls of each trace, with the maximum over time."""
     torch.manual_seed(seed)
-    traces, train = data.traces, distinct(data, train)
+    traces, train = data.traces, _of_both_classes(data, train)
     tokens = torch.zeros(len(traces), LSTM_CALLS, dtype=torch.long)
     for trace in (*train, *test):
         calls = traces.calls[traces.offsets[trace] : traces.offsets[trace + 1]][:LSTM_CALLS]
@@ -107,13 +115,8 @@ def lstm(data: LabelledTraces, train: Indices, test: Indices, seed: int) -> NDAr
 
 def nearest_neighbours(data: LabelledTraces, train: Indices, test: Indices, seed: int) -> NDArray[np.float64]:
     """The mean cosine distance to the ten nearest normal traces. It has no threshold."""
-    profiles = (
-        TfidfTransformer(use_idf=False, sublinear_tf=True).fit_transform(ngram_counts(data, 1)).toarray()
-    )
+    damped = TfidfTransformer(use_idf=False, sublinear_tf=True)
+    profiles = damped.fit_transform(ngram_counts(data, 1)).toarray()
     normal = distinct(data, train[data.labels[train] == 0])
-    return (
-        NearestNeighbors(n_neighbors=10, metric="cosine")
-        .fit(profiles[normal])
-        .kneighbors(profiles[test])[0]
-        .mean(1)
-    )
+    neighbours = NearestNeighbors(n_neighbors=min(10, len(normal)), metric="cosine").fit(profiles[normal])
+    return neighbours.kneighbors(profiles[test])[0].mean(1)
