@@ -135,3 +135,13 @@ def test_the_example_runs(capsys):
     runpy.run_path(str(Path(__file__).parents[2] / "examples/compare_models.py"))
     assert "svm: held-out F1 1.000" in capsys.readouterr().out
     assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize(("trainer", "looks"), [({}, 0), ({"devices": 2}, 1), ({"accelerator": "gpu"}, 1)])
+def test_a_light_fit_looks_for_a_gpu_only_when_told(trainer, looks, monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        "tracecrf.runs.folds.choose_device", lambda *a: asked.append(a) or torch.device("cpu")
+    )
+    tracecrf.train(model="nb", trainer=trainer)
+    assert len(asked) == looks

@@ -52,7 +52,7 @@ class Folds:
             seed=options["seed"] % 2**32,
         )
         trainer = options["trainer"]
-        if trainer["accelerator"] != "auto" or fitter.repays_a_gpu:
+        if trainer["accelerator"] != "auto" or trainer["devices"] != 1 or fitter.repays_a_gpu:
             fitter.device = choose_device(trainer["accelerator"], turn, trainer["devices"])
         self.context = FitContext(device=fitter.device, trainer=trainer, callbacks=options["callbacks"])
         self.checkpoint = Path(options["ckpt_path"]).expanduser() if options["ckpt_path"] else None
