@@ -28,7 +28,8 @@ _STRING = (
     rb"|(.*?)(?= (?:inode|nametype|objtype|subj|key)=|\x1d|$))"
 )
 _NAME, _CWD, _EXE = (re.compile(key + _STRING) for key in (rb"\sname", rb"\scwd", rb"\sexe"))
-_NUMBERS = re.compile(rb"\b(exit|a[0-3]|items|item|ppid|uid|nametype|objtype|oflag)=([^\s\x1d]+)")
+_NUMBERS = re.compile(rb"\b(exit|a[0-3]|items|ppid|uid|oflag)=([^\s\x1d]+)")
+_NAME_TYPE = re.compile(rb" (?:name|obj)type=([^\s\x1d]+)")
 _USER = re.compile(rb'(?<![A-Z])UID="([^"]*)"')
 _PACKED = re.compile(rb"\ssaddr=((?:[0-9A-Fa-f]{2})+)")
 _INTERPRETED = re.compile(rb"saddr=\{ \w+=\w+ (?:laddr=(\S+) lport=(\d{1,5})|path=(.*) \})")
@@ -44,16 +45,21 @@ class AuditEvent:
     records: dict[bytes, bytes] = field(default_factory=dict)
     """Its PATH, CWD, SOCKADDR and OPENAT2 records, by their first field."""
 
+    @property
+    def _numbers(self) -> dict[bytes, bytes]:
+        """The result, the arguments and the count of paths, which stand before the caller's fields."""
+        return _fields(self.fields.partition(b" ppid=")[0])
+
     def is_complete(self, is_latest: bool) -> bool:
         """Nothing says whether a send has an address, so the latest waits for one."""
-        items = _integer(_fields(self.fields).get(b"items", b"0"), 10)
+        items = _integer(self._numbers.get(b"items", b"0"), 10)
         has_address = self.call in ("connect", "bind") or (is_latest and self.call.startswith("send"))
         lacks_address = has_address and b"saddr" not in self.records
         return not lacks_address and sum(slot.startswith(b"item") for slot in self.records) >= items
 
     def read(self, who: Who | None, failed: bool) -> tuple[Detail, int]:
         """The detail, and the call's result."""
-        fields = _fields(self.fields)
+        fields = self._numbers
         detail = self._detail(fields)
         if LAYOUTS[self.call][0] == "run" and not (detail.verb or failed) and who:
             detail = path_detail("run", who.program)
@@ -63,34 +69,29 @@ class AuditEvent:
 
     def _detail(self, fields: dict[bytes, bytes]) -> Detail:
         verb, layout = LAYOUTS[self.call]
-        arguments = {kind: fields.get(b"a%d" % place, b"") for place, kind in enumerate(layout)}
-        folder, old_folder = (_descriptor(arguments.get(kind, b"AT_FDCWD")) for kind in "dD")
         if "a" in layout:
             return self._address(verb)
         if layout == "d":
             is_other_command = self.call.startswith("fcntl") and fields.get(b"a1") not in F_DUPFD
-            return NO_DETAIL if is_other_command else Detail(verb, folder=folder)
-        is_interpreted = any(argument.startswith(b"0x") for argument in fields.values())
-        paths = [
-            (
-                (kinds := _fields(record)).get(b"nametype", kinds.get(b"objtype")),
-                _string(_NAME, record, is_interpreted),
-            )
-            for slot, record in sorted(self.records.items())
-            if slot.startswith(b"item")
-        ]
+            return NO_DETAIL if is_other_command else Detail(verb, folder=_folder(fields, layout, "d"))
+        items = [record for slot, record in sorted(self.records.items()) if slot.startswith(b"item")]
+        if "p" not in layout or not items:
+            return NO_DETAIL
+        is_interpreted = b"=0x" in self.fields and any(value.startswith(b"0x") for value in fields.values())
+        paths = [(_name_type(record), _string(_NAME, record, is_interpreted)) for record in items]
         # A call that fails may show no more than the folder that it looked in.
         names = [name for kind, name in paths if name and kind != b"PARENT"]
         names = names or [name for _, name in paths if name][-1:]
-        if "p" not in layout or not (names or (verb == "run" and paths)):
+        if not names and verb != "run":
             return NO_DETAIL
         if verb == "open":
-            flags = arguments["f"]
+            flags = fields.get(b"a%d" % layout.index("f"), b"")
             if self.call == "openat2":
                 flags = _fields(self.records.get(b"oflag", b"")).get(b"oflag", b"")
             verb = open_verb(flags, _integer(flags, 8 if self.call == "openat2" else 16))
         created = [name for kind, name in paths if name and kind == b"CREATE"]
         name = created[0] if created else "" if not names else names[0 if verb in ("run", "change") else -1]
+        folder, old_folder = _folder(fields, layout, "d"), _folder(fields, layout, "D")
         return path_detail(verb, name, folder, names[0] if verb == "rename" else "", old_folder)
 
     def _address(self, verb: str) -> Detail:
@@ -166,5 +167,12 @@ def _integer(text: bytes, base: int) -> int:
     return number if 0 <= number < 1 << 62 else -1
 
 
-def _descriptor(text: bytes) -> int:
+def _name_type(record: bytes) -> bytes:
+    match = _NAME_TYPE.search(record)
+    return match[1] if match else b""
+
+
+def _folder(fields: dict[bytes, bytes], layout: str, kind: str) -> int:
+    """The descriptor in the argument of this kind, if the call has one."""
+    text = fields.get(b"a%d" % layout.index(kind), b"") if kind in layout else b"AT_FDCWD"
     return AT_FDCWD if text == b"AT_FDCWD" or text.lower().endswith(b"ffffff9c") else _integer(text, 16)

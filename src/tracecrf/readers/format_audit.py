@@ -136,17 +136,15 @@ class Audit(Parser):
         self._last_call = last_calls.item(-1)
         rows = np.flatnonzero((records[:, ACTION] == NOTED) | self.is_call(records, *OBJECT_CALLS))
         names = list(self.vocabulary.calls)
-        for row, record in zip(rows.tolist(), records[rows].tolist(), strict=True):
-            serial, key = record[EXTRA], record[DETAIL]
-            stamp = (record[PROCESS] >> PID_BITS, serial, record[TIME]) if serial else (last_calls.item(row),)
-            if record[ACTION] == NOTED:
+        columns = records[rows].T[[ACTION, PROCESS, CALL, TIME, EXTRA, DETAIL]].tolist()
+        for row, action, process, word, time, serial, key in zip(rows.tolist(), *columns, strict=True):
+            stamp = (process >> PID_BITS, serial, time) if serial else (last_calls.item(row),)
+            if action == NOTED:
                 self._open.add_record(stamp, texts[row])
                 self.expects_objects = True
                 del self.details[key]
             else:
-                self._events[key] = self._open.add_call(
-                    stamp, names[self.calls.ids[record[CALL]]], texts[row]
-                )
+                self._events[key] = self._open.add_call(stamp, names[self.calls.ids[word]], texts[row])
 
     def _with_details(self, events: Events) -> Events:
         """By now, the calls' other records have come."""
