@@ -74,4 +74,5 @@ def test_ended_processes_leave_nothing_behind(pid, monkeypatch):
         sizes = [memory_after(first) for first in range(10_000, 30_000, 500)]
     finally:
         tracemalloc.stop()
-    assert max(sizes[-10:]) - max(sizes[:15]) < 50_000
+    # Python's own caches add up to 60 kB. A leak would add 50 bytes or more for each of 12,500 processes.
+    assert max(sizes[-10:]) - max(sizes[:15]) < 200_000
