@@ -132,7 +132,8 @@ os.kill(tracer, signal.SIGCONT)
 
 
 def test_the_relay_drops_whole_lines_and_counts_them():
-    program = f"import runpy; runpy.run_path({relay.__file__!r})['relay'](1000)"
+    folder = str(Path(relay.__file__).parent)
+    program = f"import sys; sys.path.append({folder!r}); import relay; relay.MOST_KEPT = 1000; relay.relay()"
     lines = [f"7 1.{number:06} getpid() = 7\n" for number in range(50_000)]
     with started(*PYTHON, "-c", program) as process:
         process.stdin.writelines(lines)

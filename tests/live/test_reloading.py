@@ -134,7 +134,7 @@ def test_a_detector_that_needs_other_calls_than_are_traced_is_refused(tmp_path, 
         assert "old detector stays" in (yield from reload())
         yield calls(CALM, exits=True)
 
-    assert run_watch(path, made_up(chunks, is_command=True), output=tmp_path / "alerts") == 0
+    assert run_watch(path, made_up(chunks, is_traced=True), output=tmp_path / "alerts") == 0
 
 
 def test_the_same_detector_changes_nothing(stide, tmp_path, reload):

@@ -98,7 +98,7 @@ def test_a_closed_pipe_loses_no_alert_and_leaves_no_writer(stide, capsys, monkey
 def test_a_stalled_reader_does_not_hold_up_a_command(stide, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(sinks, "_PATIENCE_SECONDS", 0)
     os.mkfifo(pipe := tmp_path / "pipe")
-    feed = made_up(lambda _: (strace_log([ATTACK] * 400).encode() for _ in range(3)), is_command=True)
+    feed = made_up(lambda _: (strace_log([ATTACK] * 400).encode() for _ in range(3)), is_traced=True)
     with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as unread:
         assert run_watch(stide, feed, output=pipe) == 2
         assert (unread.read() + capsys.readouterr().err).count("intrusion in") == 1200

@@ -33,9 +33,8 @@ class Expectations:
             return self.marginals * weights, self.counts.sum(0) * weights
         lengths = self.offsets.diff().to(weights.device)
         by_position = weights.repeat_interleave(lengths, output_size=len(self.marginals))
-        return _weighed(self.marginals, by_position[:, None]), _weighed(
-            self.counts, weights[:, None, None]
-        ).sum(0)
+        counts = _weighed(self.counts, weights[:, None, None])
+        return _weighed(self.marginals, by_position[:, None]), counts.sum(0)
 
 
 def _weighed(values: Tensor, weights: Tensor) -> Tensor:

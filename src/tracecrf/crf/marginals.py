@@ -41,15 +41,8 @@ class Marginals(torch.autograd.Function):
         gradient, stacked = np.empty((len(pulls), 2)), np.zeros((4, 2))
         _covariances(passes.offsets, passes.shares, pulls, gradient, stacked)
         by_position, by_parameter = (torch.from_numpy(array).to(upstream) for array in (gradient, stacked))
-        return (
-            None,
-            None,
-            None,
-            batch.unpack(by_position).to(upstream.device),
-            by_parameter[0],
-            by_parameter[1:3],
-            by_parameter[3],
-        )
+        by_position = batch.unpack(by_position).to(upstream.device)
+        return None, None, None, by_position, by_parameter[START], by_parameter[1:-1], by_parameter[END]
 
 
 @kernel

@@ -2,27 +2,23 @@
 
 import re
 from collections.abc import Mapping
-from importlib.resources import files
 from typing import Any
-
-import yaml
 
 from tracecrf.datasets.cache import cached
 from tracecrf.datasets.labelled import LabelledTraces
 from tracecrf.datasets.recipes import Recipe
 from tracecrf.errors import TracecrfError
-
-__all__ = ["LabelledTraces", "load_data", "load_dataset"]
+from tracecrf.packaged import packaged_config
 
 
 def load_dataset(name: str, *, arguments: bool = True, **options: Any) -> LabelledTraces:
     """A data set from `conf/data`, as a grouped split sees it. `options` override its config."""
-    conf = files("tracecrf.conf")
-    config = conf / "data" / f"{name}.yaml"
-    if not config.is_file():
-        raise TracecrfError(f"there is no data set named {name!r}")
-    defaults = yaml.safe_load((conf / "config.yaml").read_text())["data"]
-    return load_data(defaults | yaml.safe_load(config.read_text()) | options, arguments).with_enough_groups()
+    return load_data(data_config(packaged_config("data", name) | options), arguments).with_enough_groups()
+
+
+def data_config(options: Mapping[str, Any]) -> dict[str, Any]:
+    """These `data` options, and the defaults of the others."""
+    return {**packaged_config("config")["data"], **options}
 
 
 def load_data(config: Mapping[str, Any], arguments: bool = True) -> LabelledTraces:

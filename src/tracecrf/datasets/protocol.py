@@ -155,9 +155,6 @@ def _few_recordings(data: LabelledTraces, seed: int) -> tuple[LabelledTraces, Sp
 
 
 def _untested_note(tested: NDArray[np.bool_]) -> tuple[str, ...]:
-    count = np.count_nonzero(~tested)
-    return (
-        (f"{count:,} traces recur from run to run, so they are trained on and never tested.",)
-        if count
-        else ()
-    )
+    if count := np.count_nonzero(~tested):
+        return (f"{count:,} traces recur from run to run, so they are trained on and never tested.",)
+    return ()

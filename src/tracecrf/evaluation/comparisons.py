@@ -13,13 +13,13 @@ _LEVEL = 0.05
 
 
 def paired_tests(section: Section, load: Callable[[Run], HeldOut | None]) -> list[Table]:
-    """None if no two rows share their n, a seed and its folds. The trials of a search are not compared."""
+    """Of the rows that share their n, a seed and its folds. The trials of a search are not compared."""
     contests = list(_contests([row for row in section.finished if row.finished[0].objective is None]))
     runs = {run.name: run for contest in contests for row in contest for run in row.finished if run.curve}
     held_out = {name: found for name, run in runs.items() if (found := load(run))}
     if not held_out:
         return []
-    bootstrap, rows = Bootstrap(dict(held_out.items())), []
+    bootstrap, rows = Bootstrap(held_out), []
     for first, second in contests:
         pairs = [
             (one.name, other.name)
@@ -45,14 +45,12 @@ def _contests(rows: list[Row]) -> Iterator[tuple[Row, Row]]:
         if len(rivals) <= _ALL_PAIRS_UP_TO:
             yield from combinations(rivals, 2)
         else:
-            best = max(
-                rivals,
-                key=lambda row: (
-                    row.runs[0].config.get("label") == "default",
-                    mean_of(row.metrics, "f1") or 0,
-                ),
-            )
+            best = max(rivals, key=_standing)
             yield from ((best, row) for row in rivals if row is not best)
+
+
+def _standing(row: Row) -> tuple[bool, float]:
+    return row.runs[0].config.get("label") == "default", mean_of(row.metrics, "f1") or 0
 
 
 def _cells(found: Difference) -> list[str]:

@@ -9,11 +9,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from tracecrf.datasets.kinds import attack_kinds
 from tracecrf.datasets.labelled import LabelledTraces
-from tracecrf.datasets.loading import load_data
+from tracecrf.datasets.loading import data_config, load_data
 from tracecrf.datasets.memory import TracesLike, from_memory
 from tracecrf.errors import TracecrfError
 from tracecrf.evaluation.metrics import Predictions
-from tracecrf.packaged import packaged_config
 from tracecrf.traces import Traces
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
@@ -93,7 +92,7 @@ def load_labelled(options: Mapping[str, Any], arguments: bool) -> LabelledTraces
     if not any(options[role] for role in ("normal", "intrusion", "labelled")):
         raise TracecrfError("there is nothing to measure on: give --normal, --intrusion or --labelled")
     try:
-        return load_data(packaged_config("config")["data"] | dict(options), arguments)
+        return load_data(data_config(options), arguments)
     except TracecrfError as error:
         message = str(error)
         for option in options:

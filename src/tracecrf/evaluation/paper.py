@@ -17,16 +17,12 @@ _FIGURES = {
     for model in _ACCURACY
     for ngram, figures in enumerate(zip(_ACCURACY[model], _FALSE_POSITIVES[model], strict=True), start=1)
 }
-_TRACES = 13_831
+_PROTOCOL = {"data": "unm_stide", "split": "paper", "traces": 13_831}
 
 
 def follows_paper(run: Run) -> bool:
     """Whether a finished run used the paper's data and protocol."""
-    return (run.metrics["data"], run.metrics["split"], run.metrics["traces"]) == (
-        "unm_stide",
-        "paper",
-        _TRACES,
-    )
+    return all(run.metrics[key] == value for key, value in _PROTOCOL.items())
 
 
 def paper_figures(run: Run) -> tuple[float, float] | None:

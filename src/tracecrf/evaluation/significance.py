@@ -34,20 +34,20 @@ class Bootstrap:
     model share the draws too: they test the same groups again, and are no new evidence.
     """
 
-    def __init__(self, runs: Mapping[object, HeldOut]) -> None:
+    def __init__(self, runs: Mapping[str, HeldOut]) -> None:
         self._runs = runs
         groups = np.unique(np.concatenate([run["group"] for run in runs.values()]))
         intrusive = np.isin(
             groups, np.concatenate([run["group"][run["label"] == 1] for run in runs.values()])
         )
         counters = {key: _Counter(run, groups) for key, run in runs.items()}
-        parts: dict[object, list[NDArray]] = {key: [] for key in runs}
+        parts: dict[str, list[NDArray]] = {key: [] for key in runs}
         for weights in _draws(intrusive):
             for key, counter in counters.items():
                 parts[key].append(counter.metrics(weights))
         self._metrics = {key: np.concatenate(columns, axis=1) for key, columns in parts.items()}
 
-    def compare(self, pairs: Sequence[tuple[object, object]]) -> dict[str, Difference]:
+    def compare(self, pairs: Sequence[tuple[str, str]]) -> dict[str, Difference]:
         """The first run of a pair less the second, averaged over the pairs, which are one per seed."""
         differences = np.array([self._metrics[first] - self._metrics[second] for first, second in pairs])
         # A resample may lack all the intrusions that one seed held out.

@@ -25,6 +25,11 @@ class Gap:
     certain: bool = True
 
 
+def is_backlog(chunk: object) -> bool:
+    """Whether more is likely to be waiting behind it."""
+    return isinstance(chunk, bytes) and len(chunk) >= CHUNK
+
+
 def drain(descriptor: int, should_stop: Callable[[], bool]) -> Chunks:
     """A pipe gives little at a time, so this gathers all that is waiting into one chunk."""
     chunk, stopping = bytearray(), False

@@ -35,7 +35,7 @@ class Delivery:
         self._limit = RateLimit(options.rate_limit, feed.name)
         paths = {_ALERTS: options.output} | ({_VERDICTS: options.verdicts} if options.verdicts else {})
         self._sinks = {
-            name: Sink(path, lambda: feed.is_command or stop.is_set(), self._cannot_write)
+            name: Sink(path, lambda: feed.is_traced or stop.is_set(), self._cannot_write)
             for name, path in paths.items()
         }
         self._lines: dict[str, list[str]] = {name: [] for name in paths}

@@ -27,8 +27,8 @@ class Feed:
     """
     inputs: tuple[str, ...] = ()
     """What may name a file that the feed needs."""
-    is_command: bool = False
-    """Then we trace it ourselves: the feed is in strace's syntax, and shows the end of every process."""
+    is_traced: bool = False
+    """By ourselves. Then it is in strace's syntax, and shows the end of every process."""
     is_log: bool = False
     """Then its writer never notices that we have gone."""
 
@@ -40,11 +40,12 @@ def choose_feed(target: list[str], is_command: bool, pid: int | None = None, cap
         )
     if pid is not None:
         pid = tree.leader(pid)
-        return Feed(tree.status(pid).get("Name", str(pid)), partial(trace, pid, capture), is_command=True)
+        return Feed(tree.status(pid).get("Name", str(pid)), partial(trace, pid, capture), is_traced=True)
     if is_command:
         if not (program := shutil.which(target[0])):
             raise TracecrfError(f"there is no command {target[0]}")
-        return Feed(Path(target[0]).name, partial(trace, target, capture), (program, *target[1:]), True)
+        inputs = program, *target[1:]
+        return Feed(Path(target[0]).name, partial(trace, target, capture), inputs, is_traced=True)
     if capture != "auto":
         raise TracecrfError("--capture is for a command or -p, and a file is read as it is")
     if len(target) > 1:

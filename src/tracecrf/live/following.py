@@ -15,8 +15,8 @@ from tracecrf.live.rotation import (
     READ_ERRORS,
     Part,
     holds,
-    lacks_a_part,
     later_parts,
+    missing_part,
     rotated_parts,
 )
 
@@ -185,8 +185,8 @@ def _choose(path: Path, cursor: Cursor, parts: list[Part], stopping: bool) -> _T
         return None
 
     gaps = []
-    if own and lacks_a_part(own, parts):
-        gaps.append(Gap(f"{path} was rotated more than once, and a part is gone", certain=False))
+    if own and (gap := missing_part(path, own, parts)):
+        gaps.append(gap)
     elif truncated and not own:
         gaps.append(Gap(f"{path} was truncated, and its last lines may not have been read", certain=False))
     elif not own and not in_place and (later or now > cursor.current_at + _LAG_SECONDS):

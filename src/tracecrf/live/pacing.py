@@ -3,7 +3,7 @@
 import time
 
 from tracecrf.live.bookmarks import Trail
-from tracecrf.live.chunks import CHUNK, IDLE
+from tracecrf.live.chunks import IDLE, is_backlog
 from tracecrf.live.delivery import Delivery
 from tracecrf.live.events import status_event
 from tracecrf.live.reporting import Reporter
@@ -14,10 +14,6 @@ _SAVE_SECONDS = 5.0
 _WAIT_SECONDS, _WAITING_LINES = 0.3, 10_000
 """Saving cuts short the wait for late records and for the rest of an incident, so lines may wait a little."""
 _SILENT_SECONDS = 1.0
-
-
-def _is_backlog(chunk: object) -> bool:
-    return isinstance(chunk, bytes) and len(chunk) >= CHUNK
 
 
 class StatusLine:
@@ -33,7 +29,7 @@ class StatusLine:
 
     def tick(self, chunk: object) -> None:
         now, watcher = time.monotonic(), self._watcher
-        if not _is_backlog(chunk):
+        if not is_backlog(chunk):
             self._drained_at = now
         if isinstance(chunk, bytes):
             self._fed_at = now
@@ -57,7 +53,7 @@ class Checkpoints:
 
     def tick(self, chunk: object) -> None:
         self._has_moved |= chunk is not IDLE
-        now, is_calm = time.monotonic(), not _is_backlog(chunk) and not self._watcher.is_holding
+        now, is_calm = time.monotonic(), not is_backlog(chunk) and not self._watcher.is_holding
         if waiting := self._delivery.waiting:
             self._waiting_since = self._waiting_since or now
             is_due = is_calm or waiting > _WAITING_LINES or now > self._waiting_since + _WAIT_SECONDS

@@ -12,16 +12,17 @@ from tracecrf.errors import FAILED, TracecrfError
 from tracecrf.live.chunks import Gap
 from tracecrf.live.feeds import Feed
 from tracecrf.live.signals import set_by
+from tracecrf.readers.parser import SIGNATURE
 from tracecrf.terminal import tell
 
-SIGNATURE = b"# tracecrf recording\n"
+_FIRST_LINE = SIGNATURE + b"\n"
 _LOST = re.compile(rb"^\d+ +[\d.]+ \+\+\+ lost (\d+) events", re.MULTILINE)
 
 
 def record(feed: Feed, output: Path, only_objects: bool) -> int:
     """Returns the exit status. An earlier recording stays until there is something to put in its place."""
     require_no_input(output, feed.inputs)
-    require_ours(output, re.escape(SIGNATURE))
+    require_ours(output, re.escape(_FIRST_LINE))
     file, last, lines, lost, is_whole = None, b"", 0, 0, True
     with ExitStack() as cleanup:
         stop = cleanup.enter_context(set_by(signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
@@ -32,7 +33,7 @@ def record(feed: Feed, output: Path, only_objects: bool) -> int:
             elif isinstance(chunk, bytes):
                 try:
                     file = file or cleanup.enter_context(_create(output))
-                    _write(file, chunk if lines else SIGNATURE + chunk)
+                    _write(file, chunk if lines else _FIRST_LINE + chunk)
                 except OSError as error:
                     raise TracecrfError(f"cannot write {output}: {error.strerror}") from error
                 last, lines = chunk, lines + chunk.count(b"\n")

@@ -2,7 +2,6 @@
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from hashlib import file_digest
 from pathlib import Path
 
 import numpy as np
@@ -10,14 +9,16 @@ import numpy as np
 from tracecrf.detection.detector import Detector
 from tracecrf.detection.monitor import Monitor
 from tracecrf.errors import TracecrfError
+from tracecrf.hashing import hash_file
 from tracecrf.live.feeds import Feed
 from tracecrf.live.reporting import Reporter
+from tracecrf.live.tracers.selection import ONLY_OBJECTS
+from tracecrf.live.tracers.syntax import note
 from tracecrf.live.watcher import Watcher
 from tracecrf.readers.scanning import Scanner
 from tracecrf.readers.streaming import StreamReader
 from tracecrf.terminal import tell
 
-_ONLY_OBJECTS = b"1 1.0 +++ only calls with objects +++\n"
 _REHEARSAL = (
     b'1 1.0 execve("/rehearsal", [], 0) = 0\n'
     + b'1 1.0 openat(AT_FDCWD, "/rehearsal", O_RDONLY) = -1 ENOENT\n'
@@ -31,7 +32,7 @@ class Reloader:
         self._digest, self.detector = self._file_digest(), self._load()
         """The first detector, which the feed and its reader are set up for."""
         self._is_wanted = False
-        self._loading: Future[tuple[bytes, Detector] | None] | None = None
+        self._loading: Future[tuple[str, Detector] | None] | None = None
 
     def request(self) -> None:
         self._is_wanted = True
@@ -54,7 +55,7 @@ class Reloader:
             executor.shutdown(wait=False)
 
     def _checked(self, new: Detector) -> Detector:
-        if self._feed.is_command and new.only_objects != self.detector.only_objects:
+        if self._feed.is_traced and new.only_objects != self.detector.only_objects:
             raise TracecrfError("the new one needs other calls than are being traced: restart watch for it")
         if new.arguments and not self.detector.arguments:
             raise TracecrfError(
@@ -62,21 +63,18 @@ class Reloader:
             )
         return new
 
-    def _reload(self) -> tuple[bytes, Detector] | None:
+    def _reload(self) -> tuple[str, Detector] | None:
         return None if (digest := self._file_digest()) == self._digest else (digest, self._load())
 
-    def _file_digest(self) -> bytes:
-        if not (path := self._path.expanduser()).is_file():
-            return b""
-        with path.open("rb") as file:
-            return file_digest(file, "sha256").digest()
+    def _file_digest(self) -> str:
+        return hash_file(path) if (path := self._path.expanduser()).is_file() else ""
 
     def _load(self) -> Detector:
         """Loads the kernels too, so that no alert waits for them, and starts no command in vain."""
         detector = Detector.load(self._path)
         reader = StreamReader(self._feed.name, format="strace", arguments=detector.arguments)
-        piece = reader.feed(_ONLY_OBJECTS * detector.only_objects + _REHEARSAL)
-        for reason in detector.incompatibilities(piece.traces).values() if self._feed.is_command else ():
+        piece = reader.feed(note(1, ONLY_OBJECTS, 1.0) * detector.only_objects + _REHEARSAL)
+        for reason in detector.incompatibilities(piece.traces).values() if self._feed.is_traced else ():
             raise TracecrfError(reason)
         monitor = Monitor(replace(detector, alert_margin=-np.inf))
         monitor.advance(piece.traces, piece.ids)

@@ -74,12 +74,9 @@ class Reporter:
                 if told is None:
                     self.gap(Gap(describe_skipped([skip])[0]), total)
                 else:
-                    what = (
-                        f"lost {total - told:,} more events"
-                        if skip.events
-                        else f"skipped {total - told:,} more"
-                    )
-                    self.gap(Gap(f"{skip.path}: {what}: {skip.reason}"), max(total - told, 0))
+                    more = total - told
+                    what = f"lost {more:,} more events" if skip.events else f"skipped {more:,} more"
+                    self.gap(Gap(f"{skip.path}: {what}: {skip.reason}"), max(more, 0))
 
     def not_reloaded(self, reason: str) -> None:
         tell(f"warning: the old detector stays: {reason}")

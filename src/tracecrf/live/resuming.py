@@ -9,7 +9,7 @@ from typing import BinaryIO
 from tracecrf.live.bookmarks import Bookmark, Trail
 from tracecrf.live.chunks import CHUNK, NEW_FILE, Chunks, Gap
 from tracecrf.live.following import Cursor, follow_from, read_part
-from tracecrf.live.rotation import COARSE_SECONDS, READ_ERRORS, Part, lacks_a_part, later_parts, rotated_parts
+from tracecrf.live.rotation import COARSE_SECONDS, READ_ERRORS, Part, later_parts, missing_part, rotated_parts
 from tracecrf.terminal import tell
 
 RESUMED = object()
@@ -54,8 +54,8 @@ def _resume(path: Path, stop: Event, bookmarks: list[Bookmark], trail: Trail, is
             tell(f"Going on in {own.path} after byte {trail.size:,}. Earlier alerts are not raised again.")
         if is_lost and is_strict:
             yield Gap(f"{path} was truncated or replaced while watch was not running", certain=False)
-        if own and own.packing and lacks_a_part(own, rotated):
-            yield Gap(f"{path} was rotated more than once, and a part is gone", certain=False)
+        if own and own.packing and (gap := missing_part(path, own, rotated)):
+            yield gap
 
         # A plain file can be followed, which also finds the parts after it.
         for part in [own, *later, current] if own else [*later, current]:

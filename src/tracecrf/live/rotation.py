@@ -13,6 +13,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from tracecrf.live.chunks import Gap
+
 READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
 _UNPACKERS: dict[str, Callable[[BinaryIO], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _LONGEST_COUNT = 5
@@ -57,9 +59,11 @@ def rotated_parts(log: Path, other_folder: Path) -> list[Part]:
     return _named_after(log, other_folder) or _named_after(log.resolve(), other_folder)
 
 
-def lacks_a_part(own: Part, parts: list[Part]) -> bool:
-    """Whether the numbers between this part and the log have a hole."""
-    return not set(range(1, own.number or 0)) <= {part.number for part in parts}
+def missing_part(log: Path, own: Part, parts: list[Part]) -> Gap | None:
+    """If the numbers between this part and the log have a hole."""
+    if set(range(1, own.number or 0)) <= {part.number for part in parts}:
+        return None
+    return Gap(f"{log} was rotated more than once, and a part is gone", certain=False)
 
 
 def later_parts(parts: list[Part], own: Part | None, written_at: float) -> list[Part]:

@@ -1,5 +1,6 @@
 """Chooses how to trace a command or a running process, and says so."""
 
+import shutil
 from contextlib import ExitStack, closing
 from threading import Event
 
@@ -47,7 +48,7 @@ def _start(
             if isinstance(target, list):
                 return kernel.run(bpftrace, target, stop), message
             return kernel.attach(bpftrace, target, stop), message
-    if not strace.is_installed():
+    if not shutil.which("strace"):
         also = "" if capture == "strace" else f". And {reason}"
         raise TracecrfError(f"tracing needs strace, which is not on the PATH: install it{also}")
     message = f"Tracing with strace, which slows a busy program, as {reason}."

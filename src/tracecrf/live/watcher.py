@@ -11,7 +11,7 @@ from tracecrf.detection.detector import Detector
 from tracecrf.detection.monitor import Ended, Monitor
 from tracecrf.detection.wording import as_date
 from tracecrf.errors import TracecrfError
-from tracecrf.live.chunks import CHUNK, NEW_FILE, Gap
+from tracecrf.live.chunks import NEW_FILE, Gap, is_backlog
 from tracecrf.live.fragments import end_fragments
 from tracecrf.live.reporting import Reporter
 from tracecrf.models.base import batches
@@ -72,7 +72,7 @@ class Watcher:
         elif isinstance(chunk, bytes):
             self._read(lambda: self._reader.feed(chunk))
         # Audit records are held to put them in order; only a backlog is worth holding them for.
-        if time.monotonic() > self._flush_at and not (isinstance(chunk, bytes) and len(chunk) >= CHUNK):
+        if time.monotonic() > self._flush_at and not is_backlog(chunk):
             self._read(self._reader.flush)
             self._flush_at = time.monotonic() + _HOLD_SECONDS
         self._reporter.intrusions(self._monitor.release())

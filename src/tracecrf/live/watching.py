@@ -23,7 +23,7 @@ from tracecrf.readers.streaming import StreamReader
 
 def watch(detector_path: Path, feed: Feed, options: Options) -> int:
     """Returns the exit status."""
-    if feed.is_command and (options.format not in (None, "strace") or options.columns):
+    if feed.is_traced and (options.format not in (None, "strace") or options.columns):
         raise TracecrfError("tracecrf knows the form of its own traces: leave out --format and --columns")
     for path in filter(None, (options.output, options.verdicts)):
         require_appendable(path, [detector_path, *feed.inputs])
@@ -36,7 +36,7 @@ def watch(detector_path: Path, feed: Feed, options: Options) -> int:
             StreamReader,
             feed.name,
             architecture=options.architecture,
-            format="strace" if feed.is_command else options.format,
+            format="strace" if feed.is_traced else options.format,
             columns=options.columns,
             arguments=reloader.detector.arguments,
         )
@@ -68,7 +68,7 @@ def watch(detector_path: Path, feed: Feed, options: Options) -> int:
                     checkpoints.tick(chunk)
                 status.tick(chunk)
                 delivery.tick()
-            watcher.close(stop.is_set(), expect_exits=feed.is_command)
+            watcher.close(stop.is_set(), expect_exits=feed.is_traced)
             is_judged = True
         except (TracecrfError, OSError) as error:
             watcher.abandon(Gap(str(error)))

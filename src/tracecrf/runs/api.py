@@ -24,6 +24,7 @@ from tracecrf.datasets.memory import TracesLike, from_memory
 from tracecrf.datasets.recipes import ROLE_LABELS
 from tracecrf.errors import TracecrfError
 from tracecrf.evaluation.results import Run
+from tracecrf.readers.sources import PathLike
 from tracecrf.runs.display import Place
 from tracecrf.runs.experiment import run_experiment
 from tracecrf.runs.failures import describe_error, interrupts_as_such
@@ -44,8 +45,8 @@ def train(
     groups: ArrayLike | None = None,
     kinds: ArrayLike | None = None,
     overrides: Sequence[str] = (),
-    config_dir: str | os.PathLike[str] | None = None,
-    output: str | os.PathLike[str] | None = None,
+    config_dir: PathLike | None = None,
+    output: PathLike | None = None,
     verbose: bool = False,
     **options: Any,
 ) -> Result:
@@ -97,7 +98,7 @@ def _plain(value: Any) -> Any:
 
 
 def _plan(
-    settings: dict[str, Any], overrides: Sequence[str], config_dir: Any, traces: TracesLike | None
+    settings: dict[str, Any], overrides: Sequence[str], config_dir: PathLike | None, traces: TracesLike | None
 ) -> Run:
     typed = [override.partition("=")[0].lstrip("+") for override in overrides]
     paths = [key for key in (*settings, *typed) if key.removeprefix("data.") in ROLE_LABELS]

@@ -101,13 +101,15 @@ def _hash_targets(config: object) -> list[str]:
         return []
     hashes = [digest for value in config.values() for digest in _hash_targets(value)]
     with suppress(ImportError, ValueError):  # Training says what is wrong with it.
-        spec = find_spec(str(config.get("_target_", "")).rpartition(".")[0])
-        hashes += [hash_file(Path(spec.origin))] if spec and spec.origin else []
+        hashes += _hash_modules([str(config.get("_target_", "")).rpartition(".")[0]])
     return hashes
 
 
 @cache
 def _hash_model_code(model: str) -> list[str]:
     """For a user's own model, which lies outside this package."""
-    specs = [find_spec(entry.module) for entry in entry_points(group="tracecrf.models", name=model)]
-    return [hash_file(Path(spec.origin)) for spec in specs if spec and spec.origin]
+    return _hash_modules([entry.module for entry in entry_points(group="tracecrf.models", name=model)])
+
+
+def _hash_modules(names: list[str]) -> list[str]:
+    return [hash_file(Path(spec.origin)) for spec in map(find_spec, names) if spec and spec.origin]

@@ -42,15 +42,14 @@ def run_jobs(launcher: Any, cluster: str, overrides: Mapping[int, Sequence[str]]
 
 def _wait_for_slurm(jobs: Sequence[submitit.Job]) -> None:
     """submitit asks `sacct`, which knows nothing on a cluster with no accounting."""
-    started, last_seen = time.monotonic(), time.monotonic()
+    started = last_seen = time.monotonic()
     command = ["squeue", "--noheader", "--all", "--array", "--format=%i", f"--user={getpass.getuser()}"]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
     while waiting := {job.job_id for job in jobs if not _has_result(job)}:
         queue = subprocess.run(command, capture_output=True, text=True, env=environment)
         now = time.monotonic()
-        if queue.returncode or waiting.intersection(
-            queue.stdout.split()
-        ):  # A busy controller may not answer.
+        is_unanswered = queue.returncode != 0  # As by a busy controller.
+        if is_unanswered or waiting.intersection(queue.stdout.split()):
             last_seen = now
         elif now - last_seen > _GRACE:
             return

@@ -123,16 +123,12 @@ def _end_thread(record: np.void) -> None:
         record["change"] = 0
     else:
         prefix = b"%-5d %.6f " % (leader, (record["time"] + _epoch()) / 1e6)
-        record["thread"], record["text"] = (
-            caller,
-            prefix.join(
-                [
-                    b"%s <pid changed to %d ...>\n" % (text.removesuffix(b") = 0\n"), leader),
-                    b"+++ superseded by execve in pid %d +++\n" % caller,
-                    b"<... %s resumed>) = 0\n" % text.partition(b"(")[0],
-                ]
-            ),
-        )
+        lines = [
+            b"%s <pid changed to %d ...>\n" % (text.removesuffix(b") = 0\n"), leader),
+            b"+++ superseded by execve in pid %d +++\n" % caller,
+            b"<... %s resumed>) = 0\n" % text.partition(b"(")[0],
+        ]
+        record["thread"], record["text"] = caller, prefix.join(lines)
 
 
 def _lines(records: NDArray[np.void]) -> bytes:

@@ -16,12 +16,12 @@ MOST_KEPT = 64 << 20
 REST_SECONDS = 0.005
 
 
-def relay(most_kept: int = MOST_KEPT) -> bool:
+def relay() -> bool:
     """Returns whether strace's output has ended. If not, the sink was closed."""
     os.set_blocking(SINK, False)
     kept, unfinished, lost, prefix, has_ended = bytearray(), b"", 0, b"", False
     while kept or lost or not has_ended:
-        if lost and len(kept) < most_kept // 2:
+        if lost and len(kept) < MOST_KEPT // 2:
             kept += b"%s +++ lost %d events +++\n" % (prefix, lost)
             lost = 0
         poll = select.poll()
@@ -32,14 +32,12 @@ def relay(most_kept: int = MOST_KEPT) -> bool:
         if ready.get(SINK, 0) & select.POLLERR:
             return has_ended or bool(ready.get(SOURCE, 0) & select.POLLHUP)
         if SINK in ready:
-            with suppress(BlockingIOError, BrokenPipeError), memoryview(kept) as view:
-                written = 0
-                written = os.write(SINK, view)
-            del kept[:written]
+            with suppress(BlockingIOError, BrokenPipeError):
+                del kept[: os.write(SINK, kept)]
         if SOURCE in ready:
             has_ended = not (data := os.read(SOURCE, 1 << 20))
             lines, newline, unfinished = (unfinished + data).rpartition(b"\n")
-            if newline and (lost or len(kept) > most_kept):
+            if newline and (lost or len(kept) > MOST_KEPT):
                 lost, prefix = lost + lines.count(b"\n") + 1, b" ".join(lines.split(maxsplit=2)[:2])
             else:
                 kept += lines + newline

@@ -8,7 +8,6 @@ import fcntl
 import os
 import re
 import select
-import shutil
 import subprocess
 import sys
 import time
@@ -39,10 +38,6 @@ class _Strace(NamedTuple):
     """Our end of the pipe that strace writes. Once it is closed, the relay ends with strace."""
     output: int
     """Of the relay."""
-
-
-def is_installed() -> bool:
-    return bool(shutil.which("strace"))
 
 
 def run(command: list[str], stop: Event, only_objects: bool) -> Chunks:
