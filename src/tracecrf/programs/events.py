@@ -63,7 +63,7 @@ class Events:
     @classmethod
     def of(cls, traces: Traces, cursors: NDArray) -> "Events":
         """Moves the cursors on."""
-        described = _describe_calls(traces.vocabulary)
+        described: tuple[NDArray, ...] = _describe_calls(traces.vocabulary)
         call_keys, outward, notable = (values.take(traces.calls) for values in described)
         moved, window_keys, ordinary = cursors.copy(), np.empty_like(call_keys), np.empty_like(outward)
         _hash_windows(moved, call_keys, outward, notable, traces.offsets, window_keys, ordinary)
