@@ -248,6 +248,9 @@ def test_a_score_does_not_depend_on_how_the_calls_arrive(variant, monkeypatch):
         )
         pieces.append(np.split(tagger.advance(states, piece), piece.offsets[1:-1]))
     np.testing.assert_allclose(tagger.score(states), tagger.score(whole), atol=1e-8)
+    np.testing.assert_allclose(
+        tagger.score_whole(Traces.from_calls(processes)), tagger.score(whole), atol=1e-8
+    )
     in_order = [piece for process in zip(*pieces, strict=True) for piece in process]
     np.testing.assert_allclose(np.concatenate(in_order), levels, atol=1e-8)
     ends = np.cumsum([len(calls) for calls in processes])

@@ -35,14 +35,20 @@ class Guard(nn.Module):
         gains = np.where((gains > 0) & (self.enabled or own_group), gains, -self.fade)
         return gains.take(self.statistics.familiar_orders(rows, own_group), axis=1)
 
+    def peaks(self, rows: NDArray[np.int32], traces: Frames, own_group: bool = False) -> NDArray[np.float64]:
+        """Counts by whole traces."""
+        peaks = np.zeros((2, len(traces)))
+        for count, gains in enumerate(self.gains(rows, own_group)):
+            if gains.max(initial=0) > 0:
+                peaks[count] = peak_stretches(gains, traces.ids, traces.offsets)
+        return peaks
+
     def left_out_peaks(self, normal: Frames, groups: NDArray[np.int64]) -> NDArray[np.float64]:
         """Counts by groups, for the normal training traces."""
         _, groups = np.unique(groups, return_inverse=True)
         peaks = np.zeros((2, groups.max() + 1))
         rows = self.statistics.index.rows_of(normal.windows)
-        for count, gains in enumerate(self.gains(rows, own_group=True)):
-            if gains.max(initial=0) > 0:
-                np.maximum.at(peaks[count], groups, peak_stretches(gains, normal.ids, normal.offsets))
+        np.maximum.at(peaks.T, groups, self.peaks(rows, normal, own_group=True).T)
         return peaks
 
     def calibrate(self, peaks: NDArray[np.float64], one_recording: bool) -> None:
@@ -61,9 +67,9 @@ class Guard(nn.Module):
                 past = np.flatnonzero(counts > limit)
                 levels[past] = np.maximum(levels[past], 1 - limit / counts[past])
 
-    def score(self, states: NDArray) -> NDArray[np.float64]:
+    def score(self, peaks: NDArray[np.float64]) -> NDArray[np.float64]:
         """The share of a count that is past its limit. It stays below 1, so known attacks rank higher."""
-        peaks, limits = states["peak"], self.costs(0.0)
+        limits = self.costs(0.0)
         return np.where(peaks > limits, 1 - limits / np.maximum(peaks, limits), -np.inf).max(axis=1)
 
     def costs(self, threshold: float) -> NDArray[np.float64]:

@@ -14,7 +14,7 @@ from tracecrf.features.history import extend, history_type, tokenise
 from tracecrf.features.ngrams import NgramIndex
 from tracecrf.features.statistics import NgramStatistics
 from tracecrf.features.vocabulary import Vocabulary
-from tracecrf.models.base import INCIDENTAL_CALLS, require_positive
+from tracecrf.models.base import INCIDENTAL_CALLS, batches, require_positive
 from tracecrf.models.corpus import Corpus
 from tracecrf.models.ngram_model import IndexedModel, checked_index
 from tracecrf.models.registry import ENCODERS, POOLINGS, portable_part
@@ -143,7 +143,21 @@ class Tagger(IndexedModel):
     def score(self, states: NDArray) -> NDArray[np.float64]:
         chain, frames = self.log_odds(states)
         scores = self.mixed(chain, frames) - float(self.threshold)
-        return np.maximum(scores, self.guard.score(states["guard"]))
+        return np.maximum(scores, self.guard.score(states["guard"]["peak"]))
+
+    def score_whole(self, traces: Traces) -> NDArray[np.float64]:
+        """The same as streaming gives, without the history or each call's level."""
+        scores = np.empty(len(traces))
+        for part in batches(traces.offsets):
+            batch = traces.part(part)
+            if len(batch) == 1 and len(batch.calls) > _TOKENS_AT_ONCE:
+                scores[part] = super().score_whole(batch)
+                continue
+            whole = Frames.of(*tokenise(batch, self.vocabulary)[:2], self.vocabulary)
+            rows = self.index.rows_of(whole.windows)
+            by_network = self.whole_scores(whole, rows=rows) - float(self.threshold)
+            scores[part] = np.maximum(by_network, self.guard.score(self.guard.peaks(rows, whole).T))
+        return scores
 
     def log_odds(self, states: NDArray) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """By the chain, and by the other poolings together."""
@@ -159,7 +173,9 @@ class Tagger(IndexedModel):
             worst[unjudged] = np.maximum(worst[unjudged], last)
         return chain, np.where(history["count"] > 0, worst, enter)
 
-    def whole_scores(self, traces: Frames, groups: NDArray[np.int64] | None = None) -> NDArray[np.float64]:
+    def whole_scores(
+        self, traces: Frames, groups: NDArray[np.int64] | None = None, rows: NDArray | None = None
+    ) -> NDArray[np.float64]:
         """Of whole traces, with no threshold or guard.
 
         Give the groups of normal training traces, to leave each one's own out of novelty and neighbours.
@@ -172,10 +188,13 @@ class Tagger(IndexedModel):
                 owners,
                 self._judge(traces, starts, stops, groups if groups is None else groups[owners]),
             )
-        return self.mixed(self.chain_scores(traces, own_group=groups is not None), worst)
+        return self.mixed(self.chain_scores(traces, groups is not None, rows), worst)
 
-    def chain_scores(self, traces: Frames, own_group: bool = False) -> NDArray[np.float64]:
-        gains = self.gains(traces.windows, self.index.rows_of(traces.windows), own_group)
+    def chain_scores(
+        self, traces: Frames, own_group: bool = False, rows: NDArray | None = None
+    ) -> NDArray[np.float64]:
+        rows = self.index.rows_of(traces.windows) if rows is None else rows
+        gains = self.gains(traces.windows, rows, own_group)
         enter, stay = self._transitions()
         return np.where(traces.lengths, peak_stretches(gains, traces.ids, traces.offsets) - stay, 0.0) + enter
 
