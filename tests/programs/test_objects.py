@@ -59,6 +59,16 @@ ETC = [f"read /etc/{name}" for name in ("passwd", "group", "hosts", "fstab", "a.
         (SITE, ["read /srv/app/www/jobs/b.gif", "read /srv/app/www/news"], ["read /srv/app/private/b.jpg"]),
         (SITE, [], ["read /srv/app/www/jobs/key.pem", "read /srv/app/www/.git/a.jpg"]),
         (["run /bin/date"], ["run /usr/bin/date"], ["run /bin/id", "run /tmp/date", "run /bin/dash"]),
+        (
+            ["write temp-1.rdb", "read a/job.sh"],
+            ["write /db/temp-2.rdb", "read /x/a/job.sh"],
+            ["write /db/key", "write /x/.ssh/temp-2.rdb", "read /x/b/job.sh"],
+        ),
+        (
+            ["write /db/temp-1.rdb"],
+            ["write temp-2.rdb", "write ../db/temp-2.rdb"],
+            ["write www/temp-2.rdb", "write a.rdb"],
+        ),
         (["run /usr/bin/md5sum"], [], ["run /usr/bin/whoami"]),
         (
             ["rename /d/a.db /d/t.tmp"],

@@ -14,6 +14,7 @@ from services import (
     INTRUSIONS,
     MISSING,
     SHELL,
+    connects,
     fit_logs,
     normal_logs,
     opens,
@@ -23,6 +24,7 @@ from services import (
     writes,
 )
 
+import tracecrf
 from tracecrf import Detector, TracecrfError, Traces
 from tracecrf.detection.accepting import accepted
 from tracecrf.detection.monitor import Monitor
@@ -253,3 +255,34 @@ def test_a_program_that_reads_anywhere_is_still_judged_by_what_it_writes(tmp_pat
 
     detector = fit_logs(tmp_path, [log(number) for number in range(12)])
     assert flags(detector, tmp_path, log(20), log(20, writes)) == [False, True]
+
+
+def test_the_many_tools_of_one_script_mute_nothing(tmp_path):
+    def log(*others):
+        tools = [call for at in range(12) for call in spawns(f"/bin/{chr(97 + at)}", *["read(0) = 0"] * at)]
+        return service_log("store", 0, [*tools, *others], requests=5)
+
+    traces = read_logs(tmp_path, log())
+    detector = tracecrf.train(model="stide", traces=traces, labels=[0] * len(traces)).detector
+    assert flags(detector, tmp_path, log(), log(*spawns("/tmp/a"))) == [False, True]
+
+
+def test_acts_with_normal_requests_between_them_are_incidents_of_their_own(both, watch):
+    acts = [SHELL, connects("10.9.9.9", 4444), writes("/srv/www/uploads/1.php"), SHELL]
+    lines = watch(both, service_log("web", 7, *acts, requests=20), "--json")[1]
+    assert [json.loads(line)["output_fields"]["tracecrf.reason"] for line in lines] == [
+        "run",
+        "connect",
+        "write",
+        "run",
+    ]
+
+
+def test_a_scan_by_stat_is_one_incident_across_workers(both, watch):
+    scan = [
+        call
+        for page in range(60)
+        for call in (f'stat("/srv/www/{page}", 0x1) = {MISSING}', "writev(4, [], 1) = 9")
+    ]
+    [line] = watch(both, service_log("web", 7, [scan, scan]))[1]
+    assert "web had a burst of failed calls, such as stat" in line

@@ -13,6 +13,8 @@ QUIET_CALLS = 256
 """An episode is over once the level has stayed below the threshold for this many calls."""
 QUIET_SECONDS = 2.0
 """Or once it has not risen for this long: a quiet process makes no calls that would bring it down."""
+_ONE_ACT = 64
+"""After so many calls, a new program or another kind of object is an incident of its own."""
 _LONGEST_SECONDS = 60.0
 """Then it is raised anew, so that one that never ends cannot hide the next."""
 _HOLD_SECONDS = 0.25
@@ -47,7 +49,16 @@ class _Incident:
     latest: float
     rank: float = -1.0
     kinds: set[str] = field(default_factory=set)
-    objects: list[str] = field(default_factory=list)
+    names: dict[bool, list[str]] = field(default_factory=lambda: {True: [], False: []})
+
+    @property
+    def objects(self) -> tuple[str, ...]:
+        """Those of foreign programs come last."""
+        return tuple(dict.fromkeys(self.names[True] + self.names[False]))[:_OBJECTS_NAMED]
+
+    def name(self, name: str, is_own: bool) -> None:
+        if len(names := self.names[is_own]) < _OBJECTS_NAMED and name not in names:
+            names.append(name)
 
 
 class Incidents:
@@ -73,16 +84,20 @@ class Incidents:
     ) -> None:
         """`calls_of` gives how many calls a process had made by then."""
         process, starts = reason.process, reason.kind == "run"
-        pids = [process.pid]
-        if process.parent and (starts or reason.rank < 1):
-            pids.append(process.parent.pid)
         foreign = self._foreign_incident(process, time)
-        incident = foreign or next(filter(None, (self._open(pid, time, calls_of) for pid in pids)), None)
+        # A child's first steps belong with its parent's, and one scan may be shared among workers.
+        pids = [
+            process.pid,
+            *([process.parent.pid] if process.parent and (starts or reason.rank < 1) else []),
+        ]
+        incident = foreign or next(
+            filter(None, (self._open(pid, reason, time, calls_of) for pid in pids)), None
+        )
         if not incident:
             self._count += 1
             incident = _Incident(self._count, time, time)
         incident.latest = time
-        for pid in pids[: 1 + starts]:
+        for pid in pids if reason.kind in ("run", "probing", "failures") else pids[:1]:
             _remember(self._links, pid, (incident, calls_of(pid)))
         if starts and not reason.failed and not is_launch(lineage_of(process)):
             _remember(self._foreign, _identity(reason.outcome), incident)
@@ -91,15 +106,11 @@ class Incidents:
         if incident.rank < 0 or (reason.rank > incident.rank if incident in self.held else is_news):
             self.held.setdefault(incident, monotonic() + _HOLD_SECONDS)
             self._unwritten[incident], incident.rank = alert, reason.rank
-        incident.kinds.add(reason.kind)
+        if not foreign:
+            incident.kinds.add(reason.kind)
         # A foreign program's every library is unfamiliar.
-        is_telling = reason.rank > 1 or (reason.rank == 1 and not foreign)
-        if (
-            is_telling
-            and len(incident.objects) < _OBJECTS_NAMED
-            and reason.object.name not in incident.objects
-        ):
-            incident.objects.append(reason.object.name)
+        if reason.rank > 1 or (reason.rank == 1 and not foreign):
+            incident.name(reason.object.name, is_own=not foreign)
 
     def release(self, everything: bool) -> list[Alert]:
         """Call it after each batch of `add`, while the calls are still at hand."""
@@ -108,17 +119,20 @@ class Incidents:
         ready = [incident for incident, due in self.held.items() if everything or due <= now]
         for incident in ready:
             del self.held[incident]
-        return [
-            replace(self._alerts.pop(one), incident=one.number, objects=tuple(one.objects)) for one in ready
-        ]
+        return [replace(self._alerts.pop(one), incident=one.number, objects=one.objects) for one in ready]
 
     def _foreign_incident(self, process: Process, time: float) -> _Incident | None:
         found = (self._foreign.get(_identity(member)) for member in (process, *ancestors(process)))
         return next((one for one in found if one and abs(time - one.began) <= _LONGEST_SECONDS), None)
 
-    def _open(self, pid: str, time: float, calls_of: Callable[[str], int]) -> _Incident | None:
+    def _open(
+        self, pid: str, reason: Reason, time: float, calls_of: Callable[[str], int]
+    ) -> _Incident | None:
         incident, calls = self._links.get(pid, (None, 0))
-        if not incident or abs(time - incident.latest) > QUIET_SECONDS or calls_of(pid) - calls > QUIET_CALLS:
+        if not incident or abs(time - incident.latest) > QUIET_SECONDS:
+            return None
+        is_another_act = reason.rank >= 1 and (reason.kind == "run" or reason.kind not in incident.kinds)
+        if calls_of(pid) - calls > (_ONE_ACT if is_another_act else QUIET_CALLS):
             return None
         return incident if abs(time - incident.began) <= _LONGEST_SECONDS else None
 

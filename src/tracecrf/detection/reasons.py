@@ -72,7 +72,8 @@ class Reason:
     def text(self) -> str:
         who, item = file_name(self.process.program) or "the process", self.object
         if self.kind not in _VERBS:
-            return f"{who} {_PHRASES[self.kind].format(call=self.call, name=item.name)}"
+            kind = "failures" if self.kind == "probing" and not item.name else self.kind
+            return f"{who} {_PHRASES[kind].format(call=self.call, name=item.name)}"
         if self.kind == "run" and is_launch(lineage_of(self.process)):
             return f"{item.name} was started, which is no program that the detector knows"
         did, do = _VERBS[self.kind]

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracecrf.jit import kernel
-from tracecrf.programs.keys import Keys, key_of
+from tracecrf.programs.keys import Keys, failure_key, key_of
 from tracecrf.programs.lineage import Stints
 from tracecrf.traces import Traces
 
@@ -100,6 +100,10 @@ class Events:
         """Those of these calls that are not ordinary."""
         return positions[_describe_calls(self.traces.vocabulary)[2][self.traces.calls[positions]]]
 
+    @cached_property
+    def unnamed_failures(self) -> NDArray[np.int64]:
+        return np.flatnonzero(self.failed & (self.objects == 0))
+
     def owners(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
         return np.searchsorted(self.traces.offsets, positions, side="right") - 1
 
@@ -116,6 +120,19 @@ class Events:
         owners = self.owners(positions)
         calls = cursors["calls"][owners] + positions - self.traces.offsets[owners + 1]
         return _recall(cursors[count], owners, calls, keys)
+
+    def failure_keys(self, salt: int) -> Keys:
+        """At each failed call, the key of its object, or if it has none, of its window."""
+        keys, named = self.window_keys.copy(), self.failed & (self.objects > 0)
+        items, inverse = np.unique(self.objects[named], return_inverse=True)
+        names = (self.traces.object_table[item].name for item in items.tolist())
+        keys[named] = np.array([failure_key(salt, name) for name in names], np.uint64)[inverse]
+        return keys
+
+    def probes(self, unfamiliar: NDArray[np.int64], keys: Keys, cursors: NDArray) -> NDArray[np.int64]:
+        """Those of these failed calls that are no retries."""
+        named = unfamiliar[self.objects[unfamiliar] > 0]
+        return np.setdiff1d(unfamiliar, named[self.repeats("probing", named, keys[named], cursors)], True)
 
     def _failed_with(self, names: tuple[str, ...]) -> NDArray[np.bool_]:
         if self.traces.errors is None:

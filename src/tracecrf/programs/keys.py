@@ -13,6 +13,10 @@ def key_of(parent: int, label: str) -> int:
     return int.from_bytes(blake2b(text, digest_size=8).digest())
 
 
+def failure_key(salt: int, name: str) -> int:
+    return key_of(salt, "failed " + name)
+
+
 def contains(known: Keys, keys: Keys) -> NDArray[np.bool_]:
     """`known` is sorted."""
     if not len(known):

@@ -13,7 +13,7 @@ from tracecrf.models.stretches import STRETCH, best_stretches
 from tracecrf.programs.events import CURSOR, Events
 from tracecrf.programs.keys import Keys
 from tracecrf.programs.lineage import is_launch
-from tracecrf.programs.objects import failure_key, learn_objects
+from tracecrf.programs.objects import learn_objects
 from tracecrf.programs.profile import COUNTS, POOLED, Profile
 from tracecrf.traces import Object, Traces
 
@@ -58,23 +58,21 @@ def extended(profile: Profile, traces: Traces) -> Profile:
 
     outward, failed = np.flatnonzero(events.outward), np.flatnonzero(events.failed)
     notable = events.notable(outward)
-    named = failed[events.objects[failed] > 0]
-    items, inverse = np.unique(events.objects[named], return_inverse=True)
-    failures = np.array([failure_key(profile.salt, traces.object_table[item]) for item in items], np.uint64)
+    failures = events.failure_keys(profile.salt)
     learned, lone = [], []
     for positions, keys in [
         (notable, events.call_keys[notable]),
         (outward, events.window_keys[outward]),
-        (named, failures[inverse]),
+        (failed, failures[failed]),
     ]:
         own, first, which = np.unique(keys ^ scopes[programs[positions]], True, True)
         learned.append(np.append(own, keys[first] ^ np.uint64(profile.scope(POOLED))))
         recurs = np.bincount(which, pieces[positions] != pieces[positions[first]][which], len(own)) > 0
         lone.append(~recurs[which])
-    windows, probes = outward[lone[1]], named[lone[2]]
-    windows = windows[~events.repeats("order", windows, events.window_keys[windows], cursors)]
-    probes = probes[~events.repeats("probing", probes, failures[inverse[lone[2]]], cursors)]
-    raising = [notable[lone[0]], windows, probes, failed[events.objects[failed] == 0]]
+    novel = outward[lone[1]]
+    is_noise = events.repeats("order", novel, events.window_keys[novel], cursors) | events.ordinary[novel]
+    probes = events.probes(failed[lone[2]], failures, cursors)
+    raising = [notable[lone[0]], novel[~is_noise], probes, events.unnamed_failures]
 
     gains = [_gains(raising, ids, pieces, traces.offsets) for ids in (programs, np.zeros_like(programs))]
     rows = dict(zip([*scopes.tolist(), profile.scope(POOLED)], np.concatenate(gains), strict=True))

@@ -29,7 +29,7 @@ Uses = Mapping[str, set[int]]
 def chosen_labels(uses: Uses, action: str) -> dict[str, list[str]]:
     """For each of the names in a folder, the labels to keep. The first holds for the name itself."""
     alike = defaultdict(list)
-    chosen = {name: [_numbered(name)] for name in uses}
+    chosen = {name: [numbered(name)] for name in uses}
     for name in uses:
         if (rest := _LONG_NUMBER.sub("", name)) == name or _looks_random(rest, 2):
             alike[_shape(name)].append(name)
@@ -59,13 +59,13 @@ def _vary(names: list[str], action: str) -> bool:
         return False
     if any(_looks_random(name, 2) or (name.startswith("tmp") and len(name) > 8) for name in names):
         return True
-    distinct = len(set(map(_numbered, names)))
+    distinct = len(set(map(numbered, names)))
     shared = next((at for at, chars in enumerate(zip(*names, strict=True)) if len(set(chars)) > 1), 0)
     return len(names[0]) - shared >= 6 and distinct >= (2 if shared >= 3 else 5)
 
 
 def labels_of(name: str) -> Iterator[str]:
-    yield _numbered(name)
+    yield numbered(name)
     yield _shape(name)
     if _looks_random(name):
         yield _RANDOM
@@ -73,7 +73,7 @@ def labels_of(name: str) -> Iterator[str]:
         yield _ANY_NAME
 
 
-def _numbered(name: str) -> str:
+def numbered(name: str) -> str:
     return "=" + _NUMBER.sub("\0", name)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache, partial
 
 from tracecrf.programs import paths, peers
-from tracecrf.programs.keys import key_of
+from tracecrf.programs.keys import failure_key, key_of
 from tracecrf.traces import Object
 
 _REMEMBERED = 1 << 14
@@ -30,10 +30,6 @@ def learn_objects(salt: int, uses: Mapping[Object, set[int]]) -> set[int]:
     return keys
 
 
-def failure_key(salt: int, item: Object) -> int:
-    return key_of(salt, "failed " + item.name)
-
-
 class ObjectMatcher:
     def __init__(self, salt: int, keys: frozenset[int]) -> None:
         self._salt, self._keys = salt, keys
@@ -50,16 +46,20 @@ class ObjectMatcher:
         if item.action == "remove":  # What it writes there, in a folder from which it removes something.
             clears = self._locator(scopes, "remove")(paths.split(item.name)[0]).has_files()
             return clears and self._allows(scopes, "write", item.name)
-        # It reads what it has written, or a file that it used to look for in vain.
+        # It reads its own folder, what it has written, or a file that it used to look for in vain.
         return item.action == "read" and (
-            self._allows(scopes, "write", item.name) or self.has(scopes, failure_key(self._salt, item))
+            item.name == "."
+            or self._allows(scopes, "write", item.name)
+            or self.has(scopes, failure_key(self._salt, item.name))
         )
 
     def _allows(self, scopes: Scopes, action: str, name: str) -> bool:
         if _is_address(action, name):
             return peers.is_familiar_address(key_of(self._salt, action), name, partial(self.has, scopes))
-        folder, name = paths.split(name)
-        return self._locator(scopes, action)(folder).allows(name, action)
+        folder, own_name = paths.split(name)
+        if self._locator(scopes, action)(folder).allows(own_name, action):
+            return True
+        return paths.ends_alike(key_of(self._salt, action), name, partial(self.has, scopes))
 
     def _new_locator(self, scopes: Scopes, action: str) -> Callable[[str], paths.Place]:
         return paths.locator(key_of(self._salt, action), partial(self.has, scopes))

@@ -10,9 +10,18 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tracecrf.programs.keys import key_of
-from tracecrf.programs.names import Uses, chosen_labels, extension_of, is_document, is_hidden, labels_of
+from tracecrf.programs.names import (
+    Uses,
+    chosen_labels,
+    extension_of,
+    is_document,
+    is_hidden,
+    labels_of,
+    numbered,
+)
 
 _DEEPEST = 64
+_MOST_ENDINGS = 4096
 _REMEMBERED = 512
 _MANY_KINDS = 3
 _MANY_FOLDERS = 4
@@ -73,7 +82,24 @@ def learn_paths(root: int, action: str, uses: Uses) -> set[int]:
         folders[_parts(folder)].update(names)
     keys: set[int] = set()
     _learn_folder(root, action, folders, 0, keys)
+    endings = {(path.startswith("/"), ending) for path in uses for ending in _endings(path)}
+    if len(endings) <= _MOST_ENDINGS:
+        keys.update(key_of(root, f"{is_absolute} {ending}") for is_absolute, ending in endings)
     return keys
+
+
+def ends_alike(root: int, path: str, known: Known) -> bool:
+    """Whether a relative path may be a known absolute one, or the reverse. Not every log knows the folder."""
+    return any(known(key_of(root, f"{not path.startswith('/')} {ending}")) for ending in _endings(path))
+
+
+def _endings(path: str) -> list[str]:
+    """The last part or two. A relative path has only the longer."""
+    *above, name = [part for part in path.split("/") if part != ".."] or [""]
+    endings = [numbered(name), *(numbered(f"{folder}/{name}") for folder in above[-1:])]
+    if not path.startswith("/"):
+        return endings[-1:]
+    return [] if any(map(is_hidden, above)) else endings
 
 
 def split(path: str) -> tuple[str, str]:

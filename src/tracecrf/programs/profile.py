@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,12 @@ from tracecrf.models.stretches import intrusive_tags
 from tracecrf.programs.events import CURSOR, Events
 from tracecrf.programs.keys import Keys, contains, key_of
 from tracecrf.programs.lineage import Lineage, is_launch, program_name
-from tracecrf.programs.objects import ObjectMatcher, Scopes, failure_key
+from tracecrf.programs.objects import ObjectMatcher, Scopes
 from tracecrf.traces import ACTIONS, GAP, Object, Traces
 
 COUNTS = ("call", "order", "probing", "failures")
 """The fading counts: of calls that the program never makes, of windows that it never has, of failures on
-objects that it has never failed on, and of failed calls that name no object."""
+objects or in windows where it has never failed, and of all failed calls that name no object."""
 
 SCORES = {"run": 3.0, "connect": 3.0, "bind": 3.0, "read": 1.0} | dict.fromkeys(
     ("write", "remove", "rename", "change"), 2.0
@@ -128,12 +128,16 @@ class Profile:
         if not len(self.programs) or not len(traces.calls):
             return Observation(events, self._shown(events, np.zeros(0, np.int64)))
         scopes = [self._scopes(lineage.program) for lineage in events.stints.lineages]
-        novel = self._unknown(events, scopes, events.window_keys, np.flatnonzero(events.outward))
-        repeats = events.repeats("order", novel, events.window_keys[novel], states["cursor"])
-        raising = [self._unknown(events, scopes, events.call_keys, events.notable(novel)), novel[~repeats]]
+        unknown = partial(_unknown, events, scopes)
+        novel = unknown(self.windows, events.window_keys, np.flatnonzero(events.outward))
+        is_noise = events.repeats("order", novel, events.window_keys[novel], states["cursor"])
+        is_noise |= events.ordinary[novel]
+        raising = [unknown(self.windows, events.call_keys, events.notable(novel)), novel[~is_noise]]
         if "read" in self.actions:
-            raising += self._failures(events, scopes, states["cursor"])
-        shown = self._shown(events, novel[(repeats | events.ordinary[novel]) & self.hides_noise])
+            keys = events.failure_keys(self.salt)
+            failures = unknown(self.patterns, keys, np.flatnonzero(events.failed))
+            raising += [events.probes(failures, keys, states["cursor"]), events.unnamed_failures]
+        shown = self._shown(events, novel[is_noise & self.hides_noise])
         strange = self._strange_objects(events, scopes)
         if STRANGERS in self.muted:
             judged = ~self.by_strangers(events)
@@ -214,25 +218,15 @@ class Profile:
                 scopes = pair
         return self._matcher.is_familiar(scopes, item)
 
-    def _unknown(
-        self, events: Events, scopes: list[Scopes], keys: Keys, positions: NDArray
-    ) -> NDArray[np.int64]:
-        """Those of the positions whose key the program does not have."""
-        own, anyone = np.array(scopes, np.uint64).T
-        keys = keys[positions]
-        new = ~contains(self.windows, keys ^ own[events.lineage_ids[positions]])
-        return positions[new][~contains(self.windows, keys[new] ^ anyone[0])]
 
-    def _failures(self, events: Events, scopes: list[Scopes], cursors: NDArray) -> list[NDArray[np.int64]]:
-        """The calls that raise the last two counts."""
-        failed = np.flatnonzero(events.failed)
-        named = failed[events.objects[failed] > 0]
-        uses, inverse = events.distinct_uses(named)
-        keys = [failure_key(self.salt, events.traces.object_table[item]) for _, item in uses]
-        known = [self._matcher.has(scopes[use[0]], key) for use, key in zip(uses, keys, strict=True)]
-        new = ~np.array(known, bool)[inverse]
-        retries = events.repeats("probing", named[new], np.array(keys, np.uint64)[inverse[new]], cursors)
-        return [named[new][~retries], failed[events.objects[failed] == 0]]
+def _unknown(
+    events: Events, scopes: list[Scopes], known: Keys, keys: Keys, positions: NDArray
+) -> NDArray[np.int64]:
+    """Those of the positions whose key their program does not have."""
+    own, anyone = np.array(scopes, np.uint64).T
+    keys = keys[positions]
+    new = ~contains(known, keys ^ own[events.lineage_ids[positions]])
+    return positions[new][~contains(known, keys[new] ^ anyone[0])]
 
 
 def alarm_score(alarms: Any) -> Any:

@@ -161,7 +161,9 @@ class Fitter:
             return None
         normal = chosen[self.data.labels[chosen] == 0]
         tolerated = _TOLERATED[supervised] if self._named_budget is None else self._named_budget
-        return fit_profile(self.data.traces.take(normal), self.data.groups[normal], actions, tolerated, note)
+        return fit_profile(
+            self.data.traces.take(normal), self.data.captures[normal], actions, tolerated, note
+        )
 
     def _check_classes(self, labels: NDArray[np.int8]) -> None:
         if labels.all():

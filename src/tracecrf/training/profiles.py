@@ -13,32 +13,32 @@ from tracecrf.programs.profile import STATE, STRANGERS, Profile
 from tracecrf.traces import Traces
 
 _FOLDS = 5
-_LEAST_GROUPS = 10
+_LEAST_RECORDINGS = 10
 _LEAST_ALARMS = 3
 
 
 def fit_profile(
     traces: Traces,
-    groups: NDArray[np.int64],
+    recordings: NDArray[np.int64],
     actions: tuple[str, ...],
     tolerated: float,
     note: Callable[[str], None],
 ) -> Profile:
-    """`tolerated` is the share of held-out groups that one kind of evidence may flag.
+    """`tolerated` is the share of held-out recordings that one kind of evidence may flag.
 
     Captures of ever new programs, or of one that roams the disk, are told apart by the model alone.
     """
-    profile, count = learn_profile(traces, actions), len(np.unique(groups))
-    if count < _LEAST_GROUPS:
+    profile, count = learn_profile(traces, actions), len(np.unique(recordings))
+    if count < _LEAST_RECORDINGS:
         return profile
     flagged: dict[str, set[int]] = defaultdict(set)
-    folds = grouped_folds(np.zeros(len(groups), np.int8), groups, _FOLDS, 0)
+    folds = grouped_folds(np.zeros(len(recordings), np.int8), recordings, _FOLDS, 0)
     for fold in np.unique(folds):
         held_out, rest = traces.take(folds == fold), learn_profile(traces.take(folds != fold), actions)
         seen = rest.advance(np.zeros(len(held_out), STATE), held_out)
         for kind, positions in seen.suspect_calls():
             owners, is_stranger = (
-                groups[folds == fold][seen.events.owners(positions)],
+                recordings[folds == fold][seen.events.owners(positions)],
                 rest.by_strangers(seen.events)[positions],
             )
             flagged[kind].update(owners[~is_stranger].tolist())
@@ -47,5 +47,5 @@ def fit_profile(
         kind for kind, found in flagged.items() if len(found) >= max(_LEAST_ALARMS, tolerated * count)
     )
     if muted:
-        note(f"Too many normal recordings would be flagged, so this is no evidence: {', '.join(muted)}.")
+        note(f"These kinds of evidence flag too many normal recordings, and are ignored: {', '.join(muted)}.")
     return replace(profile, muted=tuple(muted))
