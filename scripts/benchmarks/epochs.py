@@ -4,6 +4,7 @@ The peer's batches are sorted by length, which spares it most of the padding. It
 spread evenly over the lengths, and scaled. FHIDS is looked for in the data folder, unpacked, as `FHIDS`.
 """
 
+import logging
 import os
 import time
 import warnings
@@ -57,6 +58,7 @@ def peer_epoch(tagger: Tagger, data: TraceDataModule, settings: Settings, device
     tagger.float()
     batches = [padded_batch(part, tagger, peer.emitter, Batch(part, tagger.network, True)) for part in sample]
     times: list[float] = []
+    logging.getLogger("pytorch_lightning.utilities.rank_zero").setLevel(logging.ERROR)
     Trainer(
         accelerator=device,
         devices=1,
