@@ -97,9 +97,9 @@ class Incidents:
             self._count += 1
             incident = _Incident(self._count, time, time)
         incident.latest = time
-        for pid in pids if reason.kind in ("run", "probing", "failures") else pids[:1]:
-            # Weak evidence may be the start of the next act, which it must not tie to the last.
-            if not (reason.rank < 1 <= incident.rank and self._links.get(pid, (None,))[0] is incident):
+        # Weak evidence may be the start of the next act, which it must not tie to the last.
+        if reason.rank >= 1 or incident.rank < 1:
+            for pid in pids if reason.kind in ("run", "probing", "failures") else pids[:1]:
                 _remember(self._links, pid, (incident, calls_of(pid)))
         if starts and not reason.failed and not is_launch(lineage_of(process)):
             _remember(self._foreign, _identity(reason.outcome), incident)
