@@ -14,7 +14,7 @@ from benchmarks.harness import Row, best_time, data_folder, require, time_once
 from benchmarks.paper import FOLDS, compile_kernels, train
 from benchmarks.reading import plain_python
 from tracecrf.datasets.loading import load_dataset
-from tracecrf.datasets.splits import stratified_folds
+from tracecrf.datasets.splits import grouped_folds
 from tracecrf.models.corpus import Sequences
 
 
@@ -41,7 +41,7 @@ def sweep_with_sklearn(model: object) -> list[int]:
     traces = plain_python(data_folder() / "unm_stide")
     labels = load_dataset("unm_stide").labels
     traces = traces[labels.sum() :] + traces[: labels.sum()]  # It reads the intrusions first.
-    folds, errors = stratified_folds(labels, FOLDS, 0), []
+    folds, errors = grouped_folds(labels, np.arange(len(labels)), FOLDS, 0), []
     for n in range(1, 9):
         counts, wrong = count_with_sklearn(traces, n), 0
         for fold in range(FOLDS):

@@ -12,7 +12,7 @@ from benchmarks.harness import Row, best_time, require, time_once
 from benchmarks.paper import FOLDS, compile_kernels, train
 from tracecrf import Detector
 from tracecrf.datasets.loading import load_dataset
-from tracecrf.datasets.splits import stratified_folds
+from tracecrf.datasets.splits import grouped_folds
 
 
 def items(calls: list[str]) -> pycrfsuite.ItemSequence:
@@ -22,7 +22,7 @@ def items(calls: list[str]) -> pycrfsuite.ItemSequence:
 def fit_crfsuite(folder: Path, fold: int) -> float:
     """Seconds of fitting alone, with its defaults, on labels copied to every position."""
     data, trainer = load_dataset("unm_stide"), pycrfsuite.Trainer(verbose=False)
-    training = stratified_folds(data.labels, FOLDS, 0) != fold
+    training = grouped_folds(data.labels, np.arange(len(data.labels)), FOLDS, 0) != fold
     for calls, label in zip(data.traces.take(training), data.labels[training], strict=True):
         trainer.append(items(calls), [str(label)] * len(calls))
     return time_once(lambda: trainer.train(str(folder / f"crfsuite-{fold}")))[0]
@@ -30,7 +30,7 @@ def fit_crfsuite(folder: Path, fold: int) -> float:
 
 def against_crfsuite(folder: Path, device: str) -> Iterator[Row]:
     data = load_dataset("unm_stide")
-    held_out = stratified_folds(data.labels, FOLDS, 0) == 0
+    held_out = grouped_folds(data.labels, np.arange(len(data.labels)), FOLDS, 0) == 0
     fitting = fit_crfsuite(folder, 0)
     seconds, megabytes, [errors] = train(folder / "crf", device, "model=crf", "ngram=6")
     note = f"peak {megabytes:,.0f} MB; errors: {errors}; one fold of the peer: {fitting:.0f} s"

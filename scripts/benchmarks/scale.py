@@ -15,6 +15,7 @@ from benchmarks.harness import Row, require, time_once
 from tracecrf import Traces
 from tracecrf.datasets.labelled import LabelledTraces
 from tracecrf.datasets.loading import load_dataset
+from tracecrf.datasets.memory import from_memory
 from tracecrf.traces import offsets_of
 from tracecrf.training.fitting import Fitter
 
@@ -27,7 +28,7 @@ def labelled(calls: NDArray, lengths: NDArray, labels: NDArray) -> LabelledTrace
         source_ids=np.zeros(len(lengths), np.int32),
         processes=[""] * len(lengths),
     )
-    return LabelledTraces.from_labels(traces, labels)
+    return from_memory(traces, labels)
 
 
 def paper(times: int) -> LabelledTraces:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tracecrf import TracecrfError, Traces
 from tracecrf.datasets.grouping import find_groups
-from tracecrf.datasets.labelled import LabelledTraces
+from tracecrf.datasets.memory import from_memory
 from tracecrf.datasets.protocol import split_data
 from tracecrf.datasets.splits import NEVER_HELD_OUT
 
@@ -19,7 +19,7 @@ def captured(normal, attacks):
     runs = [*normal, *attacks]
     traces = Traces.from_calls([[process] for run in runs for process in run])
     captures = np.repeat(np.arange(len(runs)), [len(run) for run in runs])
-    data = LabelledTraces.from_labels(traces, captures >= len(normal))
+    data = from_memory(traces, captures >= len(normal))
     return replace(data, captures=captures, groups=find_groups(traces, captures, None))
 
 

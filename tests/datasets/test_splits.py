@@ -8,7 +8,6 @@ from tracecrf.datasets.splits import (
     grouped_folds,
     grouped_holdout,
     make_split,
-    stratified_folds,
 )
 from tracecrf.errors import TracecrfError
 
@@ -63,7 +62,7 @@ def test_holdout_is_a_fifth_and_not_one_sequence(seed):
 
 def test_stratified_folds_are_even_and_follow_the_seed():
     labels = np.repeat([0, 1], [1003, 105])
-    first, again, other = (stratified_folds(labels, 10, seed) for seed in (0, 0, 1))
+    first, again, other = (grouped_folds(labels, np.arange(len(labels)), 10, seed) for seed in (0, 0, 1))
     assert all(np.ptp(np.bincount(first[labels == label])) == 1 for label in (0, 1))
     assert (first == again).all()
     assert (first != other).mean() > 0.8

@@ -13,6 +13,7 @@ import torch
 from examples import ATTACK, ENCODERS, MODELS, fit, fitted, labelled, normal_calls, shifted_mix, synthetic
 
 from tracecrf import Detector, TracecrfError, Traces
+from tracecrf.datasets.memory import from_memory
 from tracecrf.features.frames import Frames
 from tracecrf.models.corpus import Sequences
 from tracecrf.models.tagger.model import Tagger
@@ -70,7 +71,7 @@ def test_held_out_traces_and_labels_change_nothing(model):
             sequences[trace + 1] if trace % 2 else ["accept", *reversed(sequences[trace]), *ATTACK]
         )
     flipped = np.where(np.arange(count) % 5, data.labels, 1 - data.labels)
-    changed = type(data).from_labels(Traces.from_calls(sequences), flipped)
+    changed = from_memory(Traces.from_calls(sequences), flipped)
     first, second = (
         fit(version, name, 1 if model == "mix" else 3, train, alarm_budget=0.05)
         for version in (data, changed)

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from tracecrf import Traces
-from tracecrf.datasets.labelled import LabelledTraces
 from tracecrf.datasets.loading import load_dataset
+from tracecrf.datasets.memory import from_memory
 from tracecrf.datasets.splits import grouped_holdout
 from tracecrf.packaged import packaged_config
 from tracecrf.training.fitting import Fitter
@@ -39,7 +39,7 @@ def attacked_calls(generator):
 
 def labelled(normal, attacks):
     labels = [0] * len(normal) + [1] * len(attacks)
-    return LabelledTraces.from_labels(Traces.from_calls([*normal, *attacks]), labels)
+    return from_memory(Traces.from_calls([*normal, *attacks]), labels)
 
 
 def synthetic(seed=0, normal=120, attacks=12):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from tracecrf.datasets.splits import enough_groups
 from tracecrf.traces import Traces
@@ -22,14 +22,6 @@ class LabelledTraces:
     digest: str = ""
     """A hash of the calls, labels and groups, which does not depend on where the files are."""
     notes: tuple[str, ...] = ()
-
-    @classmethod
-    def from_labels(cls, traces: Traces, labels: ArrayLike) -> "LabelledTraces":
-        """For traces held in memory, where only copies belong together."""
-        count = len(traces)
-        return cls(
-            traces, np.asarray(labels, np.int8), traces.sequence_ids, np.arange(count), np.zeros(count, bool)
-        )
 
     @property
     def copies(self) -> NDArray[np.int64]:

@@ -75,11 +75,6 @@ def _fill_evenly(heights: NDArray, tie_breaks: NDArray, units: int) -> NDArray[n
     return dealt
 
 
-def stratified_folds(labels: NDArray, folds: int, seed: int) -> NDArray[np.int64]:
-    """The paper's folds, which take no notice of copies."""
-    return grouped_folds(labels, np.arange(len(labels)), folds, seed)
-
-
 def grouped_holdout(labels: NDArray, groups: NDArray, seed: int) -> NDArray[np.bool_]:
     """Whether each trace is held out: whole groups, as near a fifth of each class as they allow."""
     held_out = np.zeros(len(labels), bool)
