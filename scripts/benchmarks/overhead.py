@@ -23,7 +23,7 @@ from servers.judging import train
 from benchmarks.harness import TRACECRF, Row, require
 from tracecrf.live.tracers.tree import threads
 
-ROUNDS, SATURATED_SECONDS, PACED_SECONDS = 3, 2, 0.5
+ROUNDS, SATURATED_SECONDS, PACED_SECONDS = 5, 2, 1
 MODES = {"every call": [], "only objects": ["--only-objects"]}
 NGINX = """
 user nobody nogroup; daemon off; worker_processes auto;

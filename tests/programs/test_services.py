@@ -286,3 +286,13 @@ def test_a_scan_by_stat_is_one_incident_across_workers(both, watch):
     ]
     [line] = watch(both, service_log("web", 7, [scan, scan]))[1]
     assert "web had a burst of failed calls, such as stat" in line
+
+
+@pytest.mark.parametrize("model", ["crf", "stide"])
+@pytest.mark.parametrize("arguments", [True, False])
+def test_one_short_run_of_each_service_is_enough(model, arguments, tmp_path):
+    logs = [service_log(name, 0, requests=8) for name in ("web", "store")]
+    detector = fit_logs(tmp_path, logs, model, arguments)
+    assert flags(
+        detector, tmp_path, *logs, service_log("web", 0, SHELL, requests=8), arguments=arguments
+    ) == [False, False, True]

@@ -154,7 +154,7 @@ class Corpus:
         """The normal traces that can tell how new ones will differ from those in training.
 
         A process that is like nothing in any other group, such as a helper that was started once, cannot:
-        held out, it would set the threshold at the score of an intrusion. If most are like that, all count.
+        held out, it would set the threshold at the score of an intrusion. If many are, and most, all count.
         """
         normal, counts = self.labels == 0, self.sequences.counts
         if not self.recorded:
@@ -162,7 +162,10 @@ class Corpus:
         unshared = (counts @ (self.group_frequencies(normal) == 1).astype(np.int64))[self.sequence_ids]
         lengths = np.diff(self.sequences.offsets)[self.sequence_ids]
         alike = normal & (unshared <= np.maximum(_UNSHARED * lengths, 2 * self.index.n))
-        return alike if 2 * lengths[alike].sum() >= lengths[normal].sum() else normal
+        is_rule = (
+            2 * lengths[alike].sum() < lengths[normal].sum() and (normal > alike).sum() >= _FEW_RECORDINGS
+        )
+        return normal if is_rule else alike
 
     def with_enough_normal_groups(self) -> "Corpus":
         """Makes some normal data available to hold out, even from one recording of one long process.

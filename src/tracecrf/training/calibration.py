@@ -145,13 +145,13 @@ def threshold_without_attacks(
     """With no budget named, it also keeps clear of the normal scores."""
     scores = np.repeat(tagger.whole_scores(normal.whole, normal.groups), normal.copies)
     # In recordings, the validation split may hold all that there is of a program.
-    if validated and not (normal.recorded and budget is None):
+    if validated and not normal.recorded:
         scores = np.append(scores, validated.values)
     # With no validation split to go by, the chain's threshold is even odds.
-    cautious = -np.inf if validated else 0.0
+    cautious = -np.inf if validated and len(scores) else 0.0
     if budget is not None:
         return budget_threshold(scores, budget, 0, cautious, note)
     threshold = budget_threshold(scores, DEFAULT_BUDGET, one_offs, cautious, note)
-    if tagger.frame_poolings:
+    if tagger.frame_poolings or not len(scores):
         return threshold
     return threshold + max(rules.headroom * (threshold - float(np.median(scores))), rules.margin)

@@ -81,7 +81,8 @@ class Fitter:
         traces = with_error_names(data.traces) if self.error_names else data.traces
         _, distinct = np.unique(traces.sequence_ids, return_index=True)
         sequences = Sequences.of(traces.take(distinct), ngram, self.model_class.incidental)
-        recorded = bool(self._is_recording[traces.source_ids].all())
+        self._actions = ACTIONS if self.settings else self.model_class.actions
+        recorded = bool(self._actions and self._is_recording[traces.source_ids].all())
         self.corpus = Corpus(
             sequences, traces.sequence_ids, data.labels, data.groups, data.captures, recorded
         )
@@ -156,13 +157,12 @@ class Fitter:
     def _profile(
         self, chosen: NDArray[np.int64], supervised: bool, note: Callable[[str], None]
     ) -> Profile | None:
-        actions = ACTIONS if self.settings else self.model_class.actions
-        if not actions or self.data.traces.process_table is None:
+        if not self._actions or self.data.traces.process_table is None:
             return None
         normal = chosen[self.data.labels[chosen] == 0]
         tolerated = _TOLERATED[supervised] if self._named_budget is None else self._named_budget
         return fit_profile(
-            self.data.traces.take(normal), self.data.captures[normal], actions, tolerated, note
+            self.data.traces.take(normal), self.data.captures[normal], self._actions, tolerated, note
         )
 
     def _check_classes(self, labels: NDArray[np.int8]) -> None:

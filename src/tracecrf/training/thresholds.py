@@ -35,7 +35,7 @@ def fit_within_budget(
         model, scores = _fit_without(corpus, train, _calibration_set(corpus, budget, seed))
     else:
         pieces = corpus.with_enough_normal_groups()
-        if named_budget is None and pieces.recorded:
+        if pieces.recorded:
             pieces = pieces.take(np.flatnonzero(pieces.comparable()))
         model, scores = train(corpus), _cross_fitted_scores(pieces, train, seed)
 
@@ -84,6 +84,8 @@ def _calibration_set(corpus: Corpus, budget: float, seed: int) -> NDArray[np.boo
 
 def _cross_fitted_scores(corpus: Corpus, train: Train, seed: int) -> NDArray[np.float64]:
     """A model of normal traces alone only gets more lenient with more of them, so all can serve twice."""
+    if not len(corpus.labels):
+        return np.zeros(0)
     folds = grouped_folds(
         corpus.labels, corpus.groups, _FOLDS_OF_RECORDINGS if corpus.recorded else _FOLDS, seed
     )

@@ -46,7 +46,7 @@ class Guard(nn.Module):
     def left_out_peaks(self, normal: Frames, groups: NDArray[np.int64]) -> NDArray[np.float64]:
         """Counts by groups, for the normal training traces."""
         _, groups = np.unique(groups, return_inverse=True)
-        peaks = np.zeros((2, groups.max() + 1))
+        peaks = np.zeros((2, groups.max(initial=0) + 1))
         rows = self.statistics.index.rows_of(normal.windows)
         np.maximum.at(peaks.T, groups, self.peaks(rows, normal, own_group=True).T)
         return peaks
