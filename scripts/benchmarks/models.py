@@ -1,7 +1,9 @@
-"""Training and scoring `crf` on the paper's data, beside CRFsuite, which is timed on one fold and scaled."""
+"""Training and scoring `crf` on the paper's data, beside CRFsuite. Its folds differ too much to time one."""
 
+import multiprocessing
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -31,10 +33,11 @@ def fit_crfsuite(folder: Path, fold: int) -> float:
 def against_crfsuite(folder: Path, device: str) -> Iterator[Row]:
     data = load_dataset("unm_stide")
     held_out = grouped_folds(data.labels, np.arange(len(data.labels)), FOLDS, 0) == 0
-    fitting = fit_crfsuite(folder, 0)
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        fitting = list(pool.map(fit_crfsuite, [folder] * FOLDS, range(FOLDS)))
     seconds, megabytes, [errors] = train(folder / "crf", device, "model=crf", "ngram=6")
-    note = f"peak {megabytes:,.0f} MB; errors: {errors}; one fold of the peer: {fitting:.0f} s"
-    yield Row("10-fold crf on unm_stide, n=6, whole command", seconds, "CRFsuite", FOLDS * fitting, note)
+    note = f"peak {megabytes:,.0f} MB; errors: {errors}; the peer's folds: {np.round(fitting).tolist()} s"
+    yield Row("10-fold crf on unm_stide, n=6, whole command", seconds, "CRFsuite", sum(fitting), note)
 
     test, tagger = data.traces.take(held_out), pycrfsuite.Tagger()
     tagger.open(str(folder / "crfsuite-0"))

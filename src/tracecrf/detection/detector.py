@@ -201,10 +201,18 @@ class Detector:
     def highest_on_the_way(self, traces: Traces) -> float:
         """A running sum may pass the threshold and fall back: how far traces get that end normal."""
         highest = 0.0
-        for judged in () if self.model.monotone else self.judgements(traces.take(traces.lengths > 0)):
-            levels = self.model.advance(np.zeros(len(judged.tokens), self.model.state_type), judged.tokens)
-            peaks = np.maximum.reduceat(levels, judged.tokens.offsets[:-1]) - self.threshold
-            highest = float(peaks[judged.by_model <= 0].max(initial=highest))
+        traces = traces if traces.lengths.all() else traces.take(traces.lengths > 0)
+        for part in [] if self.model.monotone else batches(traces.offsets):
+            states, profiles = (
+                np.zeros(part.stop - part.start, kind) for kind in (self.model.state_type, STATE)
+            )
+            tokens, _ = self.observe(profiles, traces.part(part))
+            peaks = (
+                np.maximum.reduceat(self.model.advance(states, tokens), tokens.offsets[:-1]) - self.threshold
+            )
+            highest = float(
+                peaks[self.margins(self.model.score(states), profiles)[0] <= 0].max(initial=highest)
+            )
         return highest
 
     def tokenised(self, traces: Traces) -> Traces:
