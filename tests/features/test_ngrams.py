@@ -65,7 +65,9 @@ def test_a_window_gets_its_longest_known_suffix_however_it_is_cut(sequences, cal
 @given(trace_lists, trace_lists, orders)
 def test_taking_traces_equals_building_from_them_alone(kept, others, n):
     everything = Sequences.of(Traces.from_calls(others + kept), n)
-    taken, row_of_node = everything.take(len(others) + np.arange(len(kept)))
+    chosen = len(others) + np.arange(len(kept))
+    taken, used = everything.take(chosen), everything.counts[chosen].sum(axis=0) > 0
+    _, row_of_node = everything.index.restrict(used)
     alone = Sequences.of(Traces.from_calls(kept), n)
     assert taken.index.vocabulary == alone.index.vocabulary
     assert taken.index.parents.tolist() == alone.index.parents.tolist()
