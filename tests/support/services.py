@@ -53,8 +53,8 @@ INTRUSIONS = {
         "Error",
     ),
     "web read /etc/shadow, which it never does": (opens("/srv/www/../../etc/shadow"), "Warning"),
-    "web tried to read /root/key, which it never does": (
-        opens("/root/key", result="-1 EACCES (No)"),
+    "web tried to read /keys/own, which it never does": (
+        opens("/keys/own", result="-1 EACCES (No)"),
         "Warning",
     ),
     "web called setuid, which it never does": (["setuid(0) = 0"], "Warning"),

@@ -84,10 +84,6 @@ class Events:
         return np.zeros(len(self.outward), np.uint32) if objects is None else objects
 
     @cached_property
-    def runs(self) -> NDArray[np.bool_]:
-        return np.array([item.action == "run" for item in self.traces.object_table])[self.objects]
-
-    @cached_property
     def missing(self) -> NDArray[np.bool_]:
         return self._failed_with(_MISSING)
 

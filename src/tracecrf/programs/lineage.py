@@ -38,9 +38,7 @@ class Stints:
         table = traces.process_table or [Process(pid) for pid in traces.processes]
         starts = list(zip(traces.offsets.tolist(), range(len(table)), table, strict=False))
         if traces.objects is not None:
-            runs = np.flatnonzero(
-                np.array([item.action == "run" for item in traces.object_table])[traces.objects]
-            )
+            runs = np.flatnonzero(is_run(traces, traces.objects))
             runs = runs if traces.errors is None else runs[traces.errors[runs] == 0]
             owners = np.searchsorted(traces.offsets, runs, side="right") - 1
             for position, trace in zip(runs.tolist(), owners.tolist(), strict=True):
@@ -64,6 +62,10 @@ class Stints:
     def latest(self) -> list[Process]:
         """Each trace's process after its last call."""
         return list(dict(zip(self.traces, self.processes, strict=True)).values())
+
+
+def is_run(traces: Traces, objects: NDArray[np.uint32]) -> NDArray[np.bool_]:
+    return np.array([item.action == "run" for item in traces.object_table])[objects]
 
 
 @lru_cache(4096)

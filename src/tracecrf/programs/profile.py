@@ -12,7 +12,7 @@ from tracecrf.jit import kernel
 from tracecrf.models.stretches import intrusive_tags
 from tracecrf.programs.events import CURSOR, Events
 from tracecrf.programs.keys import Keys, contains, key_of
-from tracecrf.programs.lineage import Lineage, is_launch, program_name
+from tracecrf.programs.lineage import Lineage, is_launch, is_run, program_name
 from tracecrf.programs.objects import ObjectMatcher, Scopes
 from tracecrf.traces import ACTIONS, GAP, Object, Traces
 
@@ -159,7 +159,9 @@ class Profile:
         """The calls of programs that are named and unknown, and those that launch a recording's first."""
         lineages = events.stints.lineages
         strangers = np.array([bool(own.program) and not self.knows(own.program) for own in lineages])
-        launches = np.array([is_launch(own) for own in lineages])[events.lineage_ids] & events.runs
+        launches = np.array([is_launch(own) for own in lineages])[events.lineage_ids] & is_run(
+            events.traces, events.objects
+        )
         return strangers[events.lineage_ids] | launches
 
     def score(self, states: NDArray) -> NDArray[np.float64]:
