@@ -109,13 +109,17 @@ class Events:
         distinct, inverse = np.unique(pairs, return_inverse=True)
         return [divmod(pair, 1 << 32) for pair in distinct.tolist()], inverse
 
-    def repeats(
+    def _repeats(
         self, count: str, positions: NDArray[np.int64], keys: Keys, cursors: NDArray
     ) -> NDArray[np.bool_]:
         """Whether each of these calls has the key of a recent one. A loop is no further evidence."""
         owners = self.owners(positions)
         calls = cursors["calls"][owners] + positions - self.traces.offsets[owners + 1]
         return _recall(cursors[count], owners, calls, keys)
+
+    def is_noise(self, novel: NDArray[np.int64], cursors: NDArray) -> NDArray[np.bool_]:
+        """Whether each of these new windows repeats a recent one, or has ordinary calls alone."""
+        return self._repeats("order", novel, self.window_keys[novel], cursors) | self.ordinary[novel]
 
     def failure_keys(self, salt: int) -> Keys:
         """At each failed call, the key of its object, or if it has none, of its window."""
@@ -128,7 +132,7 @@ class Events:
     def probes(self, unfamiliar: NDArray[np.int64], keys: Keys, cursors: NDArray) -> NDArray[np.int64]:
         """Those of these failed calls that are no retries."""
         named = unfamiliar[self.objects[unfamiliar] > 0]
-        return np.setdiff1d(unfamiliar, named[self.repeats("probing", named, keys[named], cursors)], True)
+        return np.setdiff1d(unfamiliar, named[self._repeats("probing", named, keys[named], cursors)], True)
 
     def _failed_with(self, names: tuple[str, ...]) -> NDArray[np.bool_]:
         if self.traces.errors is None:

@@ -70,7 +70,7 @@ def extended(profile: Profile, traces: Traces) -> Profile:
         recurs = np.bincount(which, pieces[positions] != pieces[positions[first]][which], len(own)) > 0
         lone.append(~recurs[which])
     novel = outward[lone[1]]
-    is_noise = events.repeats("order", novel, events.window_keys[novel], cursors) | events.ordinary[novel]
+    is_noise = events.is_noise(novel, cursors)
     probes = events.probes(failed[lone[2]], failures, cursors)
     raising = [notable[lone[0]], novel[~is_noise], probes, events.unnamed_failures]
 

@@ -130,8 +130,7 @@ class Profile:
         scopes = [self._scopes(lineage.program) for lineage in events.stints.lineages]
         unknown = partial(_unknown, events, scopes)
         novel = unknown(self.windows, events.window_keys, np.flatnonzero(events.outward))
-        is_noise = events.repeats("order", novel, events.window_keys[novel], states["cursor"])
-        is_noise |= events.ordinary[novel]
+        is_noise = events.is_noise(novel, states["cursor"])
         raising = [unknown(self.windows, events.call_keys, events.notable(novel)), novel[~is_noise]]
         if "read" in self.actions:
             keys = events.failure_keys(self.salt)

@@ -36,11 +36,9 @@ def fit_profile(
     for fold in np.unique(folds):
         held_out, rest = traces.take(folds == fold), learn_profile(traces.take(folds != fold), actions)
         seen = rest.advance(np.zeros(len(held_out), STATE), held_out)
+        own_recordings, by_strangers = recordings[folds == fold], rest.by_strangers(seen.events)
         for kind, positions in seen.suspect_calls():
-            owners, is_stranger = (
-                recordings[folds == fold][seen.events.owners(positions)],
-                rest.by_strangers(seen.events)[positions],
-            )
+            owners, is_stranger = own_recordings[seen.events.owners(positions)], by_strangers[positions]
             flagged[kind].update(owners[~is_stranger].tolist())
             flagged[STRANGERS].update(owners[is_stranger].tolist())
     muted = sorted(
