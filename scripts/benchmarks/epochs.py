@@ -75,8 +75,8 @@ def epoch(name: str, data: LabelledTraces, encoder: str, device: str) -> Row:
     fitter = Fitter(
         data, model={"name": "crf", "encoder": packaged_config("model", "encoder", encoder)}, ngram=6
     )
-    corpus, settings = fitter.corpus.take(np.arange(len(data.labels))), fitter.settings
-    tagger, times = Tagger.for_corpus(corpus, **fitter.options), [now(device)]
+    corpus, settings = fitter.corpus.take(np.arange(len(data.labels))), fitter.learner.settings
+    tagger, times = Tagger.for_corpus(corpus, **fitter.learner.options), [now(device)]
     context = FitContext(device=torch.device(device), on_epoch=lambda _: times.append(now(device)))
     train_tagger(tagger, corpus, None, settings, context, EPOCHS)
     dealt = TraceDataModule(Examples.of(corpus, tagger, settings.max_frames), None, settings, context.seed)

@@ -284,4 +284,4 @@ def test_a_large_class_is_sampled_and_keeps_its_weight():
 def test_only_heavy_steps_repay_a_gpu(kinds, encoder, repays):
     calls = np.random.default_rng(0).integers(kinds, size=(80, 500)).tolist()
     fitter = Fitter(labelled(calls[:70], calls[70:]), model={"name": "crf", **part(encoder)}, ngram=5)
-    assert fitter.repays_a_gpu == repays
+    assert fitter.learner.repays_a_gpu(fitter.corpus) == repays

@@ -52,7 +52,11 @@ class Folds:
             seed=options["seed"] % 2**32,
         )
         trainer = options["trainer"]
-        if trainer["accelerator"] != "auto" or trainer["devices"] != 1 or fitter.repays_a_gpu:
+        if (
+            trainer["accelerator"] != "auto"
+            or trainer["devices"] != 1
+            or fitter.learner.repays_a_gpu(fitter.corpus)
+        ):
             fitter.device = choose_device(trainer["accelerator"], turn, trainer["devices"])
         self.context = FitContext(device=fitter.device, trainer=trainer, callbacks=options["callbacks"])
         self.checkpoint = Path(options["ckpt_path"]).expanduser() if options["ckpt_path"] else None
@@ -60,11 +64,11 @@ class Folds:
         for_lightning = [
             key for key in run.overridden if re.match(r"trainer\.(?!accelerator)|callbacks", key)
         ]
-        if for_lightning or fitter.settings:
+        if for_lightning or fitter.learner.settings:
             from tracecrf.training.trainer import check_trainer
 
             check_trainer(self.context)
-        if for_lightning and not fitter.settings:
+        if for_lightning and not fitter.learner.settings:
             fitter.notes.append(
                 f"model={run.model} is fitted without Lightning, and has no use for {for_lightning[0]}."
             )

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -17,21 +16,14 @@ from tracecrf.features.vocabulary import with_error_names
 from tracecrf.hashing import hash_values
 from tracecrf.models.base import Model
 from tracecrf.models.corpus import Corpus, Sequences
-from tracecrf.models.registry import (
-    check_options,
-    find_model,
-)
 from tracecrf.models.tagger.model import Tagger
 from tracecrf.programs.profile import STRANGERS, Profile
-from tracecrf.traces import ACTIONS, Traces
+from tracecrf.traces import Traces
 from tracecrf.training.context import FitContext
-from tracecrf.training.devices import GPU_WORK, step_work
+from tracecrf.training.learner import Learner
 from tracecrf.training.profiles import fit_profile
-from tracecrf.training.settings import Settings, read_tagger_options, unregistered_parts
-from tracecrf.training.solver import FullBatchSolver
-from tracecrf.training.thresholds import DEFAULT_BUDGET, fit_within_budget
+from tracecrf.training.thresholds import DEFAULT_BUDGET
 
-_HEAVY_INDEX = 100_000
 _CHECKED_CALLS = 500
 _MANY_PROGRAMS = 30
 _TOLERATED = {True: 0.05, False: 0.5}
@@ -53,19 +45,11 @@ class Fitter:
         seed: int = 0,
         device: torch.device | str = "cpu",
     ) -> None:
-        self.options = dict(model)
-        self.name = self.options.pop("name")
-        self.model_class = find_model(self.name)
-        self.notes: list[str] = []
+        self.learner = Learner(model)
+        self.notes = list(self.learner.notes)
         self._identity = (data.digest, dict(model), ngram, error_names, alarm_budget, normal_only, seed)
-        self.settings: Settings | None = None
-        if issubclass(self.model_class, Tagger):
-            self.options, self.settings = read_tagger_options(self.options)
-            self.notes += unregistered_parts(self.options)
-        else:
-            check_options("model", self.model_class, self.options, 1)
-        self.normal_only = normal_only or not self.model_class.supervised
-        self._check_classes(data.labels)
+        self.normal_only = normal_only or not self.learner.model_class.supervised
+        self.learner.check_classes(data.labels)
         self.alarm_budget = self._named_budget = alarm_budget
         self.data, self.seed, self.device = data, seed, torch.device(device)
         self._is_recording = np.array([source.capture is not None for source in data.traces.sources])
@@ -80,20 +64,12 @@ class Fitter:
         self.error_names = error_names
         traces = with_error_names(data.traces) if self.error_names else data.traces
         _, distinct = np.unique(traces.sequence_ids, return_index=True)
-        sequences = Sequences.of(traces.take(distinct), ngram, self.model_class.incidental)
-        self._actions = ACTIONS if self.settings else self.model_class.actions
+        sequences = Sequences.of(traces.take(distinct), ngram, self.learner.model_class.incidental)
+        self._actions = self.learner.model_class.actions
         recorded = bool(self._actions and self._is_recording[traces.source_ids].all())
         self.corpus = Corpus(
             sequences, traces.sequence_ids, data.labels, data.groups, data.captures, recorded
         )
-
-    @property
-    def repays_a_gpu(self) -> bool:
-        """A full-batch fit on few distinct n-grams ends before CUDA has started."""
-        if self.settings:
-            return step_work(self.corpus, self.options["encoder"].get("_target_"), self.settings) >= GPU_WORK
-        model = self.model_class
-        return model.scores_on_device or (model.iterative and self.corpus.index.size >= _HEAVY_INDEX)
 
     def fingerprint(self, chosen: NDArray[np.int64]) -> str:
         return hash_values(*self._identity, chosen)
@@ -108,7 +84,7 @@ class Fitter:
             note=self.notes.append,
         )
         corpus = self._training_corpus(chosen)
-        self._check_classes(corpus.labels)
+        self.learner.check_classes(corpus.labels)
         if self._named_budget is None:
             self.alarm_budget = None if corpus.labels.any() else DEFAULT_BUDGET
         profile = self._profile(chosen, bool(corpus.labels.any()), context.note)
@@ -117,12 +93,7 @@ class Fitter:
             profile and STRANGERS in profile.muted and corpus.groups.max() >= _MANY_PROGRAMS
         ):
             corpus = replace(corpus, recorded=False)
-        # With no attacks, the tagger meets the budget itself, and needs no further fits for it.
-        if self.alarm_budget is None or (self.settings and not corpus.labels.any()):
-            model, threshold = self._train(corpus, context), 0.0
-        else:
-            train = partial(self._train, context=context)
-            model, threshold = fit_within_budget(corpus, train, self._named_budget, self.seed, context.note)
+        model, threshold = self.learner.fit(corpus, context, self._named_budget)
         if threshold >= model.highest_score():
             raise TracecrfError(
                 f"normal traces differ so much from each other that the threshold would be {threshold:.3g}, "
@@ -137,8 +108,8 @@ class Fitter:
             profile, threshold = replace(profile, hides_noise=True), _margin_beside_objects(model)
         return Detector(
             model,
-            name=self.name,
-            options=model.saved_options(self.options),
+            name=self.learner.name,
+            options=model.saved_options(self.learner.options),
             threshold=threshold,
             error_names=self.error_names,
             architectures=tuple(sorted(architectures)) if all(s.architectures for s in sources) else (),
@@ -165,15 +136,6 @@ class Fitter:
             self.data.traces.take(normal), self.data.captures[normal], self._actions, tolerated, note
         )
 
-    def _check_classes(self, labels: NDArray[np.int8]) -> None:
-        if labels.all():
-            raise TracecrfError("there are no normal traces to train on")
-        if self.model_class.supervised and not self.settings and not labels.any():
-            raise TracecrfError(
-                f"model={self.name} needs intrusions to train on, and there are none: "
-                "model=crf, model=knn and model=stide learn from normal traces alone"
-            )
-
     def _training_corpus(self, chosen: NDArray[np.int64]) -> Corpus:
         normal = self.data.labels[chosen] == 0
         if self.normal_only:
@@ -183,18 +145,6 @@ class Fitter:
         innocent = self._is_recording[sources] & np.isin(sequences, sequences[normal])
         kept = normal | ~innocent
         return self.corpus.take(chosen[kept] if (kept > normal).any() else chosen)
-
-    def _train(self, corpus: Corpus, context: FitContext) -> Model:
-        if self.settings and issubclass(self.model_class, Tagger):
-            from tracecrf.training.tagger_fit import fit_tagger
-
-            return fit_tagger(
-                self.model_class, self.options, self.settings, corpus, context, self._named_budget
-            )
-        torch.manual_seed(self.seed)
-        model = self.model_class.for_corpus(corpus, **self.options).to(self.device)
-        model.fit(corpus, FullBatchSolver(self.device, context.on_loss))
-        return model.to(self.device if model.scores_on_device else "cpu").eval().requires_grad_(False)
 
 
 def _margin_beside_objects(tagger: Tagger) -> float:

@@ -28,7 +28,7 @@ from tracecrf.models.stretches import (
 from tracecrf.models.tagger.guard import Guard
 from tracecrf.models.tagger.network import Network
 from tracecrf.models.tagger.poolings import AnyStretch
-from tracecrf.traces import Traces
+from tracecrf.traces import ACTIONS, Traces
 
 _LONGEST_FRAME = 1 << 15
 _TOKENS_AT_ONCE = 1 << 18
@@ -43,6 +43,7 @@ class Tagger(IndexedModel):
     """
 
     incidental = INCIDENTAL_CALLS
+    actions = ACTIONS
     iterative = True
     monotone = True
     scores_on_device = True
