@@ -16,4 +16,6 @@ def migrated(description: dict[str, Any], version: int) -> dict[str, Any]:
         }
     if version < 3:
         description = description | {"only_objects": False, "accepted_calls": [], "profile": None}
+    if version < 4 and description["model"] == "crf":
+        description = description | {"model": "ensemble"}
     return description

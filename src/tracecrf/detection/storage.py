@@ -13,7 +13,7 @@ from tracecrf.atomic import write_atomically
 from tracecrf.detection.migrations import migrated
 from tracecrf.errors import TracecrfError
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 SIGNATURE = rb'.{8}\{"__metadata__":\{"(format_version|description|sha256)":'
 
 
