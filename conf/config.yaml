@@ -30,6 +30,7 @@ ckpt_path: null
 split:
   folds: 10
   sample: null  # a number of distinct traces to draw from the data first
+  padding: 0  # calls of held-out normal traces around each held-out trace, half on each side
 
 # What a file in conf/data may set; docs/training.md explains each.
 data:

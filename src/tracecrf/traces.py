@@ -108,6 +108,8 @@ class Traces:
     object_table: Sequence[Object] = (NO_OBJECT,)
     process_table: Sequence[Process] | None = None
     """Per trace."""
+    tags: NDArray[np.int8] | None = None
+    """Per call, where the data labels calls: 1 intrusive, 0 normal, -1 not given."""
 
     @classmethod
     def from_calls(cls, sequences: Sequence[Sequence[str | int]]) -> "Traces":
@@ -172,9 +174,9 @@ class Traces:
         per_trace: Callable[[Sequence], Sequence],
         per_call: Callable[[NDArray], NDArray],
     ) -> "Traces":
-        lines, times, errors, objects = (
+        lines, times, errors, objects, tags = (
             None if values is None else per_call(values)
-            for values in (self.lines, self.times, self.errors, self.objects)
+            for values in (self.lines, self.times, self.errors, self.objects, self.tags)
         )
         return replace(
             self,
@@ -188,6 +190,7 @@ class Traces:
             labels=None if self.labels is None else self.labels[chosen],
             kinds=None if self.kinds is None else per_trace(self.kinds),
             objects=objects,
+            tags=tags,
             process_table=None if self.process_table is None else per_trace(self.process_table),
         )
 

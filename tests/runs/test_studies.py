@@ -136,3 +136,19 @@ def test_each_experiment_plans_runs_that_differ(train, monkeypatch, experiment, 
     )
     configs = [run.config | {"label": None} for run in Sweep.load(Path("s")).missing]
     assert len({json.dumps(config) for config in configs}) == runs
+
+
+@pytest.mark.parametrize("model", ["nb", "peer/linear_svm", "peer/sliding_svm", "peer/lstm"])
+def test_padding_changes_the_scores_and_not_what_is_counted(model):
+    traces, labels = noisy(60)
+    bare, amid = (
+        tracecrf.train(traces * 2, [*labels] * 2, model=model, split={"padding": n}) for n in (0, 50)
+    )
+    assert (amid.metrics["padding"], "holdout-pad50" in amid.run.name) == (50, True)
+    assert (
+        amid.metrics["per_distinct_sequence"]["traces"]
+        == bare.metrics["per_distinct_sequence"]["traces"]
+        == 12
+    )
+    assert (amid.predictions["score"] != bare.predictions["score"]).any()
+    assert amid.predictions["score"][:12] == pytest.approx(amid.predictions["score"][12:], abs=1e-6)

@@ -6,3 +6,6 @@ peer:
   longest: 3
   classifier:
     _target_: sklearn.ensemble.HistGradientBoostingClassifier
+    learning_rate: null  # searched, unless it is set
+  search:
+    learning_rate: [0.1, 0.3]

@@ -5,5 +5,7 @@ peer:
   longest: 3
   classifier:
     _target_: sklearn.svm.LinearSVC
-    C: 10
+    C: null  # searched, unless it is set
     dual: false
+  search:
+    C: [10, 1, 100]

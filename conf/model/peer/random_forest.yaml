@@ -6,3 +6,6 @@ peer:
   classifier:
     _target_: sklearn.ensemble.RandomForestClassifier
     class_weight: balanced
+    min_samples_leaf: null  # searched, unless it is set
+  search:
+    min_samples_leaf: [1, 3]

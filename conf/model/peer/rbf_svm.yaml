@@ -5,6 +5,8 @@ peer:
   longest: 3
   classifier:
     _target_: sklearn.svm.SVC
-    C: 10
+    C: null  # searched, unless it is set
     gamma: 1.0
     class_weight: balanced
+  search:
+    C: [10, 1, 100]

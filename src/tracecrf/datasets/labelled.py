@@ -24,6 +24,10 @@ class LabelledTraces:
     notes: tuple[str, ...] = ()
 
     @property
+    def sequence_ids(self) -> NDArray[np.int64]:
+        return self.traces.sequence_ids
+
+    @property
     def copies(self) -> NDArray[np.int64]:
         """A number that traces share if they have the same calls and the same label."""
         return 2 * self.traces.sequence_ids + self.labels

@@ -134,7 +134,8 @@ def _about(row: Row, **seed: Any) -> dict[str, Any]:
 def _place(run: Run) -> dict[str, Any]:
     split = run.config["split"]
     place = {"data": run.config["data"]["name"], "data_hash": run.data_hash, "split": split["name"]}
-    return place | {"folds": split["folds"] if split["name"] in ("cv", "paper") else None}
+    folds = split["folds"] if split["name"] in ("cv", "paper") else None
+    return place | {"folds": folds, "sample": split.get("sample"), "padding": split.get("padding", 0)}
 
 
 def _figures(run: Run) -> dict[str, float | None]:
@@ -146,7 +147,8 @@ def _figures(run: Run) -> dict[str, float | None]:
         f"{prefix}{key}": value
         for prefix, part in ({"": metrics} | parts).items()
         for key, value in part.items()
-        if isinstance(value, int | float | None) and key not in ("ngram", "seed", "per_kind", *UNITS)
+        if isinstance(value, int | float | None)
+        and key not in ("ngram", "seed", "padding", "per_kind", *UNITS)
     }
 
 

@@ -47,6 +47,7 @@ def measure(
         **predictions.rates(),
         **ranking,
         "alarm_budget": alarm_budget,
+        "padding": 0,
         "per_distinct_sequence": predictions.per_sequence(data.traces.sequence_ids[tested]).metrics(),
         "per_capture": predictions.per_capture(data.captures[tested]).metrics() if has_captures else None,
         "per_kind": {kind: _of_kind(predictions, kinds[tested] == kind) for kind in sorted(set(kinds) - {""})}

@@ -22,7 +22,7 @@ _PROTOCOL = {"data": "unm_stide", "split": "paper", "traces": 13_831}
 
 def follows_paper(run: Run) -> bool:
     """Whether a finished run used the paper's data and protocol."""
-    return all(run.metrics[key] == value for key, value in _PROTOCOL.items())
+    return not run.metrics.get("padding") and all(run.metrics[key] == each for key, each in _PROTOCOL.items())
 
 
 def paper_figures(run: Run) -> tuple[float, float] | None:

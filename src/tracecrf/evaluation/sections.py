@@ -79,7 +79,9 @@ def sections_of(sweep: Sweep) -> list[Section]:
 
 def describe_split(split: Mapping[str, Any]) -> str:
     folds = f", {split['folds']} folds" if split["name"] in ("cv", "paper") else ""
-    return f"split={split['name']}{folds}" + (f", {split['sample']} traces" if split.get("sample") else "")
+    sample = f", {split['sample']} traces" if split.get("sample") else ""
+    padding = f", amid {split['padding']} normal calls" if split.get("padding") else ""
+    return f"split={split['name']}{folds}{sample}{padding}"
 
 
 def _rows(runs: Sequence[Run]) -> list[Row]:

@@ -34,9 +34,6 @@ from tracecrf.runs.outputs import Result
 from tracecrf.runs.overrides import for_hydra, quoted
 from tracecrf.runs.ownership import LOCK_FILE, check_run_folder
 
-_NAMED_GROUPS = ("model", "data", "split")
-_GROUPS = (*_NAMED_GROUPS, "trainer", "callbacks", "logger", "model/encoder", "model/pooling", "experiment")
-
 
 def train(
     traces: TracesLike | None = None,
@@ -78,15 +75,27 @@ def train(
 
 
 def _flattened(options: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """With dotted keys. A group's choice goes under the group's own name."""
+    """With dotted keys."""
     for name, value in options.items():
-        key = f"{prefix}{name}".lstrip("+")
+        key = f"{prefix}{name}".lstrip("+").replace("/", ".")
         if isinstance(value, Mapping) and key != "data.columns":
             yield from _flattened(value, f"{key}.")
-        elif prefix and name == "name" and (group := prefix[:-1].replace(".", "/")) in _GROUPS:
-            yield group, value
         else:
-            yield group if (group := key.replace(".", "/")) in _GROUPS else key, value
+            yield key, value
+
+
+def _take_choices(settings: dict[str, Any], folders: list[str]) -> list[str]:
+    """Takes the choices of config groups out of `settings`, as overrides. Hydra knows which groups exist."""
+    defaults = hydra.compose("config", folders, True).hydra.runtime.choices
+    loader, choices = GlobalHydra.instance().config_loader(), []
+    for key in list(settings):
+        group = key.removesuffix(".name").replace(".", "/")
+        if group in defaults or loader.get_group_options(group):
+            if not isinstance(choice := settings.pop(key), str | None):
+                raise TracecrfError(f"{group} takes a name, or a dict of its options, and not {choice!r}")
+            is_added = group not in defaults and "/" not in group  # As an experiment is.
+            choices.append(f"{'+' * is_added}{group}={choice or 'none'}")
+    return choices
 
 
 def _plain(value: Any) -> Any:
@@ -102,18 +111,14 @@ def _plan(
 ) -> Run:
     typed = [override.partition("=")[0].lstrip("+") for override in overrides]
     paths = [key for key in (*settings, *typed) if key.removeprefix("data.") in ROLE_LABELS]
-    if traces is not None and (paths or "data" in (*settings, *typed)):
+    if traces is not None and (paths or {"data", "data.name"} & {*settings, *typed}):
         raise TracecrfError("give traces or the data option, not both")
-    if (traces is not None or paths) and "data" not in typed:
+    if (traces is not None or paths) and not {"data", "data.name"} & {*settings, *typed}:
         settings = {"data": "files"} | settings
-    chosen = {key: settings.pop(key) for key in _GROUPS if key in settings}
-    for group, choice in chosen.items():
-        if not isinstance(choice, str | None):
-            raise TracecrfError(f"{group} takes a name, or a dict of its options, and not {choice!r}")
-    choices = [f"{'+' * (group == 'experiment')}{group}={name or 'none'}" for group, name in chosen.items()]
     folders = [f"hydra.searchpath=[{quoted(f'file://{Path(config_dir).absolute()}')}]"] if config_dir else []
     try:
         with _own_hydra():
+            choices = _take_choices(settings, folders)
             config = hydra.compose("config", [*folders, *choices, *for_hydra(overrides)], True)
             if traces is not None:
                 config.data.name = "memory"

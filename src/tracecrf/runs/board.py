@@ -109,7 +109,7 @@ class Board:
 
 
 def _settings(run: Run) -> dict[str, Any]:
-    options = dict(flat_options(run.config)) | {"split.folds": run.config["split"]["folds"]}
+    options = dict(flat_options(run.config)) | dict(flat_options(run.config["split"], "split."))
     shown = {
         key: value if isinstance(value, str | int | float) else str(value).replace("None", "null")
         for key, value in options.items()

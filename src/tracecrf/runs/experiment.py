@@ -12,10 +12,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from hydra.utils import instantiate
 from numpy.typing import NDArray
 
 from tracecrf.datasets.kinds import attack_kinds
 from tracecrf.datasets.labelled import LabelledTraces
+from tracecrf.datasets.padding import padded
 from tracecrf.datasets.protocol import validation_split
 from tracecrf.datasets.splits import NEVER_HELD_OUT, Split
 from tracecrf.detection.detector import Detector
@@ -23,6 +25,7 @@ from tracecrf.errors import TracecrfError
 from tracecrf.evaluation.measuring import measure
 from tracecrf.evaluation.metrics import Predictions
 from tracecrf.evaluation.results import Run
+from tracecrf.models.registry import check_names
 from tracecrf.runs import display
 from tracecrf.runs.folds import Fit, Folds
 from tracecrf.runs.outputs import Result, prediction_table, save_outputs
@@ -50,11 +53,9 @@ def run_experiment(
             stack.enter_context(board.opened())
         detector: Detector | None = None
         if "peer" in options["model"]:
-            from tracecrf.runs.peers import peer_of
-
-            peer = peer_of(options)
+            peer = _peer_of(options)
             with display.progress(run, data, len(fits), place) as update:
-                all_scores = _run_peer(peer, data, fits, update)
+                all_scores = _run_peer(peer, data, fits, update, options)
             device, notes, budget = torch.device("cpu"), [], None
         else:
             folds = Folds(run, data, place.turn, progress, board)
@@ -70,6 +71,7 @@ def run_experiment(
         about = {"model": run.model, "ngram": options["ngram"], "data": options["data"]["name"]}
         about |= {"split": options["split"]["name"], "seed": options["seed"]}
         metrics, curve = measure(about, data, held_out, scores[held_out], kinds, budget)
+        metrics["padding"] = options["split"]["padding"]
         if objective := options["objective"]:
             validated = Predictions(data.labels[fits[0].test], all_scores[0])
             metrics["validation"] = {"objective": objective, **validated.metrics()}
@@ -112,16 +114,29 @@ def _plan_fits(options: dict[str, Any], data: LabelledTraces, split: Split) -> l
     return fits
 
 
+def _peer_of(options: dict[str, Any]) -> Callable[..., NDArray]:
+    check_names("model", options["model"], ["name", "peer"])
+    for option in ("alarm_budget", "error_names", "ckpt_path"):
+        if options[option] is not None and options[option] is not False:
+            raise TracecrfError(f"model={options['model']['name']} is a peer, and has no use for {option}")
+    return instantiate(
+        options["model"]["peer"], seed=options["seed"] % 2**32, _partial_=True, _convert_="all"
+    )
+
+
 def _run_peer(
     peer: Callable[..., NDArray],
     data: LabelledTraces,
     fits: list[Fit],
     update: Callable[[int, str, str], None],
+    options: dict[str, Any],
 ) -> list[NDArray[np.float64]]:
     all_scores = []
     for done, fit in enumerate(fits):
         update(done, fit.name, "")
-        all_scores.append(peer(data, fit.train, fit.test) if len(fit.test) else np.zeros(0))
+        train = fit.train[data.labels[fit.train] == 0] if options["normal_only"] else fit.train
+        test = padded(data, fit.test, options["split"]["padding"], options["seed"])
+        all_scores.append(peer(data, train, test) if len(fit.test) else np.zeros(0))
     return all_scores
 
 

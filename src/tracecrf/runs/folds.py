@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracecrf.datasets.labelled import LabelledTraces
+from tracecrf.datasets.padding import padded
 from tracecrf.detection.detector import Detector
 from tracecrf.errors import TracecrfError
 from tracecrf.evaluation.metrics import Predictions
@@ -42,6 +43,7 @@ class Folds:
     ) -> None:
         options = run.config
         self.data, self.progress, self.board = data, progress, board
+        self._padding = options["split"]["padding"], options["seed"]
         self.fitter = fitter = Fitter(
             data,
             model=options["model"],
@@ -101,7 +103,7 @@ class Folds:
             context = self._context(fit, is_last, fit is owner, partial(update, done, fit.name))
             detector, scores = self.fitter.fit(fit.train, context), np.zeros(0)
             if len(fit.test):
-                scores = detector.score(self.data.traces.take(fit.test), check=check)
+                scores = detector.score(padded(self.data, fit.test, *self._padding), check=check)
             if self.board and fit.fold is not None:
                 rates = Predictions(self.data.labels[fit.test], scores).rates()
                 keys = ("false_positives", "false_negatives")

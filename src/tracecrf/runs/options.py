@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from difflib import SequenceMatcher
 from functools import cache
+from importlib.resources import files
 from typing import Any, cast
 
 from hydra.core.hydra_config import HydraConfig
@@ -15,7 +16,6 @@ from tracecrf.evaluation.results import Run
 from tracecrf.hashing import hash_values
 from tracecrf.packaged import dotted_keys, packaged_config
 
-_GROUPS = ("model/encoder", "model/pooling")
 _SPLITS = ("holdout", "cv", "paper", "given", "leave_kind_out")
 OBJECTIVES = (
     *("average_precision", "auroc", "f1", "mcc", "accuracy", "precision"),
@@ -65,9 +65,15 @@ def _defaults() -> dict[str, Any]:
     return {key: value for key, value in packaged_config("config").items() if key != "hydra"}
 
 
+def _model_groups() -> list[str]:
+    return [
+        f"model/{each.name}" for each in files("tracecrf.conf").joinpath("model").iterdir() if each.is_dir()
+    ]
+
+
 def describe_unknown(key: str) -> str:
     """Names the real option that is nearest, by its whole name or by its last part."""
-    real, wanted = [*dotted_keys(_defaults()), *_GROUPS], key.lower()
+    real, wanted = [*dotted_keys(_defaults()), *_model_groups()], key.lower()
     if key in real:
         return f"{key} is an option of model=crf, and the config that is chosen has none of that name"
     last = re.split(r"[./]", wanted)[-1]
@@ -84,6 +90,7 @@ def describe_unknown(key: str) -> str:
 def _name(options: Mapping[str, Any]) -> str:
     """Ends with a hash of all options, so that runs that differ in any of them never share a folder."""
     model, data, split = (options[group]["name"] for group in ("model", "data", "split"))
+    split += f"-pad{padding}" if (padding := options["split"].get("padding")) else ""
     words = [model, f"n{options['ngram']}", data, split, f"seed{options['seed']}", hash_values(options)[:8]]
     return "_".join(re.sub(r"[^\w-]", "-", str(word), flags=re.ASCII)[:32] for word in words)
 
@@ -107,6 +114,8 @@ def check_options(options: Mapping[str, Any]) -> None:
     require(
         "split.sample", sample, sample is None or (type(sample) is int and sample > 0), "a number of traces"
     )
+    padding = options["split"]["padding"]
+    require("split.padding", padding, type(padding) is int and padding >= 0, "a number of calls")
     require("objective", objective, objective in (None, *OBJECTIVES), f"one of {', '.join(OBJECTIVES)}")
     checkpoint = options["ckpt_path"]
     require("ckpt_path", checkpoint, checkpoint is None or isinstance(checkpoint, str), "a path")
