@@ -7,8 +7,8 @@ import argparse
 import shutil
 from pathlib import Path
 
-from tracecrf.live.tracers.selection import ONLY_OBJECTS, Selection
-from tracecrf.live.tracers.syntax import note
+from tracecrf.capture.selection import ONLY_OBJECTS, Selection
+from tracecrf.capture.syntax import note
 
 
 def main() -> None:

@@ -20,7 +20,7 @@ from servers.base import Server
 from servers.judging import NOT_JUDGED, train
 from servers.stand_ins import STAND_INS
 
-from tracecrf.live.tracers.tree import status, threads
+from tracecrf.capture.tree import status, threads
 
 SAMPLES, MOST_GROWTH, MOST_DELAY = 15, 0.05, 1.0
 AFTERMATH_SECONDS = 1.0

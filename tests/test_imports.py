@@ -19,11 +19,12 @@ MAY_IMPORT = {
     "models": {"traces", "features", "crf"},
     "programs": {"traces", "features", "models"},
     "detection": {"traces", "readers", "features", "models", "programs", "evaluation"},
-    "live": {"traces", "readers", "models", "detection"},
+    "capture": {"readers"},
+    "live": {"capture", "traces", "readers", "models", "detection"},
     "evaluation": {"traces", "datasets"},
     "training": {"traces", "datasets", "features", "models", "programs", "detection"},
     "runs": {"traces", "readers", "datasets", "models", "detection", "training", "evaluation"},
-    "cli": {"readers", "detection", "live", "evaluation", "runs"},
+    "cli": {"capture", "readers", "detection", "live", "evaluation", "runs"},
 }
 
 

@@ -21,7 +21,7 @@ from servers.base import HOST, Server
 from servers.judging import train
 
 from benchmarks.harness import TRACECRF, Row, require
-from tracecrf.live.tracers.tree import threads
+from tracecrf.capture.tree import threads
 
 ROUNDS, SATURATED_SECONDS, PACED_SECONDS = 5, 2, 1
 MODES = {"every call": [], "only objects": ["--only-objects"]}

@@ -10,8 +10,8 @@ from threading import Event
 
 import pytest
 
+from tracecrf.capture.chunks import IDLE, NEW_FILE, Gap
 from tracecrf.live import following, rotation
-from tracecrf.live.chunks import IDLE, NEW_FILE, Gap
 from tracecrf.live.feeds import choose_feed
 
 

@@ -13,8 +13,8 @@ import pytest
 from examples import ATTACK, strace_log
 from watching import json_lines, wait_for, watch_chunks
 
+from tracecrf.capture.chunks import Gap
 from tracecrf.live import forwarding, receivers
-from tracecrf.live.chunks import Gap
 
 ATTACKED = strace_log([ATTACK]).encode()
 

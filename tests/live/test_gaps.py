@@ -5,8 +5,8 @@ import pytest
 from examples import ATTACK, fit, fitted, labelled, normal_calls, strace_log
 from watching import json_lines, replay, watch_chunks
 
+from tracecrf.capture.chunks import NEW_FILE, Gap
 from tracecrf.live import watcher
-from tracecrf.live.chunks import NEW_FILE, Gap
 
 CALM = normal_calls(np.random.default_rng(0))
 NORMAL, ATTACKED = (strace_log([calls]).encode() for calls in (CALM, CALM + ATTACK))

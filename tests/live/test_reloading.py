@@ -13,7 +13,7 @@ from services import SHELL, service_log
 from watching import json_lines, made_up, run_watch, watch_chunks
 
 from tracecrf import Detector
-from tracecrf.live.chunks import IDLE
+from tracecrf.capture.chunks import IDLE
 
 CALM = normal_calls(np.random.default_rng(0), 60)
 

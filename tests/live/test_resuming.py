@@ -16,9 +16,9 @@ from examples import ATTACK, fit, fitted, labelled, normal_calls, strace_log
 from services import SHELL, opens, service_log
 from watching import json_lines, run_watch
 
+from tracecrf.capture.chunks import IDLE, NEW_FILE, Gap
 from tracecrf.live import following, watching
 from tracecrf.live.bookmarks import Trail
-from tracecrf.live.chunks import IDLE, NEW_FILE, Gap
 from tracecrf.live.feeds import choose_feed
 from tracecrf.live.resuming import RESUMED, resume
 from tracecrf.live.sinks import Sink

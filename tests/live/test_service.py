@@ -13,8 +13,8 @@ import pytest
 from examples import ATTACK, TRACECRF, strace_log
 from watching import json_lines, wait_for, watch_chunks
 
+from tracecrf.capture.chunks import IDLE, Gap
 from tracecrf.live import pacing, watcher
-from tracecrf.live.chunks import IDLE, Gap
 
 MANUAL = Path(__file__).parents[2] / "docs/watching.md"
 INSTALLED = "/opt/tracecrf/bin/tracecrf"

@@ -12,8 +12,8 @@ import pytest
 from examples import ATTACK, strace_log
 from watching import json_lines, made_up, run_watch, watch_chunks
 
+from tracecrf.capture.chunks import IDLE
 from tracecrf.live import sinks
-from tracecrf.live.chunks import IDLE
 
 ATTACKED = strace_log([ATTACK]).encode()
 

@@ -11,7 +11,7 @@ from tracing import PYTHON, answers, helpers_of, traced_service
 from watching import json_lines, wait_for
 
 from tracecrf import cli
-from tracecrf.live.tracers.tree import is_running
+from tracecrf.capture.tree import is_running
 from tracecrf.live.watcher import Watcher
 
 needs_strace = pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")

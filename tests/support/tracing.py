@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from examples import TRACECRF
 
-from tracecrf.live.tracers import kernel
+from tracecrf.capture import kernel
 
 PYTHON = [sys.executable, "-IS"]
 SERVICE = """

@@ -1,1 +1,1 @@
-"""Following logs and tracers, and where alerts go."""
+"""Following logs, judging calls as they come, and where alerts go."""

@@ -10,11 +10,11 @@ from functools import partial
 from pathlib import Path
 from threading import Event
 
+from tracecrf.capture import tree
+from tracecrf.capture.chunks import Chunks, Gap, drain
+from tracecrf.capture.tracer import trace
 from tracecrf.errors import TracecrfError
-from tracecrf.live.chunks import Chunks, Gap, drain
 from tracecrf.live.following import follow
-from tracecrf.live.tracer import trace
-from tracecrf.live.tracers import tree
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 from threading import Event
 from typing import BinaryIO
 
-from tracecrf.live.chunks import CHUNK, IDLE, NEW_FILE, POLL_SECONDS, Chunks, Gap
+from tracecrf.capture.chunks import CHUNK, IDLE, NEW_FILE, POLL_SECONDS, Chunks, Gap
 from tracecrf.live.rotation import (
     COARSE_SECONDS,
     READ_ERRORS,

@@ -2,8 +2,8 @@
 
 import time
 
+from tracecrf.capture.chunks import IDLE, is_backlog
 from tracecrf.live.bookmarks import Trail
-from tracecrf.live.chunks import IDLE, is_backlog
 from tracecrf.live.delivery import Delivery
 from tracecrf.live.events import status_event
 from tracecrf.live.reporting import Reporter

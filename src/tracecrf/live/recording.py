@@ -8,10 +8,10 @@ from io import FileIO
 from pathlib import Path
 
 from tracecrf.atomic import is_stream, require_no_input, require_ours
+from tracecrf.capture.chunks import Gap
+from tracecrf.capture.signals import set_by
 from tracecrf.errors import FAILED, TracecrfError
-from tracecrf.live.chunks import Gap
 from tracecrf.live.feeds import Feed
-from tracecrf.live.signals import set_by
 from tracecrf.readers.parser import SIGNATURE
 from tracecrf.terminal import tell
 

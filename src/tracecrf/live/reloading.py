@@ -6,14 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
+from tracecrf.capture.selection import ONLY_OBJECTS
+from tracecrf.capture.syntax import note
 from tracecrf.detection.detector import Detector
 from tracecrf.detection.monitor import Monitor
 from tracecrf.errors import TracecrfError
 from tracecrf.hashing import hash_file
 from tracecrf.live.feeds import Feed
 from tracecrf.live.reporting import Reporter
-from tracecrf.live.tracers.selection import ONLY_OBJECTS
-from tracecrf.live.tracers.syntax import note
 from tracecrf.live.watcher import Watcher
 from tracecrf.readers.scanning import Scanner
 from tracecrf.readers.streaming import StreamReader

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from tracecrf.capture.chunks import Gap
 from tracecrf.detection.compatibility import blind_reason
 from tracecrf.detection.detector import finding
 from tracecrf.detection.incidents import Alert
 from tracecrf.detection.monitor import Ended
 from tracecrf.detection.outcome import Outcome
 from tracecrf.live.alerts import gap_alert, intrusion_alert, trace_name
-from tracecrf.live.chunks import Gap
 from tracecrf.live.delivery import Delivery
 from tracecrf.live.events import Event, reload_alert
 from tracecrf.readers.summary import describe_skipped

@@ -6,8 +6,8 @@ from pathlib import Path
 from threading import Event
 from typing import BinaryIO
 
+from tracecrf.capture.chunks import CHUNK, NEW_FILE, Chunks, Gap
 from tracecrf.live.bookmarks import Bookmark, Trail
-from tracecrf.live.chunks import CHUNK, NEW_FILE, Chunks, Gap
 from tracecrf.live.following import Cursor, follow_from, read_part
 from tracecrf.live.rotation import COARSE_SECONDS, READ_ERRORS, Part, later_parts, missing_part, rotated_parts
 from tracecrf.terminal import tell

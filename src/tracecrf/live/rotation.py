@@ -13,7 +13,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tracecrf.live.chunks import Gap
+from tracecrf.capture.chunks import Gap
 
 READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
 _UNPACKERS: dict[str, Callable[[BinaryIO], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}

@@ -12,8 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from tracecrf.atomic import head_of, require_no_input
+from tracecrf.capture.chunks import POLL_SECONDS
 from tracecrf.errors import TracecrfError
-from tracecrf.live.chunks import POLL_SECONDS
 from tracecrf.readers.streaming import StreamReader
 from tracecrf.terminal import tell
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from tracecrf.capture.chunks import NEW_FILE, Gap, is_backlog
 from tracecrf.detection.compatibility import other_architectures
 from tracecrf.detection.detector import Detector
 from tracecrf.detection.monitor import Ended, Monitor
 from tracecrf.detection.wording import as_date
 from tracecrf.errors import TracecrfError
-from tracecrf.live.chunks import NEW_FILE, Gap, is_backlog
 from tracecrf.live.fragments import end_fragments
 from tracecrf.live.reporting import Reporter
 from tracecrf.models.base import batches

@@ -5,8 +5,9 @@ from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
+from tracecrf.capture.chunks import Gap
+from tracecrf.capture.signals import set_by
 from tracecrf.errors import TracecrfError
-from tracecrf.live.chunks import Gap
 from tracecrf.live.delivery import Delivery
 from tracecrf.live.feeds import Feed
 from tracecrf.live.options import Options
@@ -14,7 +15,6 @@ from tracecrf.live.pacing import Checkpoints, StatusLine
 from tracecrf.live.reloading import Reloader
 from tracecrf.live.reporting import Reporter
 from tracecrf.live.resuming import RESUMED, resume
-from tracecrf.live.signals import set_by
 from tracecrf.live.sinks import require_appendable
 from tracecrf.live.state import choose_state
 from tracecrf.live.watcher import Watcher

@@ -13,8 +13,8 @@ from tracing import PYTHON, SERVICE, answers, helpers_of, require, require_attac
 from watching import wait_for
 
 from tracecrf import read_traces
-from tracecrf.live.tracers import kernel, relay
-from tracecrf.live.tracers.tree import is_running, status
+from tracecrf.capture import kernel, relay
+from tracecrf.capture.tree import is_running, status
 
 TRACERS = {"kernel": "bpftrace", "strace": "strace"}
 WORKERS = (

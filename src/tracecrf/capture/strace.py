@@ -17,10 +17,10 @@ from io import FileIO
 from threading import Event
 from typing import NamedTuple
 
+from tracecrf.capture import relay, tree
+from tracecrf.capture.chunks import CHUNK, GRACE_SECONDS, IDLE, POLL_SECONDS, Chunks, Gap, drain
+from tracecrf.capture.selection import DECODED_CALLS, Selection
 from tracecrf.errors import TracecrfError
-from tracecrf.live.chunks import CHUNK, GRACE_SECONDS, IDLE, POLL_SECONDS, Chunks, Gap, drain
-from tracecrf.live.tracers import relay, tree
-from tracecrf.live.tracers.selection import DECODED_CALLS, Selection
 
 _ATTEMPTS = 10
 _REGISTERS = re.compile(rb"^(\d+ +[\d.]+ \w+\()(?:0, )*0x[0-9a-fx, ]+?(?=\)| <)", re.MULTILINE)

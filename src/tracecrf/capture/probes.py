@@ -25,7 +25,7 @@ from typing import NamedTuple
 
 import jinja2
 
-from tracecrf.live.tracers.selection import DECODED_CALLS
+from tracecrf.capture.selection import DECODED_CALLS
 from tracecrf.readers.calls import numbered_calls
 from tracecrf.readers.objects import LAYOUTS
 

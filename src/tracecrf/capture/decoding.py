@@ -9,7 +9,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from tracecrf.live.tracers import probes, syntax
+from tracecrf.capture import probes, syntax
 from tracecrf.readers.objects import LAYOUTS
 
 _THREAD_MASK, _ERROR_MASK, _LENGTH_MASK = ((1 << bits) - 1 for bits in (22, 10, 19))

@@ -6,9 +6,9 @@ from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
+from tracecrf.capture.probes import PATH_MAX
+from tracecrf.capture.syntax import note, quoted
 from tracecrf.errors import TracecrfError
-from tracecrf.live.tracers.probes import PATH_MAX
-from tracecrf.live.tracers.syntax import note, quoted
 
 _PF_EXITING, _AT_EXECFN = 0x4, 31
 

@@ -6,8 +6,8 @@ import struct
 import numpy as np
 import pytest
 
-from tracecrf.live.tracers import probes
-from tracecrf.live.tracers.decoding import Decoder
+from tracecrf.capture import probes
+from tracecrf.capture.decoding import Decoder
 from tracecrf.readers.streaming import StreamReader
 
 pytestmark = pytest.mark.skipif(platform.machine() not in probes.MACHINES, reason="needs x86-64 or arm64")

@@ -11,8 +11,8 @@ import pytest
 from tracing import PYTHON, require
 
 from tracecrf import read_traces
-from tracecrf.live.tracer import trace
-from tracecrf.live.tracers.selection import Selection
+from tracecrf.capture.selection import Selection
+from tracecrf.capture.tracer import trace
 
 SECRET = "hunter2-hunter2"
 

@@ -16,11 +16,11 @@ from pathlib import Path
 from threading import Event
 from typing import IO
 
+from tracecrf.capture import probes, tree
+from tracecrf.capture.chunks import CHUNK, GRACE_SECONDS, IDLE, Chunks
+from tracecrf.capture.decoding import Decoder, now
+from tracecrf.capture.syntax import note
 from tracecrf.errors import TracecrfError
-from tracecrf.live.chunks import CHUNK, GRACE_SECONDS, IDLE, Chunks
-from tracecrf.live.tracers import probes, tree
-from tracecrf.live.tracers.decoding import Decoder, now
-from tracecrf.live.tracers.syntax import note
 
 _FIRST_PID_NAMESPACE = 0xEFFFFFFC
 _TRACEFS = "/sys/kernel/tracing"

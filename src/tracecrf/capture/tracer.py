@@ -4,11 +4,11 @@ import shutil
 from contextlib import ExitStack, closing
 from threading import Event
 
+from tracecrf.capture import kernel, strace, tree
+from tracecrf.capture.chunks import Chunks
+from tracecrf.capture.selection import ONLY_OBJECTS
+from tracecrf.capture.syntax import note
 from tracecrf.errors import TracecrfError
-from tracecrf.live.chunks import Chunks
-from tracecrf.live.tracers import kernel, strace, tree
-from tracecrf.live.tracers.selection import ONLY_OBJECTS
-from tracecrf.live.tracers.syntax import note
 from tracecrf.terminal import tell
 
 
