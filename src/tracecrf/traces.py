@@ -37,7 +37,8 @@ class Source:
     """Whether it was recorded without the calls that have no object."""
 
 
-ACTIONS = ("read", "write", "remove", "rename", "change", "run", "connect", "bind")
+ACTIONS = ("read", "write", "remove", "rename", "change", "run", "connect", "bind", "open", "submit")
+"""`open` reads or writes, and the log does not say which. `submit` hands unseen work to io_uring."""
 
 
 class Object(NamedTuple):
@@ -45,9 +46,14 @@ class Object(NamedTuple):
 
     action: str
     name: str
-    """A path, absolute where the log allows; or `127.0.0.1:80`, `[::1]:80`, `@abstract`."""
+    """A path, or `127.0.0.1:80`, `[::1]:80`, `@abstract`.
+
+    It is "" if the log does not show the object, and a relative path if it does not show the folder.
+    """
     old_name: str = ""
-    """Of a file that is renamed."""
+    """The file that is renamed, or that a new link leads to."""
+    real_name: str = ""
+    """The file that was reached, if the log shows that `name` led to another path."""
 
 
 NO_OBJECT = Object("", "")
@@ -58,11 +64,27 @@ class Process:
     """A process or thread before its first call in a trace. Its successful `run` calls change the program."""
 
     pid: str
+    """For a thread, the thread's own id."""
     program: str = ""
     """The executable's path, or only its name if the log has no more; "" if unknown."""
     user: str = ""
     parent: "Process | None" = None
-    """As it was when it started this one."""
+    """As it was when it started this one. For a thread, the main thread."""
+    workload: str = ""
+    """The container's image, or else the container, unit or cgroup; "" if the log names none."""
+    is_thread: bool = False
+    """Whether it is known to be a thread other than the main one."""
+    is_launch: bool = False
+    """Whether the tracer itself started it, and it has yet to run the command."""
+
+    @property
+    def leader(self) -> "Process":
+        """The main thread, whose `pid` and `parent` are those of the whole process."""
+        return self.parent if self.is_thread and self.parent else self
+
+    def running(self, program: str) -> "Process":
+        """The same process after a successful `run`."""
+        return replace(self, program=program, is_launch=False)
 
 
 @dataclass(frozen=True)

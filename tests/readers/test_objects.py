@@ -229,7 +229,7 @@ def test_our_own_notes(read, spell, losses):
     )
     assert spell(traces) == ["8: chdir", "7: setuid fork", "10: creat"]
     leader = Process("7", "/bin/a\tb", "www", Process("1"))
-    assert traces.process_table[:2] == [Process("8", "/bin/a\tb", "www", leader), leader]
+    assert traces.process_table[:2] == [Process("8", "/bin/a\tb", "www", leader, is_thread=True), leader]
     assert (traces.process_table[2].user, names_of(traces)) == ("5", ["/srv/x/y"])
     assert (traces.sources[0].only_objects, len(traces.skipped), losses(traces)) == (True, 1, [(6,)])
     assert describe_skipped(traces.skipped)[0].endswith("calls are missing (12 events)")
@@ -341,3 +341,27 @@ def test_inspect_counts_objects_and_programs(tmp_path, capsys):
     assert facts["programs"] == {SERVER: 2, f"{WWW}/\x1b[2J\udce9": 1}
     inspect([str(path)], architecture=None, as_json=False)
     assert rf"{WWW}/\x1b[2J\udce9 (1 trace)" in capsys.readouterr().out
+
+
+def test_a_note_names_the_workload_and_children_inherit_it(read, spell):
+    traces = read(
+        '7 1.0 +++ attached exe="/bin/a" ppid=1 tgid=7 workload="shop.service" +++\n'
+        "7 1.0 fork() = 8\n8 1.0 getpid() = 8\n"
+        '8 1.0 +++ attached exe="/bin/a" ppid=7 tgid=8 workload="nginx" +++\n8 1.0 getuid() = 0\n'
+    )
+    assert spell(traces) == ["7: fork", "8: getpid", "8: getuid"]
+    assert [process.workload for process in traces.process_table] == ["shop.service", "shop.service", "nginx"]
+
+
+@pytest.mark.parametrize(
+    ("before", "is_launch"),
+    [
+        ("", True),
+        ('7 +++ attached exe="" cwd="/" user="www" +++\n', True),
+        ('7 +++ attached exe="/bin/a" ppid=1 +++\n', False),
+        ("7 accept(3) = 4\n", False),
+        ('6 execve("/bin/a") = 0\n', False),
+    ],
+)
+def test_only_the_tracers_own_child_is_a_launch(before, is_launch, read):
+    assert read(f'{before}7 execve("/bin/sh") = 0\n').process_table[-1].is_launch == is_launch

@@ -122,7 +122,7 @@ STEPS = [
     ),
     Step(
         "symlink",
-        ("write", f"{WWW}/link"),
+        ("write", f"{WWW}/link", "/etc/passwd"),
         '"/etc/passwd", "link"',
         "|target=/etc/passwd linkpath=link",
         {"target": "/etc/passwd", "linkpath": "link"},

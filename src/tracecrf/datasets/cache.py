@@ -134,23 +134,24 @@ def _load(path: Path, key: str) -> LabelledTraces | None:
     return LabelledTraces(traces, **{name: arrays[name] for name in _LABEL_ARRAYS}, digest=text["digest"])
 
 
-def _flatten(table: Sequence[Process]) -> tuple[list[int], list[tuple[str, str, str, int]]]:
+def _flatten(table: Sequence[Process]) -> tuple[list[int], list[tuple[Any, ...]]]:
     """Each trace's row, counted from 1, and the rows of all processes, which end with their parent's."""
-    rows: dict[tuple[str, str, str, int], int] = {}
+    rows: dict[tuple[Any, ...], int] = {}
 
     def number(process: Process | None) -> int:
         if process is None:
             return 0
-        row = process.pid, process.program, process.user, number(process.parent)
+        traits = process.workload, process.is_thread, process.is_launch
+        row = process.pid, process.program, process.user, *traits, number(process.parent)
         return rows.setdefault(row, len(rows) + 1)
 
     return list(map(number, table)), list(rows)
 
 
-def _unflatten(numbers: list[int], rows: list[tuple[str, str, str, int]]) -> list[Process]:
+def _unflatten(numbers: list[int], rows: list[tuple[Any, ...]]) -> list[Process]:
     processes: list[Process] = []
-    for pid, program, user, parent in rows:
-        processes.append(Process(pid, program, user, processes[parent - 1] if parent else None))
+    for pid, program, user, *traits, parent in rows:
+        processes.append(Process(pid, program, user, processes[parent - 1] if parent else None, *traits))
     return [processes[number - 1] for number in numbers]
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from tracecrf.readers.objects import (
     AT_FDCWD,
+    BESIDE,
     LAYOUTS,
     NO_DETAIL,
     Detail,
@@ -92,7 +93,8 @@ class AuditEvent:
         created = [name for kind, name in paths if name and kind == b"CREATE"]
         name = created[0] if created else "" if not names else names[0 if verb in ("run", "change") else -1]
         folder, old_folder = _folder(fields, layout, "d"), _folder(fields, layout, "D")
-        return path_detail(verb, name, folder, names[0] if verb == "rename" else "", old_folder)
+        old_name = names[0] if "P" in layout and (verb == "rename" or len(names) > 1) else ""
+        return path_detail(verb, name, folder, old_name, BESIDE if "symlink" in self.call else old_folder)
 
     def _address(self, verb: str) -> Detail:
         record = self.records.get(b"saddr", b"")

@@ -40,7 +40,7 @@ def join_batches(
     columns = _join_columns(batches, moves, int(offsets[-1]))
     if any(source.has_objects for source in sources):
         columns.setdefault("objects", np.zeros(offsets[-1], np.uint32))
-    elif "objects" in columns and not columns["objects"].any():
+    elif "objects" in columns and not any(found.name for found in vocabulary.objects.objects):
         del columns["objects"]
     traces = Traces(
         **columns,

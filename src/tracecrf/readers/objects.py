@@ -10,6 +10,8 @@ from typing import NamedTuple
 from tracecrf.traces import NO_OBJECT, Object
 
 AT_FDCWD = -100
+BESIDE = -101
+"""In place of a descriptor: the target of a symbolic link starts from the folder of the link."""
 WRITE_FLAGS = 0o1103
 """O_WRONLY, O_RDWR, O_CREAT and O_TRUNC."""
 _WRITES = re.compile(rb"O_(WRONLY|RDWR|CREAT|TRUNC|TMPFILE)", re.IGNORECASE)
@@ -26,9 +28,9 @@ _LAYOUTS = {
     "open dpf": "openat openat2",
     "write p": "creat truncate truncate64 mkdir mknod",
     "write dp": "mkdirat mknodat",
-    "write -p": "link symlink",
-    "write -dp": "symlinkat",
-    "write --dp": "linkat",
+    "write Pp": "link symlink",
+    "write Pdp": "symlinkat",
+    "write DPdp": "linkat",
     "remove p": "unlink rmdir",
     "remove dp": "unlinkat",
     "rename Pp": "rename",
@@ -45,6 +47,7 @@ _LAYOUTS = {
     "connect ----a": "sendto",
     "connect -a-": "sendmsg",
     "bind -a": "bind",
+    "submit -": "io_uring_setup io_uring_enter",
     "chdir p": "chdir getcwd",
     "chdir d": "fchdir",
     "dup d": "dup dup2 dup3 fcntl fcntl64",
@@ -64,6 +67,7 @@ class Who(NamedTuple):
     parent: int | None = None
     leader: int | None = None
     """The main thread of its process."""
+    workload: str = ""
 
 
 @dataclass(slots=True, eq=False)
@@ -88,8 +92,6 @@ class Detail:
 
 
 NO_DETAIL = Detail()
-UNREADABLE = Detail(name="?")
-"""Of a call whose path the log leaves out, or gives as a bare number."""
 
 
 class ObjectTable(dict[Object, int]):
@@ -144,6 +146,11 @@ def unescape(escapes: re.Pattern[bytes], text: bytes) -> bytes:
 
 def named_detail(verb: str, name: str) -> Detail:
     return Detail(verb, name, AT_FDCWD, "", AT_FDCWD, "", None, Object(verb, name))
+
+
+def unknown_detail(verb: str) -> Detail:
+    """Of a call whose object the log leaves out, or gives as a bare number."""
+    return named_detail(verb, "")
 
 
 def path_detail(

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from tracecrf.readers.objects import (
     MEMO_SIZE,
     NO_DETAIL,
-    UNREADABLE,
     Detail,
     ObjectTable,
     Who,
@@ -116,7 +115,10 @@ class Resolver:
             elif action or not task or detail is not task.idle:
                 numbers[at] = table[self._follow(row, action, process, result, detail)]
         events[rows, DETAIL] = abs(numbers)
-        self._has_named = self._has_named or bool(numbers.any())
+        if not self._has_named:
+            found = [table.objects[number] for number in np.unique(abs(numbers)).tolist()]
+            self._has_named = any(item.name for item in found)
+            self._has_failed |= any(item.action not in ("", "submit") for item in found)
         return self._events
 
     def _plain(self, table: ObjectTable) -> _PlainNumbers:
@@ -170,13 +172,15 @@ class Resolver:
 
     def _follow(self, row: int, action: int, process: int, result: int, detail: Detail) -> Object:
         verb, who, error = detail.verb, detail.who, self._events.item(row, ERROR)
-        self._has_failed |= detail is UNREADABLE
         if action >= ENDED:
             self._note(row, action, process, result, detail)
             return NO_OBJECT
         if who:
             self._identify(row, process, who, False, verb == "run" and action != BEGUN and not error)
+        is_launch = verb == "run" and not self._tasks and not self._is_running(process, row)
         task = self._tasks.get(process) or self._task(process)
+        if is_launch and not task.process.parent:
+            task.process = replace(task.process, is_launch=True)
         if detail.cwd:
             task.cwd[0] = detail.cwd
         elif who and not verb:
@@ -194,7 +198,7 @@ class Resolver:
             found, before = detail.known or task.name(detail), task.process
             # In a trace, a call that never returns has no error. So a program is run as soon as it is tried.
             if verb == "run" and not error:
-                self._leave(process, row).process = replace(before, program=found.name)
+                self._leave(process, row).process = before.running(found.name)
                 if self.family and task.leader is not None:
                     self.family.tasks[f"{self.family.pid} ran"] = task.copy()
         if action == BEGUN and not (verb == "fork" and result != NO_RESULT):
@@ -226,7 +230,12 @@ class Resolver:
         elif detail.verb == "supersede":
             self._supersede(row, process, result)
         elif detail.who and action in (IGNORED, NOTED):
-            self._identify(row, process, detail.who, detail.verb == "attach", False)
+            task, is_new = self._tasks.get(process), detail.verb == "attach"
+            if task and action == NOTED and detail.who.workload not in ("", task.process.workload):
+                self._events[row, ACTION] = ENDED  # A trace has one workload.
+                self._leave(process, row)
+                self.forget([process])
+            self._identify(row, process, detail.who, is_new, False)
             if detail.cwd:
                 self._tasks[process].cwd[0] = detail.cwd
 
@@ -258,6 +267,10 @@ class Resolver:
         task = self._tasks.get(process)
         if task is None or (is_new and not self._is_running(process, row)):
             task = self._tasks[process] = self._descend(process, who, "" if has_run else who.program)
+            if is_new and not (task.process.program or task.process.parent):
+                task.process = replace(task.process, is_launch=True)
+        if who.workload and who.workload != task.process.workload:
+            self._leave(process, row - 1).process = replace(task.process, workload=who.workload)
         task.who, task.idle = who, None
         if who.user and who.user != task.process.user:
             self._leave(process, row - 1).process = replace(task.process, user=who.user)

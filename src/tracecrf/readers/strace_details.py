@@ -5,9 +5,9 @@ from contextlib import suppress
 
 from tracecrf.readers.objects import (
     AT_FDCWD,
+    BESIDE,
     LAYOUTS,
     NO_DETAIL,
-    UNREADABLE,
     Detail,
     Who,
     inet_detail,
@@ -17,6 +17,7 @@ from tracecrf.readers.objects import (
     text_of,
     unescape,
     unix_detail,
+    unknown_detail,
 )
 
 _STRING = rb'"((?:[^"\\]++|\\.)*+)"'
@@ -60,14 +61,19 @@ def read_detail(text: bytes) -> Detail:
     verb, layout, pattern = _PATTERNS[(call[1] or call[2]).lower()]
     if verb == "fork":
         return Detail(verb, _shares(text))
+    if verb == "submit":
+        return unknown_detail(verb)
     if not (match := pattern.match(text, call.end())):
-        return UNREADABLE if "p" in layout and verb != "chdir" and b" ...>" not in text else NO_DETAIL
+        is_hidden = "p" in layout and verb != "chdir" and b" ...>" not in text
+        return unknown_detail(verb) if is_hidden else NO_DETAIL
     if "a" in layout:
         return _read_address(verb, match[1])
     if verb == "user":
         return Detail(verb, match[1].decode())
     groups, cwd = iter(match.groups(b"")), ""
     names, folders = {"p": "", "P": ""}, dict[str, int | str](d=AT_FDCWD, D=AT_FDCWD)
+    if call[0].lower().startswith(b"symlink"):
+        folders["D"] = BESIDE
     for kind in layout:
         if kind in "pP":
             names[kind] = _text(next(groups))
@@ -126,5 +132,6 @@ def _read_note(text: bytes) -> Detail:
     fields = _NOTE.findall(text)
     texts = {key: _text(string or number) for key, string, number in fields}
     pids = {key: int(number) or None for key, _, number in fields if number}
-    who = Who(texts.get(b"exe", ""), texts.get(b"user", ""), pids.get(b"ppid"), pids.get(b"tgid"))
+    program, user, workload = (texts.get(key, "") for key in (b"exe", b"user", b"workload"))
+    who = Who(program, user, pids.get(b"ppid"), pids.get(b"tgid"), workload)
     return Detail("attach", cwd=texts.get(b"cwd", ""), who=who)

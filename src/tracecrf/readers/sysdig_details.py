@@ -4,9 +4,9 @@ import re
 
 from tracecrf.readers.objects import (
     AT_FDCWD,
+    BESIDE,
     LAYOUTS,
     NO_DETAIL,
-    UNREADABLE,
     Detail,
     Who,
     inet_detail,
@@ -15,6 +15,7 @@ from tracecrf.readers.objects import (
     path_detail,
     text_of,
     unix_detail,
+    unknown_detail,
 )
 
 NAMES = (b"newpath", b"linkpath", b"name", b"filename", b"pathname", b"path", b"dir")
@@ -64,16 +65,18 @@ def read_event(text: bytes, who: Who | None = None) -> Detail:
     elif call == "fchdir" and b"fd" in fields:
         detail = Detail(verb, folder=_folder(fields[b"fd"]))
     elif "p" in layout:
-        detail = _read_paths(verb, fields)
+        detail = _read_paths(call, verb, fields)
     return detail.within(who) if who else detail
 
 
-def _read_paths(verb: str, fields: dict[bytes, bytes]) -> Detail:
+def _read_paths(call: str, verb: str, fields: dict[bytes, bytes]) -> Detail:
     if not (names := [fields[key] for key in NAMES if key in fields]):
-        return UNREADABLE if verb == "open" and b"fd" in fields else NO_DETAIL
+        return unknown_detail(verb) if verb == "open" and b"fd" in fields else NO_DETAIL
     folders = [fields[key] for key in FOLDERS if key in fields]
     verb = open_verb(fields.get(b"flags", b""), 0) if verb == "open" else verb
-    old = _path(fields.get(b"oldpath", b"") if verb == "rename" else b"", fields.get(b"olddirfd", b""))
+    old = _path(fields.get(b"oldpath", b""), fields.get(b"olddirfd") or fields.get(b"olddir", b""))
+    if call.startswith("symlink"):
+        old = text_of(fields.get(b"target", b"")), BESIDE
     return path_detail(verb, *_path(names[0], folders[0] if folders else b""), *old)
 
 

@@ -1,8 +1,9 @@
 """What is known of a thread at one point of a log, and what its children inherit."""
 
+import posixpath
 from dataclasses import dataclass, field, replace
 
-from tracecrf.readers.objects import AT_FDCWD, Detail, Who, join
+from tracecrf.readers.objects import AT_FDCWD, BESIDE, Detail, Who, join
 from tracecrf.traces import NO_OBJECT, Object, Process
 
 MAX_ANCESTORS = 8
@@ -26,8 +27,9 @@ class Task:
 
     def child(self, pid: str, own_id: int, shares: str) -> "Task":
         parent = self.process if self.leader is None else self.process.parent or self.process
+        own, parent = self.process, _cut(parent, MAX_ANCESTORS)
         return Task(
-            Process(pid, self.process.program, self.process.user, _cut(parent, MAX_ANCESTORS)),
+            Process(pid, own.program, own.user, parent, own.workload, "thread" in shares),
             self.cwd if "fs" in shares else self.cwd.copy(),
             self.files if "files" in shares else self.files.copy(),
             (own_id if self.leader is None else self.leader) if "thread" in shares else None,
@@ -41,8 +43,9 @@ class Task:
     def name(self, detail: Detail) -> Object:
         if detail.verb in ("", "fork", "user"):
             return NO_OBJECT
-        old_name = detail.old_name and self.path(detail.old_name, detail.old_folder)
-        return Object(detail.verb, self.path(detail.name, detail.folder), old_name)
+        name = self.path(detail.name, detail.folder)
+        old_folder = posixpath.dirname(name) if detail.old_folder == BESIDE else detail.old_folder
+        return Object(detail.verb, name, detail.old_name and self.path(detail.old_name, old_folder))
 
     def copy(self) -> "Task":
         return replace(self, cwd=self.cwd.copy(), files=self.files.copy())

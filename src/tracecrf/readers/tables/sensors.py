@@ -5,6 +5,7 @@ from typing import Any
 from tracecrf.readers.calls import KNOWN_CALLS
 from tracecrf.readers.objects import (
     AT_FDCWD,
+    BESIDE,
     LAYOUTS,
     MAX_DETAIL,
     MAX_PATH,
@@ -75,7 +76,9 @@ def _read_arguments(call: str, arguments: Any) -> Detail:
         flags = values.get("flags")
         verb = open_verb(_text(flags).encode(errors="replace"), _number(flags) or 0)
     name = _text(first(str, "newpath", "linkpath", "pathname", "filename", "path", "target"))
-    old = _text(first(str, "oldpath") if verb == "rename" else ""), first(int, "olddirfd") or AT_FDCWD
+    old = _text(first(str, "oldpath")), first(int, "olddirfd") or AT_FDCWD
+    if call.startswith("symlink"):
+        old = _text(first(str, "target")), BESIDE
     return path_detail(verb, name, folder, *old) if "p" in layout else NO_DETAIL
 
 
