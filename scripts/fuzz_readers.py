@@ -29,9 +29,9 @@ import pyarrow.parquet as pq
 from backports import zstd
 
 from tracecrf import TracecrfError, Traces, read_traces
-from tracecrf.readers.scanning import Scanner
+from tracecrf.readers.formats.tables.delimited import Delimited
+from tracecrf.readers.pipeline.scanning import Scanner
 from tracecrf.readers.streaming import StreamReader
-from tracecrf.readers.tables.delimited import Delimited
 
 SAMPLES = {
     path.name: path.read_bytes() for path in (Path(__file__).parents[1] / "tests/readers/logs").iterdir()

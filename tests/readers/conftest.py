@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
+from tracecrf.readers.formats.tables.delimited import Delimited
+from tracecrf.readers.pipeline.scanning import Scanner
 from tracecrf.readers.reading import read_traces
-from tracecrf.readers.scanning import Scanner
-from tracecrf.readers.tables.delimited import Delimited
 
 
 @pytest.fixture

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 from behaviour import LOGS, STEPS, WWW
 
+from tracecrf.readers.pipeline.tasks import MAX_ANCESTORS
 from tracecrf.readers.reading import read_traces
 from tracecrf.readers.streaming import StreamReader
 from tracecrf.readers.summary import describe_skipped, inspect
-from tracecrf.readers.tasks import MAX_ANCESTORS
 from tracecrf.traces import NO_OBJECT, Object, Process
 
 FUZZER = runpy.run_path(str(Path(__file__).parents[2] / "scripts/fuzz_readers.py"))

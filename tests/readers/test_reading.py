@@ -15,8 +15,9 @@ import pytest
 from backports import zstd
 
 from tracecrf import TracecrfError, read_traces
-from tracecrf.readers import archives, capture
-from tracecrf.readers.sources import list_files
+from tracecrf.readers import capture
+from tracecrf.readers.files import unpacking
+from tracecrf.readers.files.finding import list_files
 from tracecrf.readers.summary import describe_skipped, inspect
 
 PAIRS = b"1000 5\n1000 6\n"
@@ -115,14 +116,14 @@ def test_a_broken_archive_is_an_error_and_keeps_what_came_before(content, calls_
 
 def test_limits(read, monkeypatch):
     nested = PAIRS
-    for _ in range(archives.MAX_LAYERS):
+    for _ in range(unpacking.MAX_LAYERS):
         nested = gzip.compress(nested)
     assert len(read(nested)) == 1
     with pytest.raises(TracecrfError, match="nested more than 8"):
         read(gzip.compress(nested))
     with pytest.raises(TracecrfError, match="different calls"):
         read(" ".join(map(str, range(70_000))))
-    monkeypatch.setattr(archives, "ALWAYS_ALLOWED", 1000)
+    monkeypatch.setattr(unpacking, "ALWAYS_ALLOWED", 1000)
     for compress in (bz2.compress, partial(zstd.compress, level=12)):
         with pytest.raises(TracecrfError, match="unpacks to more than"):
             read(compress(PAIRS * 100_000))

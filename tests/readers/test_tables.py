@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tracecrf import TracecrfError, read_traces
-from tracecrf.readers import archives
+from tracecrf.readers.files import unpacking
 from tracecrf.readers.streaming import StreamReader
 from tracecrf.readers.summary import inspect
 
@@ -413,8 +413,8 @@ def test_packed_tables_have_a_limit_and_cannot_be_followed(read, monkeypatch):
         pq.write_table(pa.table({"calls": column}), buffer, compression="zstd")
         return buffer.getvalue()
 
-    monkeypatch.setattr(archives, "ALWAYS_ALLOWED", 1000)
-    monkeypatch.setattr(archives, "MAX_EXPANSION", 20)
+    monkeypatch.setattr(unpacking, "ALWAYS_ALLOWED", 1000)
+    monkeypatch.setattr(unpacking, "MAX_EXPANSION", 20)
     long_rows = as_xlsx(["sequence"], [["5 3 " * 8000]] * 20)
     for content in (parquet_of(pa.repeat(5, 10**6)), parquet_of(["5 3 " * 300] * 300), long_rows):
         with pytest.raises(TracecrfError, match="unpacks to more than"):

@@ -19,7 +19,7 @@ from tracecrf.datasets.labelled import LabelledTraces
 from tracecrf.datasets.recipes import Recipe
 from tracecrf.errors import TracecrfError
 from tracecrf.hashing import hash_code, hash_file, hash_values
-from tracecrf.readers.sources import list_files
+from tracecrf.readers.files.finding import list_files
 from tracecrf.traces import Object, Process, Skipped, Source, Traces
 
 _TRACE_ARRAYS = ("calls", "offsets", "source_ids", "errors", "objects")

@@ -12,7 +12,7 @@ from tracecrf.capture.chunks import Gap
 from tracecrf.capture.signals import set_by
 from tracecrf.errors import FAILED, TracecrfError
 from tracecrf.live.feeds import Feed
-from tracecrf.readers.parser import SIGNATURE
+from tracecrf.readers.pipeline.parser import SIGNATURE
 from tracecrf.terminal import tell
 
 _FIRST_LINE = SIGNATURE + b"\n"

@@ -15,7 +15,7 @@ from tracecrf.hashing import hash_file
 from tracecrf.live.feeds import Feed
 from tracecrf.live.reporting import Reporter
 from tracecrf.live.watcher import Watcher
-from tracecrf.readers.scanning import Scanner
+from tracecrf.readers.pipeline.scanning import Scanner
 from tracecrf.readers.streaming import StreamReader
 from tracecrf.terminal import tell
 

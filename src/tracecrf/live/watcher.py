@@ -15,7 +15,7 @@ from tracecrf.errors import TracecrfError
 from tracecrf.live.fragments import end_fragments
 from tracecrf.live.reporting import Reporter
 from tracecrf.models.base import batches
-from tracecrf.readers.parser import CUT_OFF, SKIP_REASONS
+from tracecrf.readers.pipeline.parser import CUT_OFF, SKIP_REASONS
 from tracecrf.readers.streaming import Piece, StreamReader
 from tracecrf.terminal import tell
 from tracecrf.traces import Traces

@@ -9,11 +9,12 @@ from typing import IO
 import numpy as np
 
 from tracecrf.errors import TracecrfError
-from tracecrf.readers.assembly import Assembler, Batch
-from tracecrf.readers.foreign import MAGIC_SIZE, refuse_binary
-from tracecrf.readers.forms import Maker
+from tracecrf.readers.formats.foreign import MAGIC_SIZE, refuse_binary
+from tracecrf.readers.formats.forms import Maker
+from tracecrf.readers.formats.recognition import Recogniser, undecorate
 from tracecrf.readers.options import Options
-from tracecrf.readers.parser import (
+from tracecrf.readers.pipeline.assembler import Assembler, Batch
+from tracecrf.readers.pipeline.parser import (
     ACTION,
     BLOCK_SIZE,
     COMMENT,
@@ -34,8 +35,7 @@ from tracecrf.readers.parser import (
     Parser,
     Vocabulary,
 )
-from tracecrf.readers.recognition import Recogniser, undecorate
-from tracecrf.readers.tasks import Family
+from tracecrf.readers.pipeline.tasks import Family
 from tracecrf.traces import Skipped, Source
 
 LINES_SHOWN = 5
@@ -131,7 +131,7 @@ class CaptureReader:
         parser.released_at = int(parser.state[LINES_READ])
 
     def read_parquet(self, file: IO[bytes], charge: Callable[[int], None]) -> Iterator[Batch]:
-        from tracecrf.readers.tables.parquet import Parquet
+        from tracecrf.readers.formats.tables.parquet import Parquet
 
         parser = Parquet(self._vocabulary, file, charge, self._options)
         self.assembler = Assembler(parser, self._options.positions, self._first_serial)

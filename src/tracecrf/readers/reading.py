@@ -7,15 +7,8 @@ from pathlib import Path
 from tracecrf.atomic import is_stream
 from tracecrf.errors import TracecrfError
 from tracecrf.escaping import printable
-from tracecrf.readers.archives import Broken, Stream, Unpacker
-from tracecrf.readers.assembly import Batch
 from tracecrf.readers.capture import CaptureReader, unfollowed
-from tracecrf.readers.joining import join_batches
-from tracecrf.readers.options import Columns, Options, parse_columns
-from tracecrf.readers.parser import NoCapture, Seam, Unrecognised, Vocabulary
-from tracecrf.readers.recognition import LINE_SAMPLE, check_format, starts_as_log
-from tracecrf.readers.recordings import PART, find_children, link_recordings
-from tracecrf.readers.sources import (
+from tracecrf.readers.files.finding import (
     ErrorHandler,
     PathLike,
     by_real_path,
@@ -24,7 +17,14 @@ from tracecrf.readers.sources import (
     is_notes,
     raise_error,
 )
-from tracecrf.readers.tasks import Family, Task
+from tracecrf.readers.files.unpacking import Broken, Stream, Unpacker
+from tracecrf.readers.formats.recognition import LINE_SAMPLE, check_format, starts_as_log
+from tracecrf.readers.options import Columns, Options, parse_columns
+from tracecrf.readers.pipeline.assembler import Batch
+from tracecrf.readers.pipeline.joining import join_batches
+from tracecrf.readers.pipeline.parser import NoCapture, Seam, Unrecognised, Vocabulary
+from tracecrf.readers.pipeline.tasks import Family, Task
+from tracecrf.readers.recordings import PART, find_children, link_recordings
 from tracecrf.traces import Skipped, Source, Traces
 
 NO_CAPTURE = "not a capture"

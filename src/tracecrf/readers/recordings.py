@@ -5,9 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-from tracecrf.readers.assembly import Batch
-from tracecrf.readers.audit_order import BOOT_SHIFT, SHORTEST_REBOOT, is_behind
-from tracecrf.readers.parser import Seam
+from tracecrf.readers.formats.audit.order import BOOT_SHIFT, SHORTEST_REBOOT, is_behind
+from tracecrf.readers.pipeline.assembler import Batch
+from tracecrf.readers.pipeline.parser import Seam
 from tracecrf.traces import Source
 
 PART = re.compile(r"(.*?)(?:\.(\d{1,7})|[-.](\d{8,10}|\d{4}-\d\d-\d\d))?(?:\.(?:gz|bz2|xz|zst))?", re.DOTALL)

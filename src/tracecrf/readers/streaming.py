@@ -8,13 +8,13 @@ from numpy.typing import ArrayLike, NDArray
 
 from tracecrf.errors import TracecrfError
 from tracecrf.escaping import printable
-from tracecrf.readers.assembly import Batch
 from tracecrf.readers.capture import CaptureReader
-from tracecrf.readers.joining import join_batches
+from tracecrf.readers.formats.recognition import check_format
 from tracecrf.readers.objects import ObjectTable
 from tracecrf.readers.options import Columns, Options, parse_columns
-from tracecrf.readers.parser import Vocabulary
-from tracecrf.readers.recognition import check_format
+from tracecrf.readers.pipeline.assembler import Batch
+from tracecrf.readers.pipeline.joining import join_batches
+from tracecrf.readers.pipeline.parser import Vocabulary
 from tracecrf.traces import Skipped, Traces
 
 

@@ -24,7 +24,7 @@ from tracecrf.datasets.memory import TracesLike, from_memory
 from tracecrf.datasets.recipes import ROLE_LABELS
 from tracecrf.errors import TracecrfError
 from tracecrf.evaluation.results import Run
-from tracecrf.readers.sources import PathLike
+from tracecrf.readers.files.finding import PathLike
 from tracecrf.runs.display import Place
 from tracecrf.runs.experiment import run_experiment
 from tracecrf.runs.failures import describe_error, interrupts_as_such

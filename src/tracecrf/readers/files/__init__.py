@@ -1,0 +1,1 @@
+"""Finds files, and unpacks archives and compressed files."""

@@ -1,0 +1,1 @@
+"""strace's text, which `tracecrf record` writes too."""

@@ -1,0 +1,100 @@
+"""strace's text, under any mix of its output options."""
+
+import math
+import re
+
+import numpy as np
+
+from tracecrf.readers.calls import KNOWN_CALLS, call_name
+from tracecrf.readers.formats.foreign import is_like_strace, name_tool
+from tracecrf.readers.formats.strace.details import read_detail
+from tracecrf.readers.formats.strace.lines import ONLY_OBJECTS, OPEN_LINE, PID_COLUMN, scan_strace
+from tracecrf.readers.formats.strace.owners import Owners
+from tracecrf.readers.objects import Memo
+from tracecrf.readers.pipeline.parser import (
+    CUT_OFF,
+    LINES_READ,
+    STRAY_RESULT,
+    Events,
+    Parser,
+    Unrecognised,
+    Vocabulary,
+    emit,
+)
+from tracecrf.readers.pipeline.words import known_calls
+
+LINES_TO_CHECK = 30
+LINES_TO_EXIT = 200
+"""In a stream that never rests, an exit is believed this many lines later."""
+LINE = re.compile(
+    rb"(?P<prefix>(?:\[pid +\d+<[^>]*>\] *|\[[^\]]*\] *|\d+<[^>]*> *|\d[\d:.]*[ \t]+|\(\+ *[\d.]+\) *){0,7})"
+    rb"(?:(?P<call>\w+)\((?P<result>.*\)\s+= [-?\d]|.* \.\.\.>$)?"
+    rb"|<\.\.\. \w+ resumed>|\+\+\+ (exited|killed|attached|only calls|lost \d)|--- sig)"
+)
+ATTACHED = re.compile(rb"(?:\S*strace: )?(process \d+ attached|attach: ptrace\()")
+
+
+class Strace(Parser):
+    kind = "strace"
+    is_recording = True
+    has_arguments = True
+    stray_results = STRAY_RESULT
+    fragment = re.compile(rb"[\x00-\x06]|\) += |^(\d+ +|\[pid ).*\w\(")
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        super().__init__(vocabulary)
+        self._owners = Owners(self.seam.unfollowed)
+        self._lines_to_check = LINES_TO_CHECK
+        self._strangers: list[bytes] = []
+        self._wanted = vocabulary.wanted(Strace)
+        self._details = Memo(read_detail)
+
+    @staticmethod
+    def recognises(line: bytes) -> bool:
+        line = line.lower()
+        if match := LINE.match(line):
+            if not match["call"]:
+                return True
+            return match["call"].decode() in KNOWN_CALLS or bool(match["prefix"] and match["result"])
+        return ATTACHED.match(line) is not None
+
+    @staticmethod
+    def call_name(word: str, architecture: str | None) -> str:
+        # strace's spelling of a call that is newer than itself.
+        if match := re.fullmatch(r"syscall_(?:0x([0-9a-f]+)|([0-9]+))", word):
+            word = match[2] or str(int(match[1], 16))
+        return call_name(word, architecture)
+
+    def parse(self, text: bytes) -> Events:
+        if self._lines_to_check:
+            self._refuse_other_tools(text)
+        events = self.vocabulary.buffer
+        indexes = self.calls.index, self.errors.index, known_calls()
+        events = events[: scan_strace(text, events, self.state, *indexes, self._wanted)]
+        self.add_details(list(map(self._details.__getitem__, self._wanted.take(text))))
+        self.only_objects = bool(self.state[ONLY_OBJECTS])
+        if self.state[PID_COLUMN] == 1:
+            return events
+        return self._owners.assign(events, self.is_call(events, "execve"))
+
+    def _refuse_other_tools(self, text: bytes) -> None:
+        """ltrace and truss may begin with a line such as `close(3) = 0`, but never with an execve."""
+        lines = text.split(b"\n", self._lines_to_check)[:-1]
+        if self._lines_to_check == LINES_TO_CHECK and b"execve(" in lines[0]:
+            self._lines_to_check = 0
+            return
+        self._lines_to_check -= len(lines)
+        self._strangers += filter(is_like_strace, (line[:2048].strip() for line in lines))
+        if len(self._strangers) >= 3:
+            raise name_tool(self._strangers) or Unrecognised("not strace's log")
+
+    def release(self, final: bool) -> Events:
+        is_quiet = self.stayed_idle() or final
+        ends = self._owners.release(math.inf if is_quiet else self.state[LINES_READ] - LINES_TO_EXIT)
+        if not final or not self.state[OPEN_LINE]:
+            return ends
+        events = self.vocabulary.buffer
+        return np.concatenate([ends, events[: emit(events, 0, CUT_OFF, 0, 0, 0, self.state[OPEN_LINE], 0)]])
+
+    def process_name(self, process: int) -> str:
+        return str(process) if process >= 0 else self._owners.names.get(process, "")

@@ -1,0 +1,1 @@
+"""sysdig's events."""

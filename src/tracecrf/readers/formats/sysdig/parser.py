@@ -1,0 +1,282 @@
+"""sysdig's text, and LID-DS's recordings of it. sysdig's JSON is read as a table.
+
+sysdig        NUMBER TIME CPU [CONTAINER (ID)] NAME (THREAD) [DIRECTION] CALL ARGUMENTS
+LID-DS 2019   NUMBER TIME CPU UID NAME THREAD DIRECTION CALL ARGUMENTS
+LID-DS 2021   TIME UID PID NAME THREAD CALL DIRECTION ARGUMENTS
+
+Releases that have only exit events print no direction. Under -A, -x and -X, data runs on over more lines.
+"""
+
+import itertools
+import re
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracecrf.readers.formats.sysdig.details import read_event, read_head
+from tracecrf.readers.objects import Memo
+from tracecrf.readers.pipeline.pairing import RETURNED_ZERO, Halves
+from tracecrf.readers.pipeline.parser import (
+    BEGUN,
+    CALLED,
+    COMMENT,
+    DAMAGED,
+    DETAIL,
+    DROPPED,
+    ENDED,
+    EXTRA,
+    IGNORED,
+    LAST_DETAIL,
+    LAST_TIME,
+    LINES_READ,
+    NO_EVENTS,
+    OWN_STATE,
+    RESULT,
+    UNTERMINATED,
+    Events,
+    Parser,
+    State,
+    Vocabulary,
+    add_detail,
+    emit,
+    emit_skip,
+    follow,
+)
+from tracecrf.readers.pipeline.scanning import (
+    CLOSE,
+    COLON,
+    DOT,
+    HASH,
+    MINUS,
+    NEWLINE,
+    NO_TIME,
+    OPEN,
+    Scanner,
+    ends,
+    field_end,
+    has_control_bytes,
+    helper,
+    is_blank,
+    is_digit,
+    is_letter,
+    line_end,
+    number_before,
+    read_number,
+    read_time,
+    skip_blanks,
+    starts,
+    trim,
+    word_end,
+)
+from tracecrf.readers.pipeline.words import Wanted, WordIndex, has_word, is_wanted, known_calls, word_number
+
+ENTRY, EXIT = b"><"
+MAX_THREAD = 10**8
+THREAD_SLOTS = 1 << 14
+"""For the threads whose names have been read. Those that share a slot are read again."""
+TEXT_LINE = re.compile(
+    rb"\d+\s+(\d{4}-\d\d-\d\d[ T])?\d[\d:.]*\S*\s+\d+\s.*?"
+    rb"((\d|:<NA>)\)?\s+[<>]\s+[\w<]|\s\(([-\d]+[.:]|<NA>\.)?\d+(:<NA>)?\)\s+[a-z]\w+(\s+\w+=|$))"
+    rb"|\d{18,19}\s+\d+\s+\d+\s.*?\d\s+\w+\s+[<>](\s|$)",
+    re.IGNORECASE,
+)
+HAS_DIRECTIONS, IS_LID_DS, IN_DATA, LAST_NUMBER = range(OWN_STATE, OWN_STATE + 4)
+"""HAS_DIRECTIONS is 1 or -1 once an event has shown which."""
+
+
+@helper
+def read_thread(text: bytes, start: int, stop: int) -> int:
+    """The thread in `TID`, `(TID)`, `(PID.TID)` or `(TID:VTID)`, which ends at `stop`; or -1."""
+    stop -= text[stop - 1] == CLOSE
+    thread, at = number_before(text, start, stop)
+    if ends(text, start, stop, b"<na>"):
+        at = stop - 4
+    elif at > start and text[at - 1] == MINUS:  # No thread, or no container.
+        thread, at = 0, at - 1
+    if at > start and text[at - 1] == COLON:
+        thread, at = number_before(text, start, at - 1)
+    # A container's ID has letters, or more digits.
+    return -1 if thread >= MAX_THREAD or (at > start and is_letter(text[at - 1])) else thread
+
+
+@helper
+def is_direction(text: bytes, at: int) -> bool:
+    return (text[at] == ENTRY or text[at] == EXIT) and field_end(text, at) == at + 1
+
+
+@helper
+def find_event(text: bytes, start: int, stop: int, call_first: bool, state: State) -> tuple[int, int, int]:
+    """The thread, where the direction stands or -1, and where the call does. A name may hold `<` or `>`."""
+    may_lack_direction = state[HAS_DIRECTIONS] != 1 and not call_first
+    for at in range(start + 2, stop):
+        if is_direction(text, at) and is_blank(text[at - 1]):
+            name, before = skip_blanks(text, at + 1), trim(text, start, at)
+            if call_first:
+                name = before
+                while name > start and not is_blank(text[name - 1]):
+                    name -= 1
+                before = trim(text, start, name)
+            thread = read_thread(text, start, before) if before > start else -1
+            if thread >= 0 and text[name] != NEWLINE:
+                return thread, at, name
+        elif may_lack_direction and text[at - 2] == CLOSE and is_blank(text[at - 1]):
+            thread = read_thread(text, start, at - 1)
+            if thread >= 0 and (is_letter(text[at]) or starts(text, at, b"<unknown>")):
+                return thread, -1, at
+    return -1, stop, stop
+
+
+@helper
+def read_error(text: bytes, at: int, errors: WordIndex) -> int:
+    """The error in a first argument such as `res=-2(ENOENT)` or `fd=-2`."""
+    at = word_end(text, skip_blanks(text, at))
+    if starts(text, at, b"=0") and not is_digit(text[at + 2]):
+        return RETURNED_ZERO
+    if not starts(text, at, b"=-") or not is_digit(text[at + 2]):
+        return 0
+    number, stop = read_number(text, at + 2)
+    if text[stop] == OPEN and starts(text, stop + 1, b"e"):
+        return word_number(errors, text, stop + 1, word_end(text, stop + 1))
+    return word_number(errors, text, at + 2, stop) if 0 < number < 4096 else 0
+
+
+@helper
+def reason_to_skip(text: bytes, start: int, stop: int, state: State) -> int:
+    """IGNORED is for data, and for the figures that -v adds at the end."""
+    if starts(text, start, b"driver drops:"):
+        return DROPPED if read_number(text, skip_blanks(text, start + 13))[0] > 0 else IGNORED
+    if (
+        starts(text, start, b"driver events:")
+        or starts(text, start, b"suppressed by comm:")
+        or starts(text, start, b"elapsed time:")
+        or (starts(text, start, b"^c") and stop == start + 2)
+    ):
+        return IGNORED
+    number, at = read_number(text, start)
+    after_time = read_number(text, skip_blanks(text, at))[1]
+    is_stump = number >= 0 and after_time > at + 1 and (text[after_time] == COLON or text[after_time] == DOT)
+    if state[IN_DATA] and not is_stump and not has_control_bytes(text, start, stop):
+        return IGNORED
+    return COMMENT if text[start] == HASH else DAMAGED
+
+
+@helper
+def makes_process(text: bytes, name: int) -> bool:
+    return (
+        starts(text, name, b"exec")
+        or starts(text, name, b"clone")
+        or starts(text, name, b"fork")
+        or starts(text, name, b"vfork")
+    )
+
+
+@helper
+def is_dull(text: bytes, name: int, action: int) -> bool:
+    """sysdig follows descriptors itself, and only the entry of a send holds no data."""
+    is_copy = starts(text, name, b"fcntl") or starts(text, name, b"dup")
+    return is_copy or (starts(text, name, b"send") and action != BEGUN)
+
+
+@Scanner
+def scan_sysdig(
+    text: bytes,
+    events: Events,
+    state: State,
+    calls: WordIndex,
+    errors: WordIndex,
+    known: WordIndex,
+    wanted: Wanted,
+    threads: NDArray[np.int64],
+) -> int:
+    """An event with a DETAIL gives two spans: its head, if that is of use, and the rest."""
+    count = next_line = 0
+    while next_line < len(text):
+        start = skip_blanks(text, next_line)
+        next_line = line_end(text, start) + 1
+        stop = trim(text, start, next_line - 1)
+        state[LINES_READ] += 1
+        line = state[LINES_READ]
+        if start == stop:
+            continue
+        number, at = read_number(text, start + 2 if starts(text, start, b"^c") else start)
+        time_first = number > 10**17
+        thread, direction, name = find_event(text, at, stop, time_first, state)
+        name_end = field_end(text, name)
+        is_call = has_word(known, text, name, name_end) or starts(text, name, b"<unknown>")
+        cut_off = state[UNTERMINATED] and text[name_end] == NEWLINE and not is_call
+        is_quoted = state[IN_DATA] and number <= state[LAST_NUMBER]  # Data that looks like an event.
+        if number < 0 or thread < 0 or cut_off or is_quoted:
+            reason = reason_to_skip(text, start, stop, state)
+            if reason != IGNORED:
+                count = emit_skip(events, count, reason, state)
+            continue
+        state[LAST_NUMBER] = number
+        state[IN_DATA] = not time_first and ends(text, name_end, stop, b" data=")
+        if not state[HAS_DIRECTIONS]:
+            state[HAS_DIRECTIONS] = 1 if direction >= 0 else -1
+            is_bare = direction >= 0 and is_digit(text[trim(text, start, direction) - 1])
+            state[IS_LID_DS] = time_first or is_bare
+        slot = thread % THREAD_SLOTS
+        if starts(text, name, b"procexit"):
+            threads[slot] = -1
+            count = emit(events, count, ENDED, thread, 0, 0, line, NO_TIME)
+        elif name_end == name + 4 and starts(text, name, b"drop"):
+            count = emit(events, count, DROPPED, 0, 0, 0, line, NO_TIME)
+        elif is_call:
+            at = skip_blanks(text, at)
+            if text[read_number(text, at)[1]] == MINUS:  # A date.
+                at = skip_blanks(text, field_end(text, at))
+            time = state[LAST_TIME] = number if time_first else read_time(text, at, state[LAST_TIME])[0]
+            action = CALLED if direction < 0 else BEGUN if text[direction] == ENTRY else RESULT
+            error = 0 if action == BEGUN else read_error(text, max(name_end, direction + 1), errors)
+            word = word_number(calls, text, name, name_end)
+            count = emit(events, count, action, thread, word, error, line, time)
+            if wanted.verdicts[0] < 0:
+                continue
+            has_head = threads[slot] != thread or makes_process(text, name)
+            threads[slot] = -1 if starts(text, name, b"exit") else thread
+            has_rest = is_wanted(wanted, word, text, name, name_end) and not is_dull(text, name, action)
+            if has_head or has_rest:
+                add_detail(wanted, start, name if has_head else start, state)
+                events[count - 1, DETAIL] = add_detail(wanted, name, stop if has_rest else name, state)
+                events[count - 1, EXTRA] = -1
+    return count
+
+
+class Sysdig(Parser):
+    kind = "sysdig"
+    is_recording = True
+    has_arguments = True
+    stray_results = CALLED
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        super().__init__(vocabulary)
+        self._halves = Halves(self)
+        self._wanted = vocabulary.wanted(Sysdig)
+        self._threads = np.full(THREAD_SLOTS, -1, np.int64)
+        self._details = Memo(read_event)
+
+    @staticmethod
+    def recognises(line: bytes) -> bool:
+        return (b">" in line or b"<" in line or b")" in line) and TEXT_LINE.match(line) is not None
+
+    def parse(self, text: bytes) -> Events:
+        events = self.vocabulary.buffer
+        indexes = self.calls.index, self.errors.index, known_calls()
+        events = events[: scan_sysdig(text, events, self.state, *indexes, self._wanted, self._threads)]
+        spans = self._wanted.take(text)
+        for key, head, rest in zip(
+            itertools.count(self.state.item(LAST_DETAIL) - len(spans) + 2, 2), spans[::2], spans[1::2]
+        ):
+            self.details[key] = read_event(rest, read_head(head)) if head else self._details[rest]
+        events = self._halves.pair(follow(events, self.is_call(events, "exit", "exit_group"), ENDED))
+        # LID-DS filtered nothing, and counts entries: a lone exit is of a call before the log.
+        if self.state[IS_LID_DS] and self._halves.has_entries:
+            self.stray_results = IGNORED
+        return events
+
+    def forget(self, process: int) -> None:
+        self._threads[process % THREAD_SLOTS] = -1
+
+    def release(self, final: bool) -> Events:
+        return self._halves.release() if final else NO_EVENTS

@@ -1,0 +1,233 @@
+"""Which column of a table means what. Every container's header and first rows come here."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from tracecrf.escaping import printable
+from tracecrf.readers.formats.tables import headers, lookalikes
+from tracecrf.readers.formats.tables.cells import Row, column_of
+from tracecrf.readers.formats.tables.headers import find, key_of
+from tracecrf.readers.formats.tables.meanings import (
+    CALL_CELL,
+    MARKER,
+    ODD,
+    is_call,
+    is_call_name,
+    is_kernel_event,
+    is_label_word,
+    label_of,
+    share,
+    words_of,
+)
+from tracecrf.readers.pipeline.parser import NoCapture, Unrecognised
+
+DIRECTIONS = {">": True, "enter": True, "entry": True, "<": False, "exit": False}
+"""Whether a row is a call's entry."""
+
+
+@dataclass
+class Layout:
+    names: Row
+    """The header, if there is one."""
+    sample: list[Row]
+    columns: dict[str, int] = field(default_factory=dict)
+    """By role. A negative index counts from the end of its row."""
+    span: slice | None = None
+    """The columns that hold the calls, if there are several."""
+    trace_per_row: bool = False
+    sensor: str = ""
+
+    def key(self, role: str) -> str:
+        return key_of(self.names[self.columns[role]]) if self.names and role in self.columns else ""
+
+    def cells(self, role: str) -> list[str]:
+        return column_of(self.sample, self.columns[role]) if role in self.columns else []
+
+    def describe(self) -> tuple[str, ...]:
+        """As `--columns` would say it."""
+
+        def name(index: int) -> str:
+            return (self.names and self.names[index]) or str(index + 1 if index >= 0 else index)
+
+        named = {role: name(index) for role, index in self.columns.items()}
+        if self.span:
+            named["call"] = f"{name(self.span.start)}..{name((self.span.stop or 0) - 1)}"
+        return tuple(f"{role}={named[role]}" for role in sorted(named, key=lambda role: role != "call"))
+
+
+def find_layout(names: Row, rows: list[Row], chosen: Mapping[str, str]) -> Layout:
+    """`chosen` is the user's word, and the header says the rest. Raises `Unrecognised` rather than guess."""
+    keys = list(map(key_of, names))
+    layout = Layout(names, rows, sensor=_sensor(keys))
+    layout.columns = {
+        role: _choose(names, rows, role, name) for role, name in chosen.items() if name and role != "call"
+    }
+    if "call" in chosen:
+        _choose_calls(layout, chosen["call"])
+    else:
+        lookalikes.refuse_by_header(keys, rows)
+        _find_calls(layout, keys)
+    cells = layout.cells("call")
+    several = share(
+        [len(words_of(cell.partition("(")[0] or cell, 2)) > 1 and not MARKER.match(cell) for cell in cells]
+    )
+    is_plural = layout.key("call") in headers.SEQUENCES + headers.MAYBE_SEQUENCES
+    layout.trace_per_row = layout.span is not None or several >= 0.5 or (several > 0 and is_plural)
+    _find_roles(layout, keys, chosen)
+    if "call" not in chosen:
+        lookalikes.refuse_by_cells(layout, keys)
+    return layout
+
+
+def _sensor(keys: list[str]) -> str:
+    is_flat = "eventname" in keys and ("argsnum" in keys or "hostthreadid" in keys)
+    if is_flat or ("name" in keys and any(key.startswith("workloadprocess") for key in keys)):
+        return "tracee"
+    return "sysdig" if "evttype" in keys else ""
+
+
+def _choose(names: Row, rows: list[Row], role: str, name: str) -> int:
+    """A column by its name or else by its number, from 1 or, if negative, from the end."""
+    keys = list(map(key_of, names))
+    if name in names:
+        return names.index(name)
+    width = len(names) or max(map(len, rows), default=0)
+    if name.removeprefix("-").isdecimal() and len(name) < 10 and 0 < abs(number := int(name)) <= width:
+        return number - 1 if number > 0 else number + len(names)
+    if key_of(name) and key_of(name) in keys:
+        return keys.index(key_of(name))
+    raise Unrecognised(f"the table has no column '{printable(name)}', which --columns gives for {role}")
+
+
+def _choose_calls(layout: Layout, name: str) -> None:
+    first, dots, last = name.partition("..")
+    if not dots or name in layout.names:
+        layout.columns["call"] = _choose(layout.names, layout.sample, "call", name)
+        return
+    start = _choose(layout.names, layout.sample, "call", first) if first else 0
+    stop = _choose(layout.names, layout.sample, "call", last) + 1 if last else 0
+    layout.span = slice(start, stop or None)
+
+
+def _find_calls(layout: Layout, keys: list[str]) -> None:
+    rows, taken = layout.sample, set(layout.columns.values())
+    if layout.sensor == "tracee":  # Its `syscall` is the call during which some other event happened.
+        layout.columns["call"] = find(keys, ["eventname", "name"])[0]
+        return
+    for index in find(keys, headers.CALLS):
+        cells = column_of(rows, index)
+        fitting = [bool(CALL_CELL.fullmatch(word)) for cell in cells for word in words_of(cell, 1)]
+        if index not in taken and (share(fitting) >= 0.5 or not rows):
+            layout.columns["call"] = index
+            return
+    layout.span = _numbered_columns(keys, rows)
+    if layout.span:
+        return
+    taken.update(index for role in ("process", "label") for index in find(keys, headers.ROLES[role]))
+    found = [
+        index
+        for index, key in enumerate(keys[: lookalikes.MAX_COLUMNS])
+        if index not in taken
+        and _holds_calls(key, column_of(rows, index), bool(find(keys, headers.ROLES["label"])))
+    ]
+    if len(found) > 1:
+        choices = " or ".join(f"call={index + 1}" for index in found[:3])
+        raise Unrecognised(
+            f"a table with several columns of calls; choose with --columns {choices}, or call=FIRST..LAST"
+        )
+    if not found:
+        has_calls = sum(is_call(word) for row in rows for cell in row[:20] for word in words_of(cell, 2)) >= 4
+        refusal = Unrecognised if has_calls else NoCapture
+        raise refusal("a table with no call column; name that column `call`, or pass --columns call=NAME")
+    layout.columns["call"] = found[0]
+
+
+def _numbered_columns(keys: list[str], rows: list[Row]) -> slice | None:
+    """The longest run of columns such as `0`, `1`, `2` or `call_1`, `call_2`, `call_3`."""
+    matches = [(index, headers.POSITION.fullmatch(key)) for index, key in enumerate(keys) if key]
+    runs = groupby(matches, lambda pair: pair[1][1] if pair[1] else None)
+    spans = [(prefix, [index for index, _ in run]) for prefix, run in runs if prefix is not None]
+    prefix, indices = max(spans, key=lambda span: len(span[1]), default=("", []))
+    if len(indices) < 3:
+        return None
+    words = [cell for index in indices[:20] for cell in column_of(rows, index)]
+    fits = is_call if prefix in headers.POSITION_PREFIXES else is_call_name
+    return slice(indices[0], indices[-1] + 1) if share(list(map(fits, words))) >= 0.75 else None
+
+
+def _holds_calls(key: str, cells: list[str], is_labelled: bool) -> bool:
+    """Numbers could be anything, and so could a few words such as `read` and `write`."""
+    cells = [cell for cell in cells if not (MARKER.match(cell) or is_kernel_event(cell))]
+    words = [word for cell in cells for word in words_of(cell.partition("(")[0] or cell, 20)]
+    names = {word.lower() for word in words if is_call_name(word)} - {"syscall"}
+    if names and share(list(map(is_call_name, words))) > 0.5:
+        return key in headers.MAYBE_CALLS + headers.MAYBE_SEQUENCES or len(names) >= 4
+    is_named = key in headers.MAYBE_SEQUENCES and len(words) >= 2 * len(cells)
+    return share(list(map(is_call, words))) >= 0.8 and (
+        is_named or (is_labelled and len(words) >= 5 * len(cells))
+    )
+
+
+def _find_roles(layout: Layout, keys: list[str], chosen: Mapping[str, str]) -> None:
+    columns, rows = layout.columns, layout.sample
+
+    def take(role: str, candidates: list[int]) -> None:
+        used = {*columns.values(), *range(len(keys))[layout.span or slice(0)]}
+        if (
+            role not in chosen
+            and role not in columns
+            and (free := [at for at in candidates if at not in used])
+        ):
+            columns[role] = free[0]
+
+    for role, choices in headers.ROLES.items():
+        if not (layout.trace_per_row and role in ("time", "error", "result", "direction")):
+            candidates = find(keys, choices)
+            if role == "direction":
+                candidates = [
+                    at
+                    for at in candidates
+                    if share([c.lower() in DIRECTIONS for c in column_of(rows, at)]) > 0.5
+                ]
+            take(role, candidates if role != "result" or "error" not in columns else [])
+    has_owner = bool({"process", "run"} & {*columns, *chosen})
+    take("label", [at for at in find(keys, headers.MAYBE_LABELS) if _holds_labels(layout, at)])
+    take(
+        "label",
+        [at for at in find(keys, headers.MAYBE_LABEL_WORDS) if _holds_label_words(column_of(rows, at))],
+    )
+    if layout.trace_per_row:
+        others = range(min(len(keys), lookalikes.MAX_COLUMNS))
+        take("label", [at for at in others if _holds_label_words(column_of(rows, at))])
+        take("process", [] if has_owner else find(keys, headers.MAYBE_IDS + headers.INDEXES))
+    elif not has_owner:
+        take("run", [at for at in find(keys, headers.MAYBE_IDS) if _holds_trace_ids(layout, keys[at], at)])
+
+
+def _holds_label_words(cells: list[str]) -> bool:
+    return any(
+        cell.lower() in ("normal", "benign", "malicious", "malware", "attack", "intrusion") for cell in cells
+    )
+
+
+def _holds_labels(layout: Layout, index: int) -> bool:
+    """A `target` may be a call's argument, and a `class` that of the call: those change from row to row."""
+    cells = column_of(layout.sample, index)
+    if any(map(is_label_word, cells)) or (cells and set(cells) <= {"0", "1"}):
+        return True
+    if not cells or ODD in map(label_of, cells):
+        return False
+    owner = layout.columns.get("process", layout.columns.get("run"))
+    rows = [row for row in layout.sample if len(row) == len(layout.names)]
+    pairs = {("" if owner is None else row[owner], row[index]) for row in rows}
+    return layout.trace_per_row or len(pairs) == len({owner for owner, _ in pairs})
+
+
+def _holds_trace_ids(layout: Layout, key: str, index: int) -> bool:
+    """An `id` may be the row's or the call's, and a `file` an argument: a trace's stays for several calls."""
+    ids, calls = column_of(layout.sample, index), layout.cells("call")
+    if len(ids) != len(layout.sample) or len(set(zip(ids, calls, strict=False))) == len(set(ids)):
+        return False
+    is_grouped = len(list(groupby(ids))) == len(set(ids)) <= len(ids) / 3
+    return key in ("id", "sample") or (is_grouped and "label" in layout.columns)

@@ -1,0 +1,125 @@
+"""Parquet files. Only the columns that are used are unpacked."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from tracecrf.errors import TracecrfError
+from tracecrf.readers.formats.tables.cells import Cells, text_of
+from tracecrf.readers.formats.tables.layout import find_layout
+from tracecrf.readers.formats.tables.parser import TableParser
+from tracecrf.readers.options import Options
+from tracecrf.readers.pipeline.parser import LINES_READ, Events, Vocabulary
+
+SAMPLE_ROWS = 100
+BATCH_ROWS = 1 << 16
+CALL_SIZE = 8
+"""What a call counts towards the limit on unpacking. Parquet holds a run of any length in a few bytes."""
+
+
+@contextmanager
+def _blaming_parquet() -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError, ValueError, OverflowError):
+        raise TracecrfError("the Parquet file is damaged, cut off or encrypted") from None
+
+
+def _flatten(batch: Any) -> Any:
+    """With a column for each field of a struct, named `struct.field`."""
+    table = pa.Table.from_batches([batch])
+    while any(pa.types.is_struct(field.type) for field in table.schema):
+        table = table.flatten()
+    return table
+
+
+def _as_text(cells: Any) -> Any:
+    """Lists as words with blanks between, and anything else that Arrow can spell as a string."""
+    if (
+        pa.types.is_list(cells.type)
+        or pa.types.is_large_list(cells.type)
+        or pa.types.is_fixed_size_list(cells.type)
+    ):
+        if cells.type.value_type.num_fields:
+            return pa.nulls(len(cells), pa.string())
+        return pc.binary_join(cells.cast(pa.list_(pa.string())), " ")
+    if cells.type.num_fields or isinstance(cells.type, pa.BaseExtensionType):
+        return pa.nulls(len(cells), pa.string())
+    return (
+        cells
+        if pa.types.is_dictionary(cells.type) or pa.types.is_binary(cells.type)
+        else cells.cast(pa.string())
+    )
+
+
+def _each(cells: Any) -> Iterator[Any]:
+    """One at a time, as a dictionary may give the same long trace to every row."""
+    return (cell.as_py() for cell in cells)
+
+
+class Parquet(TableParser):
+    def __init__(
+        self, vocabulary: Vocabulary, file: IO[bytes], charge: Callable[[int], None], options: Options
+    ) -> None:
+        self._charge = charge
+        with _blaming_parquet():
+            metadata = pq.read_metadata(file)
+            groups = [metadata.row_group(group) for group in range(metadata.num_row_groups)]
+            charge(sum(max(0, group.total_byte_size) for group in groups))
+            leaves = [metadata.schema.column(index) for index in range(metadata.num_columns)]
+            values = [sum(group.column(index).num_values for group in groups) for index in range(len(leaves))]
+            self._prepaid = max([metadata.num_rows, 0, *values])
+            charge(CALL_SIZE * self._prepaid)
+            words = [
+                leaf.path
+                for leaf in leaves
+                if leaf.physical_type == "BYTE_ARRAY" and not leaf.max_repetition_level
+            ]
+            self._file = pq.ParquetFile(file, metadata=metadata, read_dictionary=words, pre_buffer=False)
+            empty = pa.RecordBatch.from_pylist([], self._file.schema_arrow)
+            head = _flatten(next(self._file.iter_batches(SAMPLE_ROWS, use_threads=False), empty))
+            columns = [
+                [text_of(cell)[:4096] for cell in _each(_as_text(cells.combine_chunks()))]
+                for cells in head.columns
+            ]
+        rows = list(map(list, zip(*columns, strict=True)))
+        super().__init__(
+            vocabulary, find_layout(head.column_names, rows, options.columns), "Parquet", options.positions
+        )
+
+    def read(self) -> Iterator[Events]:
+        """A row's number is its line."""
+        names, span = self.layout.names, self.layout.span
+        used = [*(names[index] for index in self.layout.columns.values()), *names[span or slice(0)]]
+        batches = self._file.iter_batches(
+            BATCH_ROWS // max(1, len(used) // 8), columns=list(dict.fromkeys(used)), use_threads=False
+        )
+        with _blaming_parquet():
+            for batch in filter(len, batches):
+                first = self.state[LINES_READ] + 1
+                self.state[LINES_READ] += len(batch)
+                for events in self.rows.convert(
+                    self._cells(_flatten(batch)), np.arange(first, first + len(batch))
+                ):
+                    self._prepaid -= len(events)
+                    self._charge(CALL_SIZE * max(0, -self._prepaid))
+                    self._prepaid = max(0, self._prepaid)
+                    yield events
+
+    def _cells(self, table: Any) -> dict[str, Cells]:
+        def column(name: str) -> Any:
+            return table.column(table.column_names.index(name)).combine_chunks()
+
+        names = self.layout.names
+        cells = {role: column(names[index]) for role, index in self.rows.wanted().items()}
+        if self.layout.span:
+            words = [_as_text(column(name)).cast(pa.string()) for name in names[self.layout.span]]
+            cells["call"] = _each(pc.binary_join_element_wise(*words, " ", null_handling="replace"))
+        elif self.layout.trace_per_row:
+            cells["call"] = _each(_as_text(cells["call"]))
+        return cells

@@ -1,0 +1,81 @@
+"""A table with a trace per row."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from tracecrf.readers.formats.plain import scan_sequence
+from tracecrf.readers.formats.tables.cells import Cells, Column, text_of
+from tracecrf.readers.formats.tables.layout import Layout
+from tracecrf.readers.formats.tables.meanings import ODD, is_call_name
+from tracecrf.readers.formats.tables.rows import Lines, Rows, skips
+from tracecrf.readers.pipeline.parser import (
+    BLOCK_SIZE,
+    CUT_OFF,
+    EXTRA,
+    LINE,
+    NOT_A_CALL,
+    ODD_LABEL,
+    PROCESS,
+    Events,
+    Parser,
+)
+
+SEPARATOR = re.compile(rb"[\n ,;|]")
+SPREADSHEET_CELL = 32_767
+"""A spreadsheet cuts longer text to this length."""
+
+
+class TraceRows(Rows):
+    def __init__(self, parser: Parser, layout: Layout) -> None:
+        super().__init__(parser, layout)
+        self._rows = 0
+        self._header = layout.names[layout.columns["call"]] if layout.names and not layout.span else None
+
+    @property
+    def form(self) -> str:
+        return "a trace per row"
+
+    def convert(self, cells: dict[str, Cells], lines: Lines) -> Iterator[Events]:
+        processes = np.arange(self._rows, self._rows + len(lines))
+        self._rows += len(lines)
+        ids = [Column(cells[role]).map(str, object) for role in ("host", "run", "process") if role in cells]
+        names = (
+            ["/".join(filter(None, parts)) for parts in zip(*ids, strict=True)] if ids else [""] * len(lines)
+        )
+        labels = self.labels(cells)
+        reasons = {} if labels is None else dict.fromkeys(lines[labels == ODD].tolist(), ODD_LABEL)
+        state = np.zeros_like(self.parser.state)
+        texts: list[str] = []
+        size = 0
+        for row, cell in enumerate(cells["call"]):
+            text = text_of(cell).strip("()")
+            if len(text) == SPREADSHEET_CELL and not self.layout.span:
+                reasons[int(lines[row])] = CUT_OFF
+            if text == self._header:
+                text = ""
+            elif len(text) < 20 and text.isalpha() and text[0].isupper() and not is_call_name(text):
+                text, reasons[int(lines[row])] = "", NOT_A_CALL  # Such as a row of totals.
+            if text:
+                self.names[int(processes[row])] = names[row] or str(lines[row])
+            texts.append(text.replace("\n", " "))
+            size += len(text) + 1
+            if size >= BLOCK_SIZE or row == len(lines) - 1:
+                for events in self._scan("\n".join([*texts, ""]).encode(errors="replace"), state):
+                    rows = events[:, LINE] - 1
+                    events[:, PROCESS], events[:, LINE] = processes.take(rows), lines.take(rows)
+                    if labels is not None:
+                        events[:, EXTRA] = labels.take(rows)
+                    yield events
+                texts, size = [], 0
+        yield skips(self.parser, reasons)
+
+    def _scan(self, text: bytes, state: np.ndarray) -> Iterator[Events]:
+        start = 0
+        while start < len(text):
+            separator = SEPARATOR.search(text, start + BLOCK_SIZE // 2)
+            stop = separator.end() if separator else len(text)
+            buffer = self.parser.vocabulary.room_for(stop - start + 1)
+            yield buffer[: scan_sequence(text[start:stop], buffer, state, self.parser.calls.index, True)]
+            start = stop

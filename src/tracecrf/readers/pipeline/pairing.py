@@ -1,0 +1,88 @@
+"""Makes calls of the entry and exit events of a tracer such as sysdig, whose filter may keep just one."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracecrf.readers.pipeline.parser import (
+    ACTION,
+    BEGUN,
+    ENDED,
+    ERROR,
+    IGNORED,
+    NO_EVENTS,
+    PROCESS,
+    RESULT,
+    Events,
+    Parser,
+)
+
+RETURNED_ZERO = -1
+"""Stands in the ERROR column of an exit, until `Halves` has seen it."""
+FORKS = ("clone", "clone3", "fork", "vfork")
+# What a thread may have been doing, for a long time, when the capture began.
+WAITS = (
+    *("read", "readv", "recvfrom", "recvmsg", "accept", "accept4", "futex", "nanosleep", "clock_nanosleep"),
+    *("select", "pselect6", "poll", "ppoll", "epoll_wait", "epoll_pwait", "epoll_pwait2", "io_getevents"),
+    *("wait4", "waitid", "pause", "rt_sigsuspend", "rt_sigtimedwait", "restart_syscall", "semop", "msgrcv"),
+    *("exit", "exit_group"),
+)
+
+
+class Halves:
+    """An entry is a call, and so is an exit that follows no entry, except for two kinds.
+
+    A child returns from the fork that its parent made. And a thread's first event may end a wait that began
+    before the log, which only a log with entries can show.
+    """
+
+    def __init__(self, parser: Parser) -> None:
+        self.has_entries: bool | None = None
+        self._parser = parser
+        self._held = NO_EVENTS
+        self._threads: set[int] = set()
+
+    def pair(self, events: Events) -> Events:
+        if self.has_entries is None:
+            events = self._held = np.concatenate([self._held, events])
+            self.has_entries = _has_entries(events)
+            if self.has_entries is None:
+                return NO_EVENTS
+        return self._settle(events)
+
+    def release(self) -> Events:
+        return self._settle(self._held)
+
+    def _settle(self, events: Events) -> Events:
+        self._held = NO_EVENTS
+        returned_zero = events[:, ERROR] == RETURNED_ZERO
+        events[returned_zero, ERROR] = 0
+        no_call = returned_zero & self._parser.names_one_of(events, FORKS)
+        if self.has_entries:
+            is_wait = (events[:, ACTION] == RESULT) & self._parser.names_one_of(events, WAITS)
+            no_call |= is_wait & self._starts_thread(events)
+        events[no_call, ACTION] = IGNORED
+        return events
+
+    def _starts_thread(self, events: Events) -> NDArray[np.bool_]:
+        rows = np.flatnonzero(events[:, ACTION] <= ENDED)
+        rows = rows[np.argsort(events[rows, PROCESS], kind="stable")]
+        threads, ended = events[rows, PROCESS], events[rows, ACTION] == ENDED
+        firsts = np.unique(threads, return_index=True)[1]
+        starts = np.roll(ended, 1)
+        starts[firsts] = [thread not in self._threads for thread in threads[firsts].tolist()]
+        lasts = np.roll(firsts, -1) - 1
+        self._threads.update(threads[lasts].tolist())
+        self._threads.difference_update(threads[lasts][ended[lasts]].tolist())
+        result = np.zeros(len(events), np.bool_)
+        result[rows] = starts
+        return result
+
+
+def _has_entries(events: Events) -> bool | None:
+    """Whether an entry comes before any thread has left two calls; None while neither has happened."""
+    left = set()
+    for action, thread in events[events[:, ACTION] < ENDED][:, [ACTION, PROCESS]].tolist():
+        if action != RESULT or thread in left:
+            return action == BEGUN
+        left.add(thread)
+    return None

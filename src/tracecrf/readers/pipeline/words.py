@@ -1,0 +1,145 @@
+"""Numbers the words that scanners meet, so that Python looks at each distinct word once."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracecrf.errors import TracecrfError
+from tracecrf.readers.calls import KNOWN_CALLS
+from tracecrf.readers.pipeline.scanning import helper, lower
+
+MAX_WORDS = 65_535
+MAX_WORD_LENGTH = 255
+
+# A hash index in one array: the word count, the size of the entries, a shortcut for small numbers, the
+# slots, and then the entries, each a word's number, length and bytes. Word 0 is the empty word.
+WordIndex = NDArray[np.int32]
+COUNT, USED, FIRST_SMALL = 0, 1, 2
+SMALL_NUMBERS = 1000
+FIRST_SLOT = FIRST_SMALL + SMALL_NUMBERS
+SLOTS = 1 << 17
+FIRST_ENTRY = FIRST_SLOT + SLOTS
+INDEX_SIZE = FIRST_ENTRY + 32 * MAX_WORDS
+
+
+@helper
+def find_slot(index: WordIndex, text: bytes, start: int, stop: int) -> int:
+    slot = 0
+    for at in range(start, stop):
+        slot = (slot * 16_411 + lower(text[at])) & (SLOTS - 1)
+    while index[FIRST_SLOT + slot]:
+        entry = index[FIRST_SLOT + slot]
+        if index[entry + 1] == stop - start:
+            at = start
+            while at < stop and index[entry + 2 + at - start] == lower(text[at]):
+                at += 1
+            if at == stop:
+                break
+        slot = (slot + 1) & (SLOTS - 1)
+    return FIRST_SLOT + slot
+
+
+@helper
+def has_word(index: WordIndex, text: bytes, start: int, stop: int) -> bool:
+    return index[find_slot(index, text, start, stop)] != 0
+
+
+@helper
+def word_number(index: WordIndex, text: bytes, start: int, stop: int) -> int:
+    if stop <= start:
+        return 0
+    stop = min(stop, start + MAX_WORD_LENGTH)
+    slot = find_slot(index, text, start, stop)
+    if not index[slot]:
+        entry = FIRST_ENTRY + index[USED]
+        if index[COUNT] >= MAX_WORDS - 1 or entry + 2 + stop - start > INDEX_SIZE:
+            index[COUNT] = MAX_WORDS
+            return 0
+        index[COUNT] += 1
+        index[USED] += 2 + stop - start
+        index[slot], index[entry], index[entry + 1] = entry, index[COUNT], stop - start
+        for at in range(start, stop):
+            index[entry + 2 + at - start] = lower(text[at])
+    return int(index[index[slot]])
+
+
+@helper
+def small_number_word(index: WordIndex, value: int) -> int:
+    """The word of a number that `remember_small_number` was given, or 0."""
+    return index[FIRST_SMALL + value] if 0 <= value < SMALL_NUMBERS else 0
+
+
+@helper
+def remember_small_number(index: WordIndex, value: int, word: int) -> None:
+    if 0 <= value < SMALL_NUMBERS:
+        index[FIRST_SMALL + value] = word
+
+
+def too_many_words() -> TracecrfError:
+    return TracecrfError(f"more than {MAX_WORDS:,} different calls, errors or hosts: this is no call trace")
+
+
+class Words:
+    """The words of one format, in lower case, and the id that `identify` gives each."""
+
+    def __init__(self, identify: Callable[[str], int] = lambda word: 0) -> None:
+        self.index: WordIndex = np.zeros(INDEX_SIZE, np.int32)
+        self.ids = np.zeros(MAX_WORDS, np.uint16)
+        self.spellings = [""]
+        self._identify = identify
+        self._next_entry = FIRST_ENTRY
+        self._numbers: dict[str, int] = {}
+
+    def number(self, word: str) -> int:
+        if word not in self._numbers:
+            text = word.encode()
+            self._numbers[word] = word_number(self.index, text, 0, len(text))
+        return self._numbers[word]
+
+    def catch_up(self) -> None:
+        """Identifies the words that were added to the index since the last time."""
+        while len(self.spellings) <= self.index.item(COUNT):
+            if self.index[COUNT] == MAX_WORDS:
+                raise too_many_words()
+            start = self._next_entry + 2
+            stop = start + int(self.index[start - 1])
+            word = bytes(self.index[start:stop].tolist()).decode(errors="replace")
+            self.ids[len(self.spellings)] = self._identify(word)
+            self.spellings.append(word)
+            self._next_entry = stop
+
+
+@cache
+def known_calls(names: frozenset[str] = KNOWN_CALLS) -> WordIndex:
+    words = Words()
+    for name in names:
+        words.number(name)
+    return words.index
+
+
+class Wanted(NamedTuple):
+    """Tells a scanner the calls whose arguments are read, and takes the spans of their text."""
+
+    names: WordIndex
+    verdicts: NDArray[np.int8]
+    """For each word of the calls: 1 if it is wanted, -1 if not, 0 before it is first met.
+
+    All are -1 when arguments are not read, even that of the empty word.
+    """
+    spans: NDArray[np.int64]
+    """The number of spans, and then each one's start and stop."""
+
+    def take(self, text: bytes) -> list[bytes]:
+        bounds = iter(self.spans[1 : 1 + 2 * self.spans[0]].tolist())
+        self.spans[0] = 0
+        return [text[start:stop] for start, stop in zip(bounds, bounds, strict=True)]
+
+
+@helper
+def is_wanted(wanted: Wanted, word: int, text: bytes, start: int, stop: int) -> bool:
+    if not wanted.verdicts[word]:
+        wanted.verdicts[word] = 1 if has_word(wanted.names, text, start, stop) else -1
+    return wanted.verdicts[word] > 0
