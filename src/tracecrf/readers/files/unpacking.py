@@ -1,7 +1,5 @@
 """Unpacks compressed files and archives, nested ones included, as streams."""
 
-import bz2
-import lzma
 import os
 import tarfile
 import tempfile
@@ -12,13 +10,11 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import IO, Any
 
-from backports import zstd
-from isal import igzip_lib
-
 from tracecrf.errors import TracecrfError
 from tracecrf.escaping import printable
+from tracecrf.readers.files import compression
+from tracecrf.readers.files.compression import BLOCK_SIZE, COMPRESSED, decompressed
 from tracecrf.readers.files.finding import CLUTTER_FOLDERS, ErrorHandler
-from tracecrf.readers.pipeline.parser import BLOCK_SIZE
 
 MAX_LAYERS = 8
 MAX_EXPANSION = 500
@@ -28,30 +24,10 @@ MEMBER_COST = 4096
 
 MAX_TAR_HEADER = 1 << 20
 
-
-DECOMPRESSORS: dict[bytes, Callable[[], Any]] = {
-    b"\x1f\x8b": partial(igzip_lib.IgzipDecompressor, flag=igzip_lib.DECOMP_GZIP),
-    b"BZh": bz2.BZ2Decompressor,
-    b"\xfd7zXZ\x00": partial(lzma.LZMADecompressor, memlimit=1 << 30),
-    b"\x28\xb5\x2f\xfd": zstd.ZstdDecompressor,
-    b"\x50\x2a\x4d\x18": zstd.ZstdDecompressor,  # The skippable frame that pzstd starts with.
-}
-COMPRESSED = tuple(DECOMPRESSORS)
 ZIP = (b"PK\x03\x04", b"PK\x05\x06")
 PARQUET = b"PAR1"
-FAULTS: tuple[Any, ...] = (
-    OSError,
-    EOFError,
-    ValueError,
-    OverflowError,
-    RuntimeError,
-    lzma.LZMAError,
-    zlib.error,
-    igzip_lib.IsalError,
-    zipfile.BadZipFile,
-    tarfile.TarError,
-    zstd.ZstdError,
-)
+ARCHIVE_FAULTS = (ValueError, OverflowError, RuntimeError, zlib.error, zipfile.BadZipFile, tarfile.TarError)
+FAULTS: tuple[Any, ...] = (*compression.FAULTS, *ARCHIVE_FAULTS)
 
 
 class Broken(TracecrfError):
@@ -179,22 +155,6 @@ def _copy_of(stream: Stream) -> Iterator[IO[bytes]]:
         yield copy
 
 
-def _decompress(stream: Stream, start: Callable[[], Any]) -> Iterator[bytes]:
-    """Leaner than the libraries' file classes, whose set-up costs more than a typical member's content."""
-    decompressor = start()
-    for data in stream.blocks():
-        while data or not (decompressor.eof or decompressor.needs_input):
-            if decompressor.eof:
-                if not (data := data.lstrip(b"\0")):
-                    break
-                decompressor = start()
-            if block := decompressor.decompress(data, BLOCK_SIZE):
-                yield block
-            data = decompressor.unused_data if decompressor.eof else b""
-    if not decompressor.eof:
-        raise EOFError
-
-
 class Unpacker:
     """Hands each plain file within one file on disk to `visit`."""
 
@@ -234,8 +194,7 @@ class Unpacker:
         elif is_tar:
             self._untar(stream, layers + 1)
         elif head.startswith(COMPRESSED):
-            start = next(start for magic, start in DECOMPRESSORS.items() if head.startswith(magic))
-            self._unpack(Stream(stream.path, _decompress(stream, start), self._charge), layers + 1)
+            self._unpack(Stream(stream.path, decompressed(stream.blocks()), self._charge), layers + 1)
         else:
             with _blaming(stream.path), nullcontext(file) if file else _copy_of(stream) as seekable:
                 if head.startswith(ZIP):
