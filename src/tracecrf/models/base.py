@@ -112,6 +112,27 @@ class Model(nn.Module, ABC):
         """Each call's chance of being intrusive, in whole traces."""
         raise TracecrfError("this model gives no chance for each call: train model=crf")
 
+    def kinds(self, traces: Traces) -> list[str] | None:
+        """The kind of attack that each trace is like, or "" if it is like none. None if no kind is known."""
+        return None
+
+    def likeliest_kinds(self, traces: Traces) -> list[str] | None:
+        """The same, for traces that are known to be of one of the kinds."""
+        return None
+
+    def describe(self) -> dict[str, Any]:
+        """What the fitted model holds, as JSON."""
+        weights = sum(tensor.numel() for tensor in self.state_dict().values())
+        return {"calls": len(self.vocabulary.names), "weights": weights}
+
+    @property
+    def reads_objects(self) -> bool:
+        return False
+
+    def margin_beside_rules(self) -> float:
+        """How much higher the threshold should be where rules judge each program's calls and objects."""
+        return 0.0
+
     def telling_ngrams(self, count: int) -> list[tuple[str, float]]:
         """The known n-grams that speak most for an intrusion, with their weights."""
         return []

@@ -223,6 +223,10 @@ class Tagger(IndexedModel):
         firsts = np.where(np.diff(offsets), offsets[:-1], len(chances))
         return np.append(chances, 0.0)[np.maximum(np.cumsum(kept) - 1, np.repeat(firsts, traces.lengths))]
 
+    def margin_beside_rules(self) -> float:
+        """Twice the evidence, and more than a stray call gives, which spoils n windows."""
+        return max(float(self.threshold) - self._transitions()[0], 2.0 * self.vocabulary.ngram)
+
     def transitions(self) -> NDArray[np.float64]:
         return self.network.crf.scores()[1].numpy(force=True)
 
