@@ -27,7 +27,6 @@ import pyarrow.parquet as pq
 from backports import zstd
 
 from benchmarks.harness import TRACECRF, Row, best_time, data_folder, require, time_command, time_once
-from tracecrf.datasets import cache
 from tracecrf.datasets.loading import load_dataset
 from tracecrf.readers.calls import TABLES
 from tracecrf.readers.reading import read_traces
@@ -260,5 +259,5 @@ def run(device: str) -> Iterator[Row]:
     cold = compare("unm_stide, uncached", data_folder() / "unm_stide", "plain Python", plain_python, "calls")
     yield cold
     load_dataset("unm_stide")
-    from_disk = best_time(lambda: (cache._latest.clear(), load_dataset("unm_stide")))
+    from_disk = best_time(lambda: (load_dataset("sample"), load_dataset("unm_stide")))
     yield replace(cold, work="unm_stide, cached", seconds=from_disk, note="")

@@ -10,17 +10,19 @@ from tracecrf.errors import TracecrfError
 
 if TYPE_CHECKING:
     from tracecrf.crf.layer import CRF
+    from tracecrf.datasets.loading import load_dataset
     from tracecrf.detection.detector import Detector
     from tracecrf.readers.reading import read_traces
     from tracecrf.runs.api import train
     from tracecrf.traces import Traces
 
-__all__ = ["CRF", "Detector", "TracecrfError", "Traces", "read_traces", "train"]
+__all__ = ["CRF", "Detector", "TracecrfError", "Traces", "load_dataset", "read_traces", "train"]
 
 _HOMES = {
     "CRF": "crf.layer",
     "Detector": "detection.detector",
     "Traces": "traces",
+    "load_dataset": "datasets.loading",
     "read_traces": "readers.reading",
     "train": "runs.api",
 }

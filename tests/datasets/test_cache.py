@@ -11,19 +11,28 @@ from behaviour import LOGS, STEPS
 from tracecrf import read_traces
 from tracecrf.datasets import cache, labelling
 from tracecrf.datasets.loading import load_dataset
+from tracecrf.datasets.memory import from_memory
 
 
 @pytest.fixture
 def parses(monkeypatch):
     Path("a.log").write_text('1 read(3, "hunter2") = 7\n2 close(9) = -1 EBADF (Bad)\n1 wri\n2 fork() = 3\n')
     Path("b.log").write_text("5 pipe() = 0\n")
-    recipes, parse = [], cache._parse
-    monkeypatch.setattr(cache, "_parse", lambda recipe, *rest: recipes.append(recipe) or parse(recipe, *rest))
-    return recipes
+    requests, parse = [], cache.read_labelled
+    monkeypatch.setattr(cache, "read_labelled", lambda *request: requests.append(request) or parse(*request))
+    return requests
+
+
+def forget():
+    """Another data set takes the place of the last one in memory."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRACECRF_CACHE", "other")
+        patch.setattr(cache, "read_labelled", lambda *request: from_memory([["read"]], [0]))
+        load_dataset("sample")
 
 
 def load_afresh(**options):
-    cache._latest.clear()
+    forget()
     data = load_dataset("files", normal="a.log", intrusion="b.log", **options)
     fields = vars(data) | vars(data.traces) | {"traces": None, "processes": list(data.traces.processes)}
     return {
@@ -60,7 +69,7 @@ def test_a_change_that_keeps_size_and_time_is_seen(parses):
 def test_other_options_or_reader_code_parse_again(parses, monkeypatch):
     load_afresh()
     load_afresh(architecture="x86_64")
-    monkeypatch.setattr(cache, "_parser_version", lambda: "another")
+    monkeypatch.setattr(cache, "hash_code", lambda *patterns: "another")
     load_afresh()
     assert len(parses) == 3
 
@@ -82,13 +91,13 @@ def test_a_cache_that_cannot_be_written_is_done_without(parses):
 
 
 def test_a_log_that_grows_while_read_is_not_cached(parses, monkeypatch):
-    parse = cache._parse
+    parse = cache.read_labelled
 
     def grow_then_parse(*request):
         Path("b.log").write_text("5 pipe() = 0\n5 kill() = 0\n")
         return parse(*request)
 
-    monkeypatch.setattr(cache, "_parse", grow_then_parse)
+    monkeypatch.setattr(cache, "read_labelled", grow_then_parse)
     load_afresh()
     assert not Path("cache").exists()
 
@@ -102,7 +111,7 @@ def test_kinds_of_attack_are_joined_and_cached(write_unm, monkeypatch):
     paths = {"normal": write_unm("normal.int", 2), "intrusion": write_unm("attack.int", 2, intrusive=True)}
     for _ in range(2):
         assert load_dataset("files", **paths).traces.kinds == ["", "", "Hydra_FTP", ""]
-        cache._latest.clear()
+        forget()
         monkeypatch.setattr(labelling, "read_traces", None)
 
 

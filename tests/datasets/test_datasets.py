@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tracecrf.datasets.downloads import SAMPLE_FOLDER
 from tracecrf.datasets.loading import load_dataset
-from tracecrf.datasets.recipes import SAMPLE_FOLDER
 from tracecrf.errors import TracecrfError
 
 
@@ -143,10 +143,10 @@ def test_architecture_names_the_numbers():
         ({"labelled": "plain.txt"}, "has no label"),
         ({"normal": "table.csv"}, r"as data\.labelled"),
         ({"normal": {"a": 1}}, "must be a path"),
-        ({"normal": "plain.txt", "group_pattern": "("}, "no regular expression"),
+        ({"normal": "plain.txt", "group_pattern": "("}, "must be a regular expression"),
         ({"normal": "plain.txt", "group_pattern": "run"}, "matches no file"),
         ({"normal": "plain.txt", "format": "tea"}, "unknown format"),
-        ({"normal": "plain.txt", "columns": ["call"]}, "must map roles"),
+        ({"normal": "plain.txt", "columns": ["call"]}, "a map of roles"),
         ({"normal": "plain.txt", "members": {"normal": "other"}}, "matches no trace"),
     ],
 )

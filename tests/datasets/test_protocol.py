@@ -20,7 +20,7 @@ def captured(normal, attacks):
     traces = Traces.from_calls([[process] for run in runs for process in run])
     captures = np.repeat(np.arange(len(runs)), [len(run) for run in runs])
     data = from_memory(traces, captures >= len(normal))
-    return replace(data, captures=captures, groups=find_groups(traces, captures, None))
+    return replace(data, captures=captures, groups=find_groups(traces, data.sequence_ids, captures, None))
 
 
 def split(data, name, folds=5, seed=0):

@@ -8,7 +8,6 @@ import pytest
 import yaml
 
 import tracecrf
-from tracecrf.datasets.kinds import attack_kinds
 from tracecrf.datasets.loading import load_dataset
 from tracecrf.evaluation.results import Sweep
 from tracecrf.runs import sweeps
@@ -78,8 +77,10 @@ def test_an_objective_needs_intrusions_to_validate_on(train, small):
 def test_folders_or_a_pattern_name_the_kinds(write_unm, files, pattern, kinds):
     for seed, name in enumerate(files):
         write_unm(f"attack/{name}", 1, intrusive=True, seed=seed)
-    data = load_dataset("files", normal=write_unm("normal/web/a", 1), intrusion="attack")
-    assert attack_kinds(data, pattern).tolist() == ["", *kinds]
+    data = load_dataset(
+        "files", normal=write_unm("normal/web/a", 1), intrusion="attack", kind_pattern=pattern
+    )
+    assert data.kinds.tolist() == ["", *kinds]
 
 
 def test_each_fold_leaves_out_one_kind_and_a_holdout_says_which_it_lacks(train):

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from tracecrf.datasets import cache
 from tracecrf.runs.main import main
 
 TRAIN = Path(__file__).parents[2] / "train.py"
@@ -16,7 +15,6 @@ TRAIN = Path(__file__).parents[2] / "train.py"
 def own_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TRACECRF_CACHE", str(tmp_path / "cache"))
-    cache._latest.clear()
 
 
 @pytest.fixture

@@ -1,10 +1,10 @@
 """Parsed data sets, kept in memory and on disk. An entry that is stale or damaged is ignored."""
 
 import json
+import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict
-from functools import cache
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -12,71 +12,71 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 from isal.isal_zlib import crc32
+from pydantic import BaseModel
 
 from tracecrf.atomic import write_atomically
-from tracecrf.datasets.folders import cache_folder
+from tracecrf.datasets.attack_times import files_beside
+from tracecrf.datasets.downloads import cache_folder
 from tracecrf.datasets.labelled import LabelledTraces
-from tracecrf.datasets.recipes import Recipe
+from tracecrf.datasets.labelling import read_labelled
+from tracecrf.datasets.options import DataOptions
 from tracecrf.errors import TracecrfError
 from tracecrf.hashing import hash_code, hash_file, hash_values
 from tracecrf.readers.files.finding import list_files
 from tracecrf.traces import Object, Process, Skipped, Source, Traces
 
-_TRACE_ARRAYS = ("calls", "offsets", "source_ids", "errors", "objects")
-_LABEL_ARRAYS = ("labels", "groups", "captures", "given_test")
 _CHECKSUM_BYTES = 4
 
-_latest: dict[str, LabelledTraces] = {}
+_latest: dict[tuple[Path, str], LabelledTraces] = {}
 """The last data set used, for the next job of a sweep."""
 
 
-def cached(recipe: Recipe, arguments: bool) -> LabelledTraces:
-    key = _key(recipe, arguments)
-    if key is None:
-        return _parse(recipe, arguments)
-    if key in _latest:
-        return _latest[key]
-    _latest.clear()
+class _Text(BaseModel, defer_build=True):
+    """The fields of `Traces` that are no arrays."""
+
+    vocabulary: tuple[str, ...]
+    error_names: tuple[str, ...]
+    processes: list[str]
+    kinds: list[str] | None
+    object_table: tuple[Object, ...]
+    sources: tuple[Source, ...]
+    skipped: tuple[Skipped, ...]
+    process_table: list[Process] | None
+    """Each process and ancestor once, without its parent; see `_flatten`."""
+
+
+def cached(options: DataOptions, arguments: bool) -> LabelledTraces:
+    if (key := _key(options, arguments)) is None:
+        return read_labelled(options, arguments)
     # Named by what was asked for, so that a fresh entry replaces a stale one, or one that holds objects.
-    request = hash_values(asdict(recipe), [Path(path).absolute() for path in recipe.paths])
+    request = hash_values(options.model_dump(), Path.cwd())
     path = cache_folder() / "parsed" / f"{request[:32]}.traces"
-    data = _load(path, key)
-    if data is None:
-        data = _parse(recipe, arguments)
-        if _key(recipe, arguments) != key:  # A file changed while it was read.
+    if (path, key) in _latest:
+        return _latest[path, key]
+    _latest.clear()
+    if (data := _load(path, key)) is None:
+        data = read_labelled(options, arguments)
+        if _key(options, arguments) != key:  # A file changed while it was read.
             return data
         with suppress(OSError, TracecrfError):
             path.parent.parent.mkdir(0o700, parents=True, exist_ok=True)
             path.parent.mkdir(0o700, exist_ok=True)
             path.parent.chmod(0o700)
             _store(path, key, data)
-    _latest[key] = data
+    _latest[path, key] = data
     return data
 
 
-def _parse(recipe: Recipe, arguments: bool) -> LabelledTraces:
-    from tracecrf.datasets.labelling import read_labelled
-
-    return read_labelled(recipe, arguments)
-
-
-def _key(recipe: Recipe, arguments: bool) -> str | None:
+def _key(options: DataOptions, arguments: bool) -> str | None:
     """A hash of all that the parsed data depends on; None for input that can be read only once."""
-    files = [list_files(*part.paths) for part in recipe.parts]
-    paths = sorted({path for listed in files for path in listed})
+    files = {role: list_files(*paths) for role, paths in options.paths.items()}
+    paths = {path for listed in files.values() for path in listed}
     if not all(path.is_file() for path in paths):
         return None
-    return hash_values(
-        asdict(recipe), arguments, files, [hash_file(path) for path in paths], _parser_version()
-    )
-
-
-@cache
-def _parser_version() -> tuple[str, str]:
-    code = hash_code(
-        "*.py", "readers/**/*.py", "datasets/cache.py", "datasets/label*.py", "datasets/grouping.py"
-    )
-    return code, version("system-calls")
+    beside = {Path(name) for path in paths for name in files_beside(str(path))}
+    contents = {str(path): hash_file(path) for path in paths | set(filter(os.path.isfile, beside))}
+    code = hash_code("*.py", "readers/**/*.py", "datasets/*.py"), version("system-calls")
+    return hash_values(options.model_dump(), arguments, files, contents, code)
 
 
 def _checksum(key: str, content: bytes) -> bytes:
@@ -86,24 +86,15 @@ def _checksum(key: str, content: bytes) -> bytes:
 
 def _store(path: Path, key: str, data: LabelledTraces) -> None:
     traces = data.traces
-    text = {
-        "key": key,
-        "digest": data.digest,
-        "vocabulary": traces.vocabulary,
-        "error_names": traces.error_names,
-        "processes": list(traces.processes),
-        "kinds": None if traces.kinds is None else list(traces.kinds),
-        "object_table": traces.object_table,
-        "process_table": None if traces.process_table is None else _flatten(traces.process_table),
-        "sources": [vars(source) for source in traces.sources],
-        "skipped": [vars(skipped) for skipped in traces.skipped],
-    }
-    arrays = {name: getattr(traces, name) for name in (*_TRACE_ARRAYS, "sequence_ids")}
-    arrays |= {name: getattr(data, name) for name in _LABEL_ARRAYS}
-    arrays["text"] = np.frombuffer(json.dumps(text).encode(), np.uint8)
-    content = safetensors.numpy.save(
-        {name: np.ascontiguousarray(array) for name, array in arrays.items() if array is not None}
-    )
+    table, parents, rows = _flatten(traces.process_table or ())
+    text = _Text.model_validate(vars(traces) | {"process_table": traces.process_table and table})
+    arrays = {"parents": np.array(parents, np.int64), "rows": np.array(rows, np.int64)}
+    arrays["text"] = np.frombuffer(json.dumps(text.model_dump()).encode(), np.uint8)  # Paths may be no UTF-8.
+    for prefix, holder in (("traces.", traces), ("data.", data)):
+        arrays |= {prefix + name: each for name, each in vars(holder).items() if isinstance(each, np.ndarray)}
+    contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    contiguous["names"] = np.frombuffer(f"{key} {data.digest}".encode(), np.uint8)
+    content = safetensors.numpy.save(contiguous)
     write_atomically(path, _checksum(key, content) + content, private=True)
 
 
@@ -115,45 +106,37 @@ def _load(path: Path, key: str) -> LabelledTraces | None:
         return None
     if checksum != _checksum(key, content):
         return None
-    arrays: dict[str, Any] = {"errors": None, "objects": None} | safetensors.numpy.load(content)
-    text = json.loads(arrays["text"].tobytes())
-    if text["key"] != key:
+    arrays = safetensors.numpy.load(content)
+    stored_key, digest = arrays["names"].tobytes().decode().split()
+    if stored_key != key:
         return None
-    traces = Traces(
-        **{name: arrays[name] for name in _TRACE_ARRAYS},
-        vocabulary=tuple(text["vocabulary"]),
-        error_names=tuple(text["error_names"]),
-        processes=text["processes"],
-        kinds=text["kinds"],
-        object_table=tuple(map(Object._make, text["object_table"])),
-        process_table=text["process_table"] and _unflatten(*text["process_table"]),
-        sources=tuple(Source(**_with_tuples(fields)) for fields in text["sources"]),
-        skipped=tuple(Skipped(**_with_tuples(fields)) for fields in text["skipped"]),
-    )
-    vars(traces)["sequence_ids"] = arrays["sequence_ids"]  # Fills the cached property.
-    return LabelledTraces(traces, **{name: arrays[name] for name in _LABEL_ARRAYS}, digest=text["digest"])
+    text = dict(_Text.model_validate(json.loads(arrays["text"].tobytes())))
+    if table := text["process_table"]:
+        for row, parent in enumerate(arrays["parents"].tolist()):
+            table[row] = table[row] if parent < 0 else replace(table[row], parent=table[parent])
+        text["process_table"] = [table[row] for row in arrays["rows"].tolist()]
+
+    def fields(prefix: str) -> dict[str, Any]:
+        return {name.removeprefix(prefix): each for name, each in arrays.items() if name.startswith(prefix)}
+
+    columns = fields("traces.")
+    known = {name: columns.pop(name) for name in columns.keys() & {"sequence_ids"}}
+    traces = Traces(**columns, **text)
+    vars(traces).update(known)  # Fills the cached property.
+    return LabelledTraces(traces, **fields("data."), digest=digest)
 
 
-def _flatten(table: Sequence[Process]) -> tuple[list[int], list[tuple[Any, ...]]]:
-    """Each trace's row, counted from 1, and the rows of all processes, which end with their parent's."""
-    rows: dict[tuple[Any, ...], int] = {}
-
-    def number(process: Process | None) -> int:
-        if process is None:
-            return 0
-        traits = process.workload, process.is_thread, process.is_launch
-        row = process.pid, process.program, process.user, *traits, number(process.parent)
-        return rows.setdefault(row, len(rows) + 1)
-
-    return list(map(number, table)), list(rows)
-
-
-def _unflatten(numbers: list[int], rows: list[tuple[Any, ...]]) -> list[Process]:
-    processes: list[Process] = []
-    for pid, program, user, *traits, parent in rows:
-        processes.append(Process(pid, program, user, processes[parent - 1] if parent else None, *traits))
-    return [processes[number - 1] for number in numbers]
-
-
-def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
+def _flatten(processes: Sequence[Process]) -> tuple[list[Process], list[int], list[int]]:
+    """A table with parents before their children, each row's parent or -1, and each process's row."""
+    table, parents, row_of = list[Process](), list[int](), {id(None): -1}
+    for process in processes:
+        unseen: list[Process] = []
+        ancestor: Process | None = process
+        while ancestor and id(ancestor) not in row_of:
+            unseen.append(ancestor)
+            ancestor = ancestor.parent
+        for each in reversed(unseen):
+            row_of[id(each)] = len(table)
+            table.append(replace(each, parent=None))
+            parents.append(row_of[id(each.parent)])
+    return table, parents, [row_of[id(process)] for process in processes]

@@ -1,41 +1,55 @@
 """The files of named data sets: found on disk or downloaded, and always checked."""
 
-from collections.abc import Mapping
+import os
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
 
-from tracecrf.datasets.folders import cache_folder, own_data_folder
+from platformdirs import user_cache_path
+
+from tracecrf.datasets.options import DataOptions
 from tracecrf.errors import TracecrfError
 from tracecrf.hashing import hash_file
 from tracecrf.terminal import tell
 
+SAMPLE_FOLDER = Path(__file__).parent / "sample"
 _TIMEOUT_SECONDS = 30
 
 
-def fetch_files(config: Mapping[str, Any]) -> dict[str, Path]:
-    """The path of each file in the `downloads` of a data config."""
-    downloads = config["downloads"]
-    if not isinstance(downloads, Mapping) or not all(
-        isinstance(entry, Mapping) and entry.keys() == {"url", "sha256"} for entry in downloads.values()
-    ):
-        raise TracecrfError("data.downloads must give each file's name a url and a sha256")
-    folder = (own_data_folder() or cache_folder() / "data") / str(config["name"])
-    paths = {name: folder / name for name in downloads}
-    missing = [name for name, path in paths.items() if not _is_whole(path, downloads[name]["sha256"])]
+def cache_folder() -> Path:
+    return Path(os.environ.get("TRACECRF_CACHE") or user_cache_path("tracecrf", appauthor=False)).expanduser()
+
+
+def with_files_found(options: DataOptions) -> DataOptions:
+    """With paths in place of the names of the set's own files. Downloads those that are missing."""
+    folder = Path(os.environ.get("TRACECRF_DATA") or cache_folder() / "data").expanduser() / options.name
+    missing = [name for name, file in options.downloads.items() if not _is_whole(folder / name, file.sha256)]
     if missing:
-        tell(f"Downloading {config['name']} to {folder}")
-        tell(f"Source: {config['source'] or 'not stated'}")
-        tell(f"Terms: {config['terms'] or 'not stated'}")
+        tell(f"Downloading {options.name} to {folder}")
+        tell(f"Source: {options.source or 'not stated'}")
+        tell(f"Terms: {options.terms or 'not stated'}")
     for name in missing:
-        _download(paths[name], **downloads[name])
-    return paths
+        _download(folder / name, **dict(options.downloads[name]))
+    own = {name: folder / name for name in options.downloads}
+    own |= {name: SAMPLE_FOLDER / name for name in options.bundled}
+
+    def found(entry: str) -> list[str]:
+        return [str(path) for name, path in own.items() if fnmatchcase(name, entry)] or [entry]
+
+    # Sorted, since calls are numbered in the order of reading.
+    paths = {
+        role: sorted((path for entry in entries for path in found(entry)), key=os.path.realpath)
+        for role, entries in options.paths.items()
+    }
+    return options.model_copy(update=paths)
 
 
 def _is_whole(path: Path, sha256: str) -> bool:
     if not path.is_file():
         return False
-    whole = hash_file(path) == str(sha256).lower()
-    if not whole and own_data_folder():  # Never overwrite a file that the user may have put there.
+    whole = hash_file(path) == sha256.lower()
+    if not whole and os.environ.get(
+        "TRACECRF_DATA"
+    ):  # Never overwrite a file that the user may have put there.
         raise TracecrfError(f"{path} has the wrong checksum: delete it, and it will be downloaded again")
     return whole
 

@@ -7,7 +7,11 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from tracecrf.traces import Traces, offsets_of
+from tracecrf.errors import TracecrfError
+from tracecrf.traces import Traces, number_sequences, offsets_of
+
+FEW_RECORDINGS = 5
+_NAME_OR_DIGITS = re.compile(r"[^/]*$|\d+")
 
 
 def number_traces(traces: Traces, key_of_source: Sequence[object]) -> NDArray[np.int64]:
@@ -19,18 +23,42 @@ def number_traces(traces: Traces, key_of_source: Sequence[object]) -> NDArray[np
     return np.unique(np.where(shared < 0, own, shared), return_inverse=True)[1]
 
 
-def find_groups(traces: Traces, captures: NDArray[np.int64], pattern: str | None) -> NDArray[np.int64]:
+def number_copies(traces: Traces, captures: NDArray[np.int64]) -> NDArray[np.int64]:
+    """A number that traces share if they make the same calls on the same objects.
+
+    A name that only one recording has, such as a temporary file's, counts as its folder without the digits.
+    Among few recordings, that holds for a name that only one trace has.
+    """
+    if traces.objects is None:
+        return traces.sequence_ids
+    users = captures if len(np.unique(captures)) >= FEW_RECORDINGS else np.arange(len(traces))
+    uses = np.unique(traces.objects.astype(np.int64) * len(traces) + np.repeat(users, traces.lengths))
+    is_shared = np.bincount(uses // len(traces), minlength=len(traces.object_table)) > 1
+    numbers: dict[tuple, int] = {}
+    folded = [
+        numbers.setdefault(
+            each if shared else (each.action, _NAME_OR_DIGITS.sub("", each.name)), len(numbers)
+        )
+        for each, shared in zip(traces.object_table, is_shared, strict=True)
+    ]
+    return number_sequences(np.array(folded)[traces.objects] << 16 | traces.calls, traces.offsets)
+
+
+def find_groups(
+    traces: Traces, sequences: NDArray[np.int64], captures: NDArray[np.int64], pattern: re.Pattern[str] | None
+) -> NDArray[np.int64]:
     """Numbers the runs in order of appearance. Two runs are one group only if all their traces are alike.
 
     Joining runs that share any one trace would chain them, since many have the same small helper process.
     """
     runs = captures
     if pattern:
-        matches = [re.search(pattern, source.path) for source in traces.sources]
+        if not any(matches := [pattern.search(source.path) for source in traces.sources]):
+            raise TracecrfError("data.group_pattern matches no file, so it would keep no run together")
         runs = merge(captures, number_traces(traces, [match and match[0] for match in matches]))
     if runs.max() + 1 == len(runs):
-        return traces.sequence_ids
-    members = np.unique(np.stack([runs, traces.sequence_ids], axis=1), axis=0)
+        return sequences
+    members = np.unique(np.stack([runs, sequences], axis=1), axis=0)
     bounds = pairwise(offsets_of(np.bincount(members[:, 0])).tolist())
     contents = [members[start:stop, 1].tobytes() for start, stop in bounds]
     numbers: dict[bytes, int] = {}
@@ -44,6 +72,7 @@ def recurring(
 
     They are the processes that a normal run shares with any other run, and those of most intrusive runs.
     """
+    sequences, groups = (np.unique(numbers, return_inverse=True)[1] for numbers in (sequences, groups))
 
     def groups_with_each(chosen: NDArray[np.bool_]) -> NDArray[np.int64]:
         pairs = np.unique(sequences[chosen] * len(groups) + groups[chosen])

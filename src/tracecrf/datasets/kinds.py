@@ -8,39 +8,33 @@ from pathlib import PurePath
 import numpy as np
 from numpy.typing import NDArray
 
-from tracecrf.datasets.labelled import LabelledTraces
 from tracecrf.errors import TracecrfError
+from tracecrf.traces import Traces
 
 _MOST_FOLDERS = 50
 _RUN_NUMBER = re.compile(r"(?<=[A-Za-z])_?\d{1,3}$")
 _NO_KIND = re.compile(r"[\W\d_]*|.*\.(zip|tar|tgz|gz|bz2|xz|zst)", re.IGNORECASE)
 
 
-def attack_kinds(data: LabelledTraces, pattern: str | None = None) -> NDArray[np.object_]:
-    """Per trace; "" for a normal one, and for an attack of no named kind.
-
-    The names come from a `pattern` over paths, or else from a table's labels, or else from folders.
-    """
-    traces, intrusive = data.traces, data.labels == 1
+def attack_kinds(
+    traces: Traces, intrusive: NDArray[np.bool_], is_test: NDArray[np.bool_], pattern: re.Pattern[str] | None
+) -> NDArray[np.object_]:
+    """The names come from a `pattern` over paths, or else from a table's labels, or else from folders."""
     kinds = np.full(len(intrusive), "", object)
     if not pattern and traces.kinds is not None:
         kinds[intrusive] = np.array(traces.kinds, object)[intrusive]
         return kinds
     # The folders that set test data apart from training data name no kind.
-    for part in [intrusive] if pattern else [intrusive & data.given_test, intrusive & ~data.given_test]:
+    for part in [intrusive] if pattern else [intrusive & is_test, intrusive & ~is_test]:
         sources, source_of_trace = np.unique(traces.source_ids[part], return_inverse=True)
         if paths := [traces.sources[source].path for source in sources]:
-            names = _by_pattern(paths, str(pattern)) if pattern else _by_folder(paths)
+            names = _by_pattern(paths, pattern) if pattern else _by_folder(paths)
             kinds[part] = np.array(names, object)[source_of_trace]
     return kinds
 
 
-def _by_pattern(paths: Sequence[str], pattern: str) -> list[str]:
-    try:
-        matches = [re.search(pattern, path) for path in paths]
-    except re.error as error:
-        raise TracecrfError(f"data.kind_pattern is no regular expression: {error}") from error
-    if not any(matches):
+def _by_pattern(paths: Sequence[str], pattern: re.Pattern[str]) -> list[str]:
+    if not any(matches := list(map(pattern.search, paths))):
         raise TracecrfError("data.kind_pattern matches no file of intrusions")
     return [match[match.lastindex or 0] if match else "" for match in matches]
 

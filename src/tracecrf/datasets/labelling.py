@@ -1,21 +1,22 @@
 """Reads the parts of a data set, and labels and groups their traces."""
 
 import os
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tracecrf.datasets.grouping import find_groups, number_traces
+from tracecrf.datasets.attack_times import find_attack_times, tagged_by_time
+from tracecrf.datasets.grouping import number_traces
 from tracecrf.datasets.labelled import LabelledTraces
-from tracecrf.datasets.recipes import FROM_COLUMN, ROLE_LABELS, Part, Recipe
+from tracecrf.datasets.options import FROM_COLUMN, ROLE_LABELS, DataOptions
 from tracecrf.errors import TracecrfError
-from tracecrf.hashing import hash_values
+from tracecrf.readers.files.finding import list_files
 from tracecrf.readers.objects import ObjectTable
 from tracecrf.readers.reading import read_traces
 from tracecrf.traces import GAP, Process, Traces, offsets_of
@@ -29,19 +30,18 @@ class _Origin(NamedTuple):
     member: str
 
 
-def read_labelled(recipe: Recipe, arguments: bool) -> LabelledTraces:
-    read = {
-        paths: read_traces(
-            *paths,
-            architecture=recipe.architecture,
-            format=recipe.format,
-            columns=recipe.columns,
-            positions=False,
-            arguments=arguments,
-        )
-        for paths in dict.fromkeys(part.paths for part in recipe.parts)
-    }
-    parts = {part.role: _choose_members(read[part.paths], part) for part in recipe.parts}
+def read_labelled(options: DataOptions, arguments: bool) -> LabelledTraces:
+    @cache
+    def read(*paths: str) -> Traces:
+        reading = options.model_dump(include={"architecture", "format", "columns"})
+        traces = read_traces(*paths, positions=False, arguments=arguments, **reading)
+        attack_times = find_attack_times(traces)
+        if (attack_times or traces.tags is not None) and all(path.is_file() for path in list_files(*paths)):
+            # The times of calls double the memory, so they are only read where calls are labelled.
+            traces = replace(read_traces(*paths, arguments=arguments, **reading), lines=None)
+        return tagged_by_time(traces, attack_times) if attack_times else traces
+
+    parts = {role: _members(read(*paths), role, options) for role, paths in options.paths.items()}
     _check_parts_agree(parts)
     origins = {source.path: _origin(source.path) for part in parts.values() for source in part.sources}
     _check_parts_differ(parts, origins)
@@ -55,24 +55,16 @@ def read_labelled(recipe: Recipe, arguments: bool) -> LabelledTraces:
     recordings = [(role, source) for role, part in parts.items() for source in part.sources]
     capture_keys = [source.capture and (role, source.capture) for role, source in recordings]
     captures = number_traces(traces, capture_keys)
-    groups = find_groups(traces, captures, recipe.group_pattern)
-
-    digest = hash_values(
-        *(traces.calls, traces.offsets, traces.vocabulary, traces.errors, traces.error_names),
-        *(labels, groups, captures, given_test),
-        *(() if traces.objects is None else (traces.objects, traces.object_table)),
-        *(() if traces.process_table is None else [[process.program for process in traces.process_table]]),
-    )
-    return LabelledTraces(traces, labels, groups, captures, given_test, digest)
+    patterns = {"group_pattern": options.group_pattern, "kind_pattern": options.kind_pattern}
+    return LabelledTraces.of(traces, labels, captures, given_test, groups=None, **patterns)
 
 
-def _choose_members(traces: Traces, part: Part) -> Traces:
-    if part.members is None:
+def _members(traces: Traces, role: str, options: DataOptions) -> Traces:
+    if (pattern := options.members.get(role)) is None:
         return traces
-    matching = np.array([bool(re.search(part.members, source.path)) for source in traces.sources])
-    chosen = np.flatnonzero(matching[traces.source_ids])
-    if not len(chosen):
-        raise TracecrfError(f"data.members.{part.role} matches no trace of data.{part.role}")
+    matching = np.array([bool(pattern.search(source.path)) for source in traces.sources])
+    if not len(chosen := np.flatnonzero(matching[traces.source_ids])):
+        raise TracecrfError(f"data.members.{role} matches no trace of data.{role}")
     return traces.take(chosen)
 
 
@@ -137,49 +129,43 @@ def _check_parts_agree(parts: dict[str, Traces]) -> None:
 
 def _concatenate(parts: Sequence[Traces]) -> Traces:
     if len(parts) == 1:
-        return replace(parts[0], labels=None)
-    vocabulary: dict[str, int] = {}
-    error_names = {"": 0}
-    calls = np.concatenate([_renumber(part.calls, part.vocabulary, vocabulary) for part in parts])
-    errors = None
-    if any(part.errors is not None for part in parts):
-        errors = np.concatenate(
-            [
-                np.zeros_like(part.calls)
-                if part.errors is None
-                else _renumber(part.errors, part.error_names, error_names)
-                for part in parts
-            ]
+        return parts[0]
+    vocabulary, error_names, objects = dict[str, int](), {"": 0}, ObjectTable()
+
+    def joined(name: str, blank: float, renumber: Callable = lambda part, column: column) -> Any:
+        """A column that some parts may lack."""
+        columns = [None if (own := getattr(part, name)) is None else renumber(part, own) for part in parts]
+        if not (types := [column.dtype for column in columns if column is not None]):
+            return None
+        blanks = (np.broadcast_to(np.array(blank, types[0]), len(part.calls)) for part in parts)
+        return np.concatenate(
+            [fill if own is None else own for own, fill in zip(columns, blanks, strict=True)]
         )
-    table, objects, processes = ObjectTable(), None, None
-    if any(part.objects is not None for part in parts):
-        numbers = [np.array([table[found] for found in part.object_table], np.uint32) for part in parts]
-        objects = np.concatenate(
-            [
-                np.zeros(len(part.calls), np.uint32) if part.objects is None else new[part.objects]
-                for part, new in zip(parts, numbers, strict=True)
-            ]
-        )
+
+    def renumber_objects(part: Traces, column: NDArray) -> NDArray:
+        return np.array([objects[found] for found in part.object_table], np.uint32)[column]
+
+    processes = None
     if any(part.process_table is not None for part in parts):
-        processes = [
-            process for part in parts for process in part.process_table or map(Process, part.processes)
-        ]
+        processes = [each for part in parts for each in part.process_table or map(Process, part.processes)]
     kinds = [kind for part in parts for kind in part.kinds or [""] * len(part)]
     first_sources = offsets_of([len(part.sources) for part in parts]).tolist()
     return Traces(
-        calls=calls,
+        calls=joined("calls", 0, lambda part, calls: _renumber(calls, part.vocabulary, vocabulary)),
+        errors=joined("errors", 0, lambda part, errors: _renumber(errors, part.error_names, error_names)),
+        objects=joined("objects", 0, renumber_objects),
+        times=joined("times", np.nan),
+        tags=joined("tags", -1),
         offsets=offsets_of(np.concatenate([part.lengths for part in parts])),
         vocabulary=tuple(vocabulary),
+        error_names=tuple(error_names),
+        object_table=tuple(objects),
         sources=tuple(source for part in parts for source in part.sources),
         source_ids=np.concatenate([part.source_ids + first_sources[i] for i, part in enumerate(parts)]),
         processes=[process for part in parts for process in part.processes],
-        errors=errors,
-        error_names=tuple(error_names),
+        process_table=processes,
         kinds=kinds if any(kinds) else None,
         skipped=tuple(dict.fromkeys(skipped for part in parts for skipped in part.skipped)),
-        objects=objects,
-        object_table=tuple(table),
-        process_table=processes,
     )
 
 

@@ -1,19 +1,58 @@
 """Labelled data sets, from a `data` config."""
 
-import re
 from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tracecrf.datasets.cache import cached
+from tracecrf.datasets.downloads import with_files_found
 from tracecrf.datasets.labelled import LabelledTraces
-from tracecrf.datasets.recipes import Recipe
+from tracecrf.datasets.options import DataOptions, checked
+from tracecrf.datasets.protocol import split_data
 from tracecrf.errors import TracecrfError
 from tracecrf.packaged import packaged_config
 
 
-def load_dataset(name: str, *, arguments: bool = True, **options: Any) -> LabelledTraces:
-    """A data set from `conf/data`, as a grouped split sees it. `options` override its config."""
-    return load_data(data_config(packaged_config("data", name) | options), arguments).with_enough_groups()
+@dataclass(frozen=True, eq=False, repr=False)
+class Dataset(LabelledTraces):
+    """`traces`, with a value for each in `labels`, `groups` and `kinds`."""
+
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def folds(self) -> list[tuple[NDArray[np.int64], NDArray[np.int64]]]:
+        """The places of each fold's training and test traces, as `train` has them for the same options."""
+        split = split_data(self, self.options)[1]
+        return [(split.training(fold), split.held_out(fold)) for fold in range(split.fold_count)]
+
+    def __repr__(self) -> str:
+        return f"<Dataset of {len(self.labels):,} traces, {self.labels.sum():,} of them intrusions>"
+
+
+def load_dataset(
+    name: str = "files",
+    *,
+    split: str = "cv",
+    folds: int = 10,
+    seed: int = 0,
+    arguments: bool = True,
+    **options: Any,
+) -> Dataset:
+    """A named data set, or your own files. `options` are those of `data`, as in `normal=PATH`."""
+    try:
+        config = data_config(packaged_config("data", name) | options)
+    except FileNotFoundError:
+        raise TracecrfError(f"no data set is named {name!r}: for your own files, pass normal=PATH") from None
+    for unknown in options.keys() - DataOptions.model_fields.keys():
+        raise TracecrfError(f"there is no option data.{unknown}")
+    data = load_data(config, arguments).with_enough_groups()
+    return Dataset(
+        **vars(data), options={"data": config, "split": {"name": split, "folds": folds}, "seed": seed}
+    )
 
 
 def data_config(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -22,8 +61,10 @@ def data_config(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def load_data(config: Mapping[str, Any], arguments: bool = True) -> LabelledTraces:
-    data = cached(recipe := Recipe.from_config(config), arguments)
-    pattern = recipe.group_pattern
-    if pattern and not any(re.search(pattern, source.path) for source in data.traces.sources):
-        raise TracecrfError("data.group_pattern matches no file, so it would keep no run together")
-    return data
+    options = with_files_found(checked(DataOptions, config, "data."))
+    if not options.paths:
+        raise TracecrfError(
+            "no traces to train on: set data.normal=PATH and data.intrusion=PATH, "
+            "or data.labelled=PATH for a table with a label column"
+        )
+    return cached(options, arguments)

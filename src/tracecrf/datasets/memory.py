@@ -6,10 +6,9 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tracecrf.datasets.grouping import find_groups, number_traces
+from tracecrf.datasets.grouping import find_groups, number_copies, number_traces
 from tracecrf.datasets.labelled import LabelledTraces
 from tracecrf.errors import TracecrfError
-from tracecrf.hashing import hash_values
 from tracecrf.traces import NO_OBJECT, Traces
 
 TracesLike = Traces | Sequence[Sequence[str | int]]
@@ -38,7 +37,6 @@ def from_memory(
         raise TracecrfError(f"a label is 0 or 'normal', or 1 or 'intrusion', and not {label!r}")
     classes = np.array([_LABELS[label] for label in given], np.int8)
 
-    traces = replace(traces, labels=None)
     if kinds is not None:
         names = _per_trace("kinds", kinds, count).tolist()
         traces = replace(traces, kinds=[name if isinstance(name, str) else "" for name in names])
@@ -46,17 +44,12 @@ def from_memory(
         sources = tuple(replace(source, has_objects=False) for source in traces.sources)
         traces = replace(traces, sources=sources, objects=None, object_table=(NO_OBJECT,), process_table=None)
     recordings = number_traces(traces, [source.capture for source in traces.sources])
-    if groups is None:
-        numbers = find_groups(traces, recordings, None)
+    if groups is not None:
+        groups = np.unique(_per_trace("groups", groups, count).astype(str), return_inverse=True)[1]
     else:
-        numbers = np.unique(_per_trace("groups", groups, count).astype(str), return_inverse=True)[1]
+        groups = find_groups(traces, number_copies(traces, recordings), recordings, None)
     captures = np.unique(2 * recordings + classes, return_inverse=True)[1]
-    digest = hash_values(
-        *(traces.calls, traces.offsets, traces.vocabulary, traces.errors, traces.error_names),
-        *(traces.objects, list(traces.object_table), [each.program for each in traces.process_table or ()]),
-        *(classes, numbers, captures),
-    )
-    return LabelledTraces(traces, classes, numbers, captures, np.zeros(count, bool), digest)
+    return LabelledTraces.of(traces, classes, captures, np.zeros(count, bool), groups=groups)
 
 
 def _per_trace(name: str, values: object, count: int) -> NDArray[np.object_]:

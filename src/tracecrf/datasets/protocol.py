@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tracecrf.datasets.grouping import recurring
-from tracecrf.datasets.kinds import attack_kinds
+from tracecrf.datasets.grouping import FEW_RECORDINGS, recurring
 from tracecrf.datasets.labelled import LabelledTraces
+from tracecrf.datasets.options import SplitOptions, checked
 from tracecrf.datasets.splits import (
     NEVER_HELD_OUT,
     Split,
@@ -19,16 +19,15 @@ from tracecrf.datasets.splits import (
     make_split,
 )
 from tracecrf.errors import TracecrfError
-from tracecrf.hashing import hash_values
 
-_FEW_RECORDINGS = 5
 _MOST_HELD_OUT = 0.4
 """Of the calls in few recordings. Past that, what is left to train on may be idle threads alone."""
 
 
 def split_data(data: LabelledTraces, options: Mapping[str, Any]) -> tuple[LabelledTraces, Split]:
     """The split, and the data with the groups and notes that go with it."""
-    name, folds, seed = options["split"]["name"], options["split"]["folds"], options["seed"]
+    chosen = checked(SplitOptions, options["split"], "split.")
+    name, folds, seed = chosen.name, chosen.folds, options["seed"]
     if data.given_test.any() and name != "given" and not options["data"]["pool_test"]:
         raise TracecrfError(
             f"test data is given, but split={name} would train on it too: "
@@ -38,16 +37,16 @@ def split_data(data: LabelledTraces, options: Mapping[str, Any]) -> tuple[Labell
         raise TracecrfError("split=given needs test data: set data.test_normal and data.test_intrusion")
     if (data.labels[~data.given_test] if name == "given" else data.labels).all():
         raise TracecrfError("there are no normal traces to train on: set data.normal=PATH")
-    if (size := options["split"].get("sample")) is not None:
-        data = _sample(data, size, seed)
+    if chosen.sample:
+        data = _sample(data, chosen.sample, seed)
 
     if name == "given":
         split = _given(data)
     elif name == "leave_kind_out":
-        data, split = _by_kind(data, attack_kinds(data, options["data"].get("kind_pattern")), seed)
+        data, split = _by_kind(data, seed)
     elif name == "paper":
         split = make_split(name, data.labels, data.groups, folds, seed)
-    elif name == "holdout" and not data.labels.any() and len(np.unique(data.groups)) < _FEW_RECORDINGS:
+    elif name == "holdout" and not data.labels.any() and len(np.unique(data.groups)) < FEW_RECORDINGS:
         data, split = _few_recordings(data, seed)
     else:
         data, split = _grouped(data, name, folds, seed)
@@ -64,7 +63,7 @@ def split_data(data: LabelledTraces, options: Mapping[str, Any]) -> tuple[Labell
 def validation_split(data: LabelledTraces, training: NDArray[np.int64], seed: int) -> tuple[NDArray, NDArray]:
     """The traces to fit on and those to validate on: a holdout split of a fold's training traces alone."""
     try:
-        split = _grouped(_take(data, training), "holdout", 2, seed)[1]
+        split = _grouped(data.take(training), "holdout", 2, seed)[1]
     except TracecrfError as error:
         raise TracecrfError(
             "the training part has too few traces to set some aside for validation"
@@ -72,30 +71,15 @@ def validation_split(data: LabelledTraces, training: NDArray[np.int64], seed: in
     return training[split.training(0)], training[split.fold_of_trace == 0]
 
 
-def _take(data: LabelledTraces, chosen: NDArray[np.int64]) -> LabelledTraces:
-    groups, captures = (
-        np.unique(ids[chosen], return_inverse=True)[1] for ids in (data.groups, data.captures)
-    )
-    return replace(
-        data,
-        traces=data.traces.take(chosen),
-        labels=data.labels[chosen],
-        groups=groups,
-        captures=captures,
-        given_test=data.given_test[chosen],
-        digest=hash_values(data.digest, chosen),
-    )
-
-
 def _sample(data: LabelledTraces, size: int, seed: int) -> LabelledTraces:
     distinct = np.unique(data.copies, return_index=True)[1]
-    return _take(data, np.sort(np.random.default_rng(seed % 2**64).permutation(distinct)[:size]))
+    return data.take(np.sort(np.random.default_rng(seed % 2**64).permutation(distinct)[:size]))
 
 
-def _by_kind(data: LabelledTraces, kinds: NDArray[np.object_], seed: int) -> tuple[LabelledTraces, Split]:
+def _by_kind(data: LabelledTraces, seed: int) -> tuple[LabelledTraces, Split]:
     """Attacks of no named kind are only trained on."""
-    data = data.with_enough_groups()
-    tested = ~recurring(data.traces.sequence_ids, data.labels, data.groups)
+    data, kinds = data.with_enough_groups(), data.kinds
+    tested = ~recurring(data.sequence_ids, data.labels, data.groups)
     named = kinds != ""
     names, kind_numbers = np.unique(kinds[named], return_inverse=True)
     if len(np.unique(kinds[named & tested])) < 2:
@@ -128,7 +112,7 @@ def _given(data: LabelledTraces) -> Split:
 def _grouped(data: LabelledTraces, name: str, folds: int, seed: int) -> tuple[LabelledTraces, Split]:
     """Holds out whole groups, and tests no trace on a detector that was trained on a copy of it."""
     labels, by_copies = data.labels, data.grouped_by_copies()
-    tested, classes = ~recurring(data.traces.sequence_ids, labels, data.groups), set(labels)
+    tested, classes = ~recurring(data.sequence_ids, labels, data.groups), set(labels)
     for grouped in (data, by_copies) if set(labels[tested]) == classes else ():
         if enough_groups(labels[tested], grouped.groups[tested], folds if name == "cv" else 2):
             part = make_split(name, labels[tested], grouped.groups[tested], folds, seed)
@@ -144,7 +128,7 @@ def _grouped(data: LabelledTraces, name: str, folds: int, seed: int) -> tuple[La
 
 def _few_recordings(data: LabelledTraces, seed: int) -> tuple[LabelledTraces, Split]:
     """The held-out part may be the server itself, and a detector without it would raise endless alerts."""
-    tested = ~recurring(data.traces.sequence_ids, data.labels, data.groups)
+    tested = ~recurring(data.sequence_ids, data.labels, data.groups)
     grouped, lengths = data.with_enough_groups(), data.traces.lengths
     held_out = grouped_holdout(data.labels, grouped.groups, seed) & tested
     held_out &= lengths[held_out].sum() <= _MOST_HELD_OUT * lengths.sum()

@@ -28,6 +28,9 @@ class Split:
     def fold_count(self) -> int:
         return int(max(self.fold_of_trace.max(), -1 if self.withheld is None else self.withheld.max())) + 1
 
+    def held_out(self, fold: int) -> NDArray[np.int64]:
+        return np.flatnonzero(self.fold_of_trace == fold)
+
     def training(self, fold: int) -> NDArray[np.int64]:
         """The traces to fit this fold on. The fold after the last is the refit on all the data."""
         held_out = self.fold_of_trace == fold

@@ -7,7 +7,6 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tracecrf.datasets.kinds import attack_kinds
 from tracecrf.datasets.labelled import LabelledTraces
 from tracecrf.datasets.loading import data_config, load_data
 from tracecrf.datasets.memory import TracesLike, from_memory
@@ -48,7 +47,7 @@ def measure(
         **ranking,
         "alarm_budget": alarm_budget,
         "padding": 0,
-        "per_distinct_sequence": predictions.per_sequence(data.traces.sequence_ids[tested]).metrics(),
+        "per_distinct_sequence": predictions.per_sequence(data.sequence_ids[tested]).metrics(),
         "per_capture": predictions.per_capture(data.captures[tested]).metrics() if has_captures else None,
         "per_kind": {kind: _of_kind(predictions, kinds[tested] == kind) for kind in sorted(set(kinds) - {""})}
         or None,
@@ -106,4 +105,4 @@ def measure_detector(detector: Scorer, data: LabelledTraces, name: str) -> dict[
     ngram = detector.model.vocabulary.ngram
     about = {"model": detector.name, "ngram": ngram, "data": name, "split": None, "seed": None}
     everything = np.arange(len(data.labels))
-    return measure(about, data, everything, detector.score(data.traces), attack_kinds(data))[0]
+    return measure(about, data, everything, detector.score(data.traces), data.kinds)[0]

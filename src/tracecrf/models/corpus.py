@@ -14,7 +14,7 @@ from tracecrf.features.history import tokenise
 from tracecrf.features.ngrams import NgramIndex, Windows, count_windows
 from tracecrf.features.statistics import NgramStatistics
 from tracecrf.features.vocabulary import Vocabulary
-from tracecrf.traces import Traces, offsets_of, take_ranges
+from tracecrf.traces import Traces, number_sequences, offsets_of, take_ranges
 
 _FEW_GROUPS = 5
 _FEW_RECORDINGS = 20
@@ -95,6 +95,41 @@ class Corpus:
     """A label is true of its capture: at least one trace of an intrusive capture is intrusive."""
     recorded: bool = False
     """Whether the traces are the processes of recordings, where a run may hold something quite its own."""
+    kinds: NDArray[np.object_] | None = None
+    """Each trace's kind of attack, or ""; None if the data names no kinds."""
+    tags: NDArray[np.object_] | None = None
+    """For each trace, an array of whether each call is intrusive; None where the data does not say so.
+
+    Only intrusions have one. The whole field is None if the data labels no calls.
+    """
+
+    @classmethod
+    def of(
+        cls,
+        traces: Traces,
+        n: int,
+        incidental: tuple[str, ...],
+        labels: NDArray[np.int8],
+        groups: NDArray[np.int64],
+        captures: NDArray[np.int64],
+        recorded: bool = False,
+    ) -> "Corpus":
+        sequence_ids = number_contents(traces)
+        distinct = traces.take(np.unique(sequence_ids, return_index=True)[1])
+        sequences = Sequences.of(replace(distinct, kinds=None, tags=None), n, incidental)
+        kinds, tags = None if traces.kinds is None else np.array(traces.kinds, object), None
+        if traces.tags is not None:
+            tags = np.full(len(traces), None)
+            for trace in np.flatnonzero(labels == 1):
+                own = traces.tags[traces.offsets[trace] : traces.offsets[trace + 1]]
+                tags[trace] = own == 1 if (own >= 0).all() else None
+        return cls(sequences, sequence_ids, labels, groups, captures, recorded, kinds, tags)
+
+    def _rows(self, chosen: NDArray) -> "Corpus":
+        """These traces, with the same sequences."""
+        names = ("sequence_ids", "labels", "groups", "captures", "kinds", "tags")
+        columns = {name: getattr(self, name) for name in names}
+        return replace(self, **{name: each[chosen] for name, each in columns.items() if each is not None})
 
     @property
     def index(self) -> NgramIndex:
@@ -105,7 +140,13 @@ class Corpus:
         sequence_ids, originals = _renumber(self.sequence_ids[chosen])
         sequences = self.sequences.take(originals)
         groups, captures = (_renumber(values[chosen])[0] for values in (self.groups, self.captures))
-        return Corpus(sequences, sequence_ids, self.labels[chosen], groups, captures, self.recorded)
+        return replace(
+            self._rows(chosen),
+            sequences=sequences,
+            sequence_ids=sequence_ids,
+            groups=groups,
+            captures=captures,
+        )
 
     @property
     def traces(self) -> Traces:
@@ -145,10 +186,7 @@ class Corpus:
         highest = np.zeros(self.captures.max() + 1, novelty.dtype)
         np.maximum.at(highest, self.captures, novelty)
         kept = ~intrusive | (2 * novelty >= highest[self.captures])
-        columns = {
-            name: getattr(self, name)[kept] for name in ("sequence_ids", "labels", "groups", "captures")
-        }
-        return replace(self, **columns)
+        return self._rows(kept)
 
     def comparable(self) -> NDArray[np.bool_]:
         """The normal traces that can tell how new ones will differ from those in training.
@@ -202,14 +240,26 @@ class Corpus:
         per_trace = pieces[self.sequence_ids]
         trace = np.repeat(np.arange(len(normal)), per_trace)
         sequence_ids = offsets_of(pieces)[self.sequence_ids[trace]] + ranks_within(per_trace)
-        return Corpus(
+        return replace(
+            self._rows(trace),
             sequences=sequences,
             sequence_ids=sequence_ids,
-            labels=self.labels[trace],
             groups=np.where(normal[trace], self.groups.max() + 1 + sequence_ids, self.groups[trace]),
-            captures=self.captures[trace],
-            recorded=self.recorded,
         )
+
+
+def number_contents(traces: Traces) -> NDArray[np.int64]:
+    """A number that traces share if they have the same calls, errors, objects, program and workload."""
+    columns = [
+        number_sequences(each, traces.offsets) for each in (traces.errors, traces.objects) if each is not None
+    ]
+    if traces.process_table is not None:
+        programs = [f"{each.program}\0{each.workload}" for each in traces.process_table]
+        columns.append(np.unique(np.array(programs, object), return_inverse=True)[1])
+    numbers = traces.sequence_ids
+    for column in columns:
+        numbers = _renumber(numbers * len(traces) + column)[0]
+    return numbers
 
 
 def _renumber(values: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

@@ -21,7 +21,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from tracecrf.datasets.memory import TracesLike, from_memory
-from tracecrf.datasets.recipes import ROLE_LABELS
+from tracecrf.datasets.options import ROLE_LABELS
 from tracecrf.errors import TracecrfError
 from tracecrf.evaluation.results import Run
 from tracecrf.readers.files.finding import PathLike

@@ -15,7 +15,6 @@ import torch
 from hydra.utils import instantiate
 from numpy.typing import NDArray
 
-from tracecrf.datasets.kinds import attack_kinds
 from tracecrf.datasets.labelled import LabelledTraces
 from tracecrf.datasets.padding import padded
 from tracecrf.datasets.protocol import validation_split
@@ -42,7 +41,7 @@ def run_experiment(
 ) -> Result:
     """Returns once all is in `folder`. With no folder, it writes nothing."""
     started, options = time.perf_counter(), run.config
-    kinds = attack_kinds(data, options["data"]["kind_pattern"])
+    kinds = data.kinds
     fits = _plan_fits(options, data, split)
     progress, board = Progress(folder, run) if folder else None, None
     with ExitStack() as stack:

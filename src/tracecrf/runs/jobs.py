@@ -91,7 +91,7 @@ def prepare(run: Run, data: LabelledTraces | None = None) -> tuple[Run, Labelled
     data, split = split_data(whole, options)
     code = hash_code("**/*.py"), _hash_model_code(run.model), _hash_targets(options["model"])
     paths = [source.path for source in data.traces.sources]
-    fingerprint = hash_values(options, data.digest, paths, data.traces.kinds, code)
+    fingerprint = hash_values(options, data.digest, paths, code)
     return replace(run, fingerprint=fingerprint, data_hash=whole.digest, notes=list(data.notes)), data, split
 
 

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
-from tracecrf.datasets.recipes import ROLE_LABELS
+from tracecrf.datasets.options import ROLE_LABELS
 
 _FILE_OPTIONS = {f"data.{role}" for role in ROLE_LABELS} | {"ckpt_path"}
 _FOLDER_OPTIONS = {"hydra.run.dir", "hydra.sweep.dir"}

@@ -15,7 +15,7 @@ from tracecrf.errors import TracecrfError
 from tracecrf.features.vocabulary import with_error_names
 from tracecrf.hashing import hash_values
 from tracecrf.models.base import Model
-from tracecrf.models.corpus import Corpus, Sequences
+from tracecrf.models.corpus import Corpus
 from tracecrf.models.tagger.model import Tagger
 from tracecrf.programs.profile import STRANGERS, Profile
 from tracecrf.traces import Traces
@@ -63,12 +63,16 @@ class Fitter:
             _require_error_names(data.traces)
         self.error_names = error_names
         traces = with_error_names(data.traces) if self.error_names else data.traces
-        _, distinct = np.unique(traces.sequence_ids, return_index=True)
-        sequences = Sequences.of(traces.take(distinct), ngram, self.learner.model_class.incidental)
         self._actions = self.learner.model_class.actions
         recorded = bool(self._actions and self._is_recording[traces.source_ids].all())
-        self.corpus = Corpus(
-            sequences, traces.sequence_ids, data.labels, data.groups, data.captures, recorded
+        self.corpus = Corpus.of(
+            traces,
+            ngram,
+            self.learner.model_class.incidental,
+            data.labels,
+            data.groups,
+            data.captures,
+            recorded,
         )
 
     def fingerprint(self, chosen: NDArray[np.int64]) -> str:
@@ -141,7 +145,7 @@ class Fitter:
         if self.normal_only:
             return self.corpus.take(chosen[normal])
         # A process of an intrusive capture is innocent if a normal capture has the very same.
-        sequences, sources = self.corpus.sequence_ids[chosen], self.data.traces.source_ids[chosen]
+        sequences, sources = self.data.sequence_ids[chosen], self.data.traces.source_ids[chosen]
         innocent = self._is_recording[sources] & np.isin(sequences, sequences[normal])
         kept = normal | ~innocent
         return self.corpus.take(chosen[kept] if (kept > normal).any() else chosen)
