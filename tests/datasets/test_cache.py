@@ -36,7 +36,7 @@ def load_afresh(**options):
     data = load_dataset("files", normal="a.log", intrusion="b.log", **options)
     fields = vars(data) | vars(data.traces) | {"traces": None, "processes": list(data.traces.processes)}
     return {
-        name: (value.dtype, value.tolist()) if isinstance(value, np.ndarray) else value
+        name: (value.dtype, np.nan_to_num(value).tolist()) if isinstance(value, np.ndarray) else value
         for name, value in fields.items()
         if name != "names"
     }

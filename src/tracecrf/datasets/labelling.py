@@ -16,7 +16,6 @@ from tracecrf.datasets.grouping import number_traces
 from tracecrf.datasets.labelled import LabelledTraces
 from tracecrf.datasets.options import FROM_COLUMN, ROLE_LABELS, DataOptions
 from tracecrf.errors import TracecrfError
-from tracecrf.readers.files.finding import list_files
 from tracecrf.readers.objects import ObjectTable
 from tracecrf.readers.reading import read_traces
 from tracecrf.traces import GAP, Process, Traces, offsets_of
@@ -34,12 +33,12 @@ def read_labelled(options: DataOptions, arguments: bool) -> LabelledTraces:
     @cache
     def read(*paths: str) -> Traces:
         reading = options.model_dump(include={"architecture", "format", "columns"})
-        traces = read_traces(*paths, positions=False, arguments=arguments, **reading)
-        attack_times = find_attack_times(traces)
-        if (attack_times or traces.tags is not None) and all(path.is_file() for path in list_files(*paths)):
-            # The times of calls double the memory, so they are only read where calls are labelled.
-            traces = replace(read_traces(*paths, arguments=arguments, **reading), lines=None)
-        return tagged_by_time(traces, attack_times) if attack_times else traces
+        traces = read_traces(*paths, arguments=arguments, **reading)
+        if attack_times := find_attack_times(traces):
+            traces = tagged_by_time(traces, attack_times)
+        # Only the rules and the delay of an alert need these, and they would take most of the memory.
+        needs_places = traces.process_table is not None or traces.tags is not None
+        return traces if needs_places else replace(traces, lines=None, times=None)
 
     parts = {role: _members(read(*paths), role, options) for role, paths in options.paths.items()}
     _check_parts_agree(parts)
@@ -154,6 +153,7 @@ def _concatenate(parts: Sequence[Traces]) -> Traces:
         calls=joined("calls", 0, lambda part, calls: _renumber(calls, part.vocabulary, vocabulary)),
         errors=joined("errors", 0, lambda part, errors: _renumber(errors, part.error_names, error_names)),
         objects=joined("objects", 0, renumber_objects),
+        lines=joined("lines", 0),
         times=joined("times", np.nan),
         tags=joined("tags", -1),
         offsets=offsets_of(np.concatenate([part.lengths for part in parts])),
