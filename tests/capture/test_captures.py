@@ -1,6 +1,7 @@
 """The kernel's capture and strace give the same calls and objects, and nothing else."""
 
 import os
+import re
 import shutil
 import socket
 from functools import cache
@@ -8,11 +9,13 @@ from pathlib import Path
 from threading import Event
 
 import pytest
-from tracing import PYTHON, require
+from tracing import PYTHON, SERVICE, answers, require, require_attaching, started
 
 from tracecrf import read_traces
-from tracecrf.capture.selection import Selection
+from tracecrf.capture.selection import SELECTED_CALLS, Selection
+from tracecrf.capture.targets import find_targets
 from tracecrf.capture.tracer import trace
+from tracecrf.errors import TracecrfError
 
 SECRET = "hunter2-hunter2"
 
@@ -30,7 +33,8 @@ def recorded(tmp_path_factory):
         with pytest.MonkeyPatch.context() as patch:
             patch.chdir(home)
             patch.setenv("SECRET", SECRET)
-            chunks = trace(command + ["threads"] * only_objects, capture, Event(), only_objects)
+            targets = find_targets(command + ["threads"] * only_objects, capture=capture)
+            chunks = trace(targets, Event(), SELECTED_CALLS if only_objects else None)
             path = folder / f"{capture}-{only_objects}.strace"
             path.write_bytes(b"".join(chunk for chunk in chunks if isinstance(chunk, bytes)))
         return path
@@ -88,6 +92,7 @@ def test_objects_are_whole_and_in_order(recorded, capture):
     assert [name for _, name in objects if name.startswith("/turn/")] == [f"/turn/{n}" for n in range(300)]
     assert sum(action == "connect" and name.startswith("127.0.0.1:") for action, name in objects) == 3
     assert ("run", "/bin/true") in [found[:2] for _, _, found in processes[-1][2]], "the daemon's"
+    assert re.search(r'"a<b>/passwd", [\w|]+\) = \d+</etc/passwd>', path.read_text())
     assert "1" not in read_traces(path).processes
 
 
@@ -107,3 +112,61 @@ def test_only_objects_keeps_every_object_and_says_so(recorded, tmp_path):
     assert [call for call in calls if call[2].action] == [call for call in selected if call[2].action]
     assert not [call for call in kept if call[0] in ("read", "sendto", "sendmsg") and not call[2].action]
     assert [read_traces(path).sources[0].only_objects for path in (whole, few)] == [False, True]
+
+
+def objects_of(folder, capture, step):
+    """Those of one of odd_calls.py's steps, as recorded with --only-objects."""
+    require(capture)
+    command = [*PYTHON, str(Path(__file__).with_name("odd_calls.py")), step, str(folder)]
+    chunks = trace(find_targets(command, capture=capture), Event(), SELECTED_CALLS)
+    (folder / "log").write_bytes(b"".join(chunk for chunk in chunks if isinstance(chunk, bytes)))
+    calls = story(folder / "log")[0][2]
+    return calls[[found.name for _, _, found in calls].index("/begin") + 1 :]
+
+
+def test_work_through_io_uring_is_seen_by_the_kernel_and_not_judged_under_strace(tmp_path):
+    (tmp_path / "old").touch()
+    calls = objects_of(tmp_path, "kernel", "ring")
+    if calls[0][1]:
+        pytest.skip("io_uring is turned off")
+    assert [found[:3] for _, _, found in calls if found.name] == [
+        ("write", f"{tmp_path}/created", ""),
+        ("connect", f"{tmp_path}/socket", ""),
+        ("rename", f"{tmp_path}/new", f"{tmp_path}/old"),
+    ]
+    assert {found[:2] for _, _, found in objects_of(tmp_path, "strace", "ring")} >= {("submit", "")}
+
+
+@pytest.mark.parametrize("capture", ["kernel", "strace"])
+def test_only_objects_keeps_the_calls_that_an_intruder_needs(tmp_path, capture):
+    calls = objects_of(tmp_path, capture, "privileged")
+    assert [call for call, _, _ in calls] == ["mprotect", "ptrace", "memfd_create"]
+    assert (tmp_path / "log").read_text().count(" mmap() ") == 1
+
+
+@pytest.mark.parametrize("capture", ["kernel", "strace"])
+def test_a_folder_that_was_opened_before_attaching_is_known(tmp_path, capture):
+    require(capture)
+    require_attaching(capture)
+    (tmp_path / "file").touch()
+    with started(*PYTHON, "-c", SERVICE) as service:
+        pid, stop = int(service.stdout.readline()), Event()
+        assert answers(service, f"folder = os.dup2(os.open('{tmp_path}', os.O_RDONLY), 900)")
+        chunks = trace(find_targets(pids=[pid], capture=capture), stop)
+        text = next(chunks)
+        assert answers(service, "os.unlink('file', dir_fd=folder)")
+        stop.set()
+        (tmp_path / "log").write_bytes(text + b"".join(chunk for chunk in chunks if isinstance(chunk, bytes)))
+    assert ("remove", f"{tmp_path}/file") in [
+        found[:2] for found in read_traces(tmp_path / "log").object_table
+    ]
+
+
+def test_a_bpftrace_that_misreads_paths_is_refused(tmp_path, monkeypatch):
+    require("kernel")
+    script = f'exec {shutil.which("bpftrace")} "$@" < <(sed s/env_end/env_start/)'
+    (tmp_path / "bpftrace").write_text(f"#!/bin/bash\n[ $1 = --version ] && exec </dev/null\n{script}\n")
+    (tmp_path / "bpftrace").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    with pytest.raises(TracecrfError, match="misread a known path"):
+        list(trace(find_targets(["true"], capture="kernel"), Event()))

@@ -165,6 +165,23 @@ def test_only_a_recording_is_replaced_and_not_for_nothing(command, output, tmp_p
     assert (status, "cannot write /dev/full: No space" in messages) == (2, True)
 
 
+@pytest.mark.parametrize("suffix", [".zst", ".gz", ".xz", ".bz2"])
+def test_a_recording_is_compressed_by_its_suffix_and_ends_in_time(command, tmp_path, suffix):
+    require("strace")
+    output = tmp_path / f"recording{suffix}"
+    for name in ("first", "second"):
+        script = f": >{tmp_path}/{name}; exec sleep 60"
+        arguments = ["--capture", "strace", "--duration", "0.5s", "-o", output, "--", "sh", "-c", script]
+        assert command("record", *arguments)[0] == 0
+    assert (written(output), b"execve" in output.read_bytes()[:60]) == ({f"{tmp_path}/second"}, False)
+
+
+@pytest.mark.parametrize("duration", ["", "0", "-1", "2 hours", "h", "nan"])
+def test_a_duration_must_be_one(command, output, duration):
+    status, _, messages = command("record", "-o", output, "--duration", duration, "--", "true")
+    assert (status, "such as 90s" in messages) == (2, True)
+
+
 def test_a_target_is_needed_and_must_exist(command, output):
     with subprocess.Popen(["true"]) as zombie:
         wait_for(lambda: not is_running(zombie.pid))
@@ -191,7 +208,7 @@ def test_a_missing_or_refusing_tracer_is_explained(command, output, tmp_path, mo
     for name in ("strace", "bpftrace"):
         Path(tmp_path, name).write_text(f"#!/bin/sh\necho 'ERROR: {name} is not permitted' >&2; exit 1\n")
         Path(tmp_path, name).chmod(0o755)
-    monkeypatch.setattr(kernel, "_require_support", lambda: None)
+    monkeypatch.setattr(kernel, "require_support", lambda needs_host_pids: None)
     monkeypatch.setattr(kernel, "with_tracefs", lambda command: command)
     messages = record()
     assert "Tracing with strace" in messages

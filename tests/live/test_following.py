@@ -1,6 +1,8 @@
 """A log is rotated in every way while `watch` is not looking."""
 
+import bz2
 import gzip
+import lzma
 import os
 import shutil
 import sys
@@ -9,10 +11,11 @@ from pathlib import Path
 from threading import Event
 
 import pytest
+from backports import zstd
 
 from tracecrf.capture.chunks import IDLE, NEW_FILE, Gap
 from tracecrf.live import following, rotation
-from tracecrf.live.feeds import choose_feed
+from tracecrf.live.feeds import from_file
 
 
 class Log:
@@ -24,7 +27,7 @@ class Log:
         os.utime(self.part(".1"), (1e9, 1e9))
         self.path.write_text(text)
         os.utime(self.path, (1.1e9, 1.1e9))  # The clock of files may tick too slowly for a test.
-        self.chunks = choose_feed([str(self.path)], False).open(self.stop)
+        self.chunks = from_file(str(self.path)).open(self.stop, None)
         assert self.read() == text
 
     def part(self, suffix):
@@ -151,6 +154,16 @@ def test_a_part_that_is_gone_is_a_gap(log, gone, rest):
     assert log.read() == rest
 
 
+@pytest.mark.parametrize(("suffix", "module"), [(".zst", zstd), (".xz", lzma), (".bz2", bz2)])
+def test_a_part_is_unpacked_however_it_was_compressed(log, suffix, module):
+    log.rotate()
+    log.write("two\n")
+    log.rotate()
+    log.part(f".1{suffix}").write_bytes(module.compress(b"two\n"))
+    log.part(".1").unlink()
+    assert log.read() == "|two\n|"
+
+
 def test_a_damaged_part_is_a_gap(log):
     log.rotate()
     log.write("two\n")
@@ -183,7 +196,7 @@ def test_what_waits_in_a_pipe_is_read_after_a_stop(monkeypatch):
         monkeypatch.setattr(sys, "stdin", stdin)
         pipe.write(b"waiting\n")
         (stop := Event()).set()
-        assert b"".join(choose_feed(["-"], False).open(stop)) == b"waiting\n"
+        assert b"".join(from_file("-").open(stop, None)) == b"waiting\n"
 
 
 def test_a_stop_in_a_file_on_standard_input_is_a_gap(tmp_path, monkeypatch):
@@ -191,4 +204,4 @@ def test_a_stop_in_a_file_on_standard_input_is_a_gap(tmp_path, monkeypatch):
     with (tmp_path / "log").open() as stdin:
         monkeypatch.setattr(sys, "stdin", stdin)
         (stop := Event()).set()
-        assert isinstance(list(choose_feed(["-"], False).open(stop))[-1], Gap)
+        assert isinstance(list(from_file("-").open(stop, None))[-1], Gap)

@@ -15,6 +15,7 @@ from watching import json_lines, wait_for, watch_chunks
 
 from tracecrf.capture.chunks import Gap
 from tracecrf.live import forwarding, receivers
+from tracecrf.live.alerts import gap_alert
 
 ATTACKED = strace_log([ATTACK]).encode()
 
@@ -38,8 +39,9 @@ class Handler(BaseHTTPRequestHandler):
 def server(monkeypatch):
     """Holds a port on the loopback interface, and refuses connections until `start`."""
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(forwarding, "_FIRST_PAUSE_SECONDS", 0.005)
-    monkeypatch.setattr(forwarding, "_PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(forwarding, "PAUSE_SECONDS", 0.005)
+    monkeypatch.setattr(receivers, "BACKOFF_SECONDS", 0)
+    monkeypatch.setattr(forwarding, "PATIENCE_SECONDS", 60)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler, bind_and_activate=False) as server:
         server.server_bind()
         server.url = f"http://user:hunter2@127.0.0.1:{server.server_port}/hunter2?token=hunter2"
@@ -90,7 +92,7 @@ def test_errors_are_retried_or_counted(stide, tmp_path, server, capfd, statuses,
     messages = capfd.readouterr().err
     assert (status, server.events) == (1 if delivered == 2 else 2, alerts[2 - delivered :])
     assert (f"not delivered to the HTTP address: {2 - delivered}" in messages) == (delivered < 2)
-    assert (f"status {statuses[0]}" in messages, "hunter2" in messages) == (True, False)
+    assert (f"status {statuses[0]}" in messages, "hunter2" in messages) == (statuses[0] != 429, False)
 
 
 def test_alerts_wait_for_a_server_that_is_down(stide, tmp_path, server, capfd):
@@ -106,8 +108,8 @@ def test_alerts_wait_for_a_server_that_is_down(stide, tmp_path, server, capfd):
 
 @pytest.mark.parametrize("is_down", [False, True])
 def test_a_server_that_never_answers_is_an_error(stide, tmp_path, server, capfd, monkeypatch, is_down):
-    monkeypatch.setattr(forwarding, "_PATIENCE_SECONDS", 0.2)
-    monkeypatch.setattr(receivers, "_TIMEOUT_SECONDS", 0.05)
+    monkeypatch.setattr(forwarding, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(receivers, "TIMEOUT_SECONDS", 0.05)
     if not is_down:
         server.may_answer.clear()
         server.start()
@@ -117,8 +119,8 @@ def test_a_server_that_never_answers_is_an_error(stide, tmp_path, server, capfd,
 
 
 def test_a_slow_server_holds_up_nothing_and_gets_the_worst_first(stide, tmp_path, server, capfd, monkeypatch):
-    monkeypatch.setattr(forwarding, "_QUEUED", 3)
-    monkeypatch.setattr(receivers, "_TIMEOUT_SECONDS", 200)
+    monkeypatch.setattr(forwarding, "QUEUED", 3)
+    monkeypatch.setattr(receivers, "TIMEOUT_SECONDS", 200)
     server.may_answer.clear()
     server.start()
 
@@ -135,7 +137,7 @@ def test_a_slow_server_holds_up_nothing_and_gets_the_worst_first(stide, tmp_path
 
 
 def test_a_flood_is_held_back_and_counted_but_hides_nothing(stide, tmp_path, server, monkeypatch):
-    monkeypatch.setattr(forwarding, "_SUMMARY_SECONDS", 3600)
+    monkeypatch.setattr(forwarding, "SUMMARY_SECONDS", 3600)
     server.start()
     chunks = given(*[Gap("flood", False)] * 50, ATTACKED)
     status, alerts, _ = watch_chunks(stide, chunks, tmp_path, http=server.url, rate_limit=2)
@@ -151,7 +153,7 @@ def test_the_rate_limit_refills_and_tells_of_a_flood_while_it_lasts(monkeypatch)
         clock[0] = tick / 8
         admitted += limit.admits({"priority": "Critical"})
         told += [event["output_fields"]["tracecrf.held_back"] for event in limit.summaries(tick == 8 * 60)]
-    assert (admitted, sum(told), limit.held_back, len(told)) == (120, 361, 361, 6)
+    assert (admitted, sum(told), limit.held_back, len(told)) == (61, 420, 420, 6)
 
 
 @pytest.mark.parametrize("as_json", [[], ["--json"]], ids=len)
@@ -166,8 +168,21 @@ def test_syslog_gets_one_line_with_the_alerts_priority(command, stide, tmp_path,
     assert [message[:13] for message in messages] == ["<82>tracecrf[", "<84>tracecrf["]
 
 
+@pytest.mark.parametrize("letter", ["x", "é", "\1", "\U0001f600"], ids=ascii)
+def test_a_long_alert_fits_rsyslog_and_stays_json(letter):
+    event = gap_alert(letter * 9000, "log")
+    event["output_fields"] |= {"fd.name": letter * 4096, "tracecrf.objects": [letter * 4096] * 256}
+    with syslog_socket() as (syslog, path):
+        for as_json in (True, False):
+            receivers.Syslog(path, as_json).send(event)
+        messages = [syslog.recv(1 << 16) for _ in range(2)]
+    assert all(1000 < len(message) < 8096 and message.decode() for message in messages)
+    short = json.loads(messages[0].partition(b"]: ")[2])
+    assert (short["rule"], short["output_fields"]["fd.name"][:20]) == (event["rule"], letter * 20)
+
+
 def test_a_missing_syslog_is_an_error(stide, tmp_path, capfd, monkeypatch):
-    monkeypatch.setattr(forwarding, "_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(forwarding, "PATIENCE_SECONDS", 0.1)
     with syslog_socket() as (_, path):
         assert watch_chunks(stide, given(ATTACKED), tmp_path, syslog=path.with_name("none"))[0] == 2
     assert "none: 1" in capfd.readouterr().err

@@ -12,15 +12,15 @@ from threading import Event
 
 import numpy as np
 import pytest
-from examples import ATTACK, fit, fitted, labelled, normal_calls, strace_log
+from examples import ATTACK, TRACECRF, fit, fitted, labelled, normal_calls, strace_log
 from services import SHELL, opens, service_log
+from tracing import started
 from watching import json_lines, run_watch
 
 from tracecrf.capture.chunks import IDLE, NEW_FILE, Gap
-from tracecrf.live import following, watching
-from tracecrf.live.bookmarks import Trail
-from tracecrf.live.feeds import choose_feed
-from tracecrf.live.resuming import RESUMED, resume
+from tracecrf.live import following
+from tracecrf.live.feeds import from_file
+from tracecrf.live.following import RESUMED, Follower
 from tracecrf.live.sinks import Sink
 from tracecrf.live.state import StateFile
 from tracecrf.readers.calls import TABLES
@@ -59,13 +59,13 @@ class Log:
 
     def run(self, chunks=None):
         """What is read again and what is new, with | where a file starts and ? for a gap."""
-        signs, text, trail = {NEW_FILE: "|", RESUMED: ">"}, "", Trail()
-        with closing(resume(self.path, Event(), self.bookmarks, trail, True)) as feed:
+        signs, text, follower = {NEW_FILE: "|", RESUMED: ">"}, "", Follower(self.path)
+        with closing(follower.chunks(Event(), self.bookmarks)) as feed:
             for chunk in iter(feed.__next__, IDLE):
                 text += "?" if isinstance(chunk, Gap) else signs.get(chunk) or chunk.decode()
                 if ">" in text and chunks is not None and (chunks := chunks - 1) < 0:
                     break
-        self.bookmarks = trail.bookmarks or self.bookmarks
+        self.bookmarks = follower.bookmarks or self.bookmarks
         return text
 
 
@@ -116,7 +116,7 @@ def test_a_truncation_while_we_were_down_is_a_gap_once(log):
     log.write("one\n")
     log.run()
     log.write("cut and longer\n", "w")
-    assert (log.run(), log.run()) == (">?cut and longer\n", "cut and longer\n>")
+    assert (log.run(), log.run()) == (">?|cut and longer\n", "cut and longer\n>")
 
 
 def test_parts_after_one_that_is_gone_are_still_read(log):
@@ -126,7 +126,7 @@ def test_parts_after_one_that_is_gone_are_still_read(log):
         log.rotate()
         log.write(text)
     log.part(".2").unlink()
-    assert log.run() == ">?two\n|three\n"
+    assert log.run() == ">?|two\n|three\n"
 
 
 class Killed(BaseException):
@@ -137,8 +137,8 @@ class Killed(BaseException):
 def run(log, stide, tmp_path, monkeypatch):
     """Watches the log up to its end, and gives the status and the new alerts' processes."""
 
-    def until_idle(*arguments):
-        for chunk in resume(*arguments):
+    def until_idle(*arguments, chunks=Follower.chunks, **options):
+        for chunk in chunks(*arguments, **options):
             yield chunk
             if chunk is IDLE:
                 signal.raise_signal(signal.SIGTERM)
@@ -146,12 +146,12 @@ def run(log, stide, tmp_path, monkeypatch):
     def run(detector=stide, **options):
         options = {"output": tmp_path / "alerts", "state": tmp_path / "state", "as_json": True, **options}
         before = len(json_lines(tmp_path / "alerts"))
-        status = run_watch(detector, choose_feed([str(log.path)], False), **options)
+        status = run_watch(detector, from_file(str(log.path)), **options)
         return status, [
             alert["output_fields"]["proc.pid"] for alert in json_lines(tmp_path / "alerts")[before:]
         ]
 
-    monkeypatch.setattr(watching, "resume", until_idle)
+    monkeypatch.setattr(Follower, "chunks", until_idle)
     return run
 
 
@@ -243,7 +243,7 @@ def test_without_a_file_for_alerts_or_state_every_run_says_all(log, stide, capfd
     monkeypatch.setattr(following.time, "sleep", lambda _: signal.raise_signal(signal.SIGTERM))
     log.write(calls_of(7, ATTACK))
     for _ in range(2):
-        assert run_watch(stide, choose_feed([str(log.path)], False)) == 1
+        assert run_watch(stide, from_file(str(log.path))) == 1
         assert capfd.readouterr().out.count("\n") == 1
 
 
@@ -256,6 +256,18 @@ def test_new_files_are_private(log, run, tmp_path):
     assert {stat.S_IMODE((tmp_path / name).stat().st_mode) for name in ("alerts", "verdicts", "state")} == {
         0o600
     }
+
+
+@pytest.mark.parametrize("option", ["--state", "--output"])
+def test_two_watchers_cannot_share_a_place(log, command, stide, tmp_path, option):
+    log.write(calls_of(7, ATTACK))
+    arguments = ["watch", stide, log.path, option, tmp_path / "file", "--status", 0.01]
+    with started(TRACECRF, *arguments) as first:
+        assert "status of" in first.stderr.readline()
+        status, _, messages = command(*arguments)
+        first.terminate()
+        first.communicate()
+    assert (status, "another watch" in messages) == (2, True)
 
 
 def test_a_damaged_state_is_said_and_loses_no_alert(log, run, tmp_path, capfd):

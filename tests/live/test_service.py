@@ -5,15 +5,19 @@ import re
 import shlex
 import shutil
 import signal
+import socket
 import subprocess
 import time
+from http.client import HTTPConnection
 from pathlib import Path
 
 import pytest
 from examples import ATTACK, TRACECRF, strace_log
+from prometheus_client.parser import text_string_to_metric_families
 from watching import json_lines, wait_for, watch_chunks
 
 from tracecrf.capture.chunks import IDLE, Gap
+from tracecrf.errors import TracecrfError
 from tracecrf.live import pacing, watcher
 
 MANUAL = Path(__file__).parents[2] / "docs/watching.md"
@@ -39,6 +43,32 @@ def test_drops_count_the_events_that_were_lost(stide, tmp_path, capfd, monkeypat
     status, alerts, _ = watch_chunks(stide, lambda _: chunks, tmp_path, status_seconds=1e-9)
     assert re.findall(r'"tracecrf.drops": (\d+)', capfd.readouterr().err) == ["40", "42"]
     assert (status, "lost 2 more events" in alerts[-1]["output"]) == (2, True)
+
+
+def test_metrics_are_served_on_the_given_address_alone(stide, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as reserved:
+        port = reserved.getsockname()[1]
+        with pytest.raises(TracecrfError, match="in use"):
+            watch_chunks(stide, None, tmp_path, metrics=f"127.0.0.1:{port}")
+
+    def chunks(stop):
+        yield from [strace_log([ATTACK]).encode(), Gap("a part")]
+        (client := HTTPConnection("127.0.0.1", port)).request("GET", "/metrics")
+        families = text_string_to_metric_families(client.getresponse().read().decode())
+        figures = {sample.name: sample.value for family in families for sample in family.samples}
+        assert [figures[f"tracecrf_{name}_total"] for name in ("calls", "drops", "alerts")] == [22, 1, 2]
+        assert figures["tracecrf_lag_seconds"] > 0
+        assert f" 0100007F:{port:04X} 00000000:0000 0A" in Path("/proc/net/tcp").read_text()
+
+    assert watch_chunks(stide, chunks, tmp_path, metrics=f"127.0.0.1:{port}")[0] == 2
+
+
+@pytest.mark.parametrize(
+    "address", ["", "9400", ":9400", "127.0.0.1", "127.0.0.1:x", "http://127.0.0.1:9400"]
+)
+def test_metrics_need_a_host_and_a_port(command, stide, address):
+    status, _, messages = command("watch", stide, "-", "--metrics", address)
+    assert (status, "--metrics takes HOST:PORT" in messages) == (2, True)
 
 
 def unit():

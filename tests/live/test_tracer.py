@@ -1,13 +1,15 @@
-"""`watch -- COMMAND`: only the user ends the command, and an unwatched command is no all-clear."""
+"""`watch` on a target: only the user ends a command, and an unwatched target is no all-clear."""
 
 import os
 import shutil
 import signal
+import subprocess
 from pathlib import Path
 
 import pytest
-from examples import fit, labelled
-from tracing import PYTHON, answers, helpers_of, traced_service
+from cgroups import inside, own_cgroup
+from examples import TRACECRF, fit, labelled
+from tracing import PYTHON, SERVICE, answers, helpers_of, require, require_attaching, started, traced_service
 from watching import json_lines, wait_for
 
 from tracecrf import cli
@@ -100,3 +102,34 @@ def test_a_command_is_not_started_for_a_detector_that_cannot_judge_it(command, t
     fit(labelled([[3, 4, 5]], [[11, 11]]), "nb", 1).save(tmp_path / "detector")
     status, _, messages = command("watch", tmp_path / "detector", "--", "touch", tmp_path / "started")
     assert (status, "bare numbers" in messages, (tmp_path / "started").exists()) == (2, True, False)
+
+
+def test_a_cgroup_that_stays_empty_is_an_alert_and_watching_goes_on(stide, tmp_path):
+    alerts = tmp_path / "alerts"
+    with (
+        own_cgroup() as cgroup,
+        started(TRACECRF, "watch", stide, "--cgroup", cgroup, "--json", "--output", alerts) as watcher,
+    ):
+        wait_for(lambda: json_lines(alerts))
+        subprocess.run(inside(cgroup, *PYTHON, "-c", ""), check=True)
+        watcher.terminate()
+        assert watcher.wait(60) == 1
+    gone, intrusion, *_ = json_lines(alerts)
+    assert (gone["rule"], intrusion["rule"]) == ("Target gone", "Intrusive system-call sequence")
+    assert gone["output_fields"]["tracecrf.workload"] == f"/{cgroup.name}"
+
+
+@pytest.mark.parametrize("capture", ["kernel", "strace"])
+def test_each_of_several_processes_is_watched_and_its_end_is_an_alert(stide, tmp_path, capture):
+    require(capture)
+    require_attaching(capture)
+    with started(*PYTHON, "-c", SERVICE) as first, started(*PYTHON, "-c", SERVICE) as second:
+        pids = [int(service.stdout.readline()) for service in (first, second)]
+        options = ["-p", pids[0], "-p", pids[1], "--capture", capture, "--verdicts", tmp_path / "verdicts"]
+        with started(TRACECRF, "watch", stide, *options) as watcher:
+            assert "Tracing" in watcher.stderr.readline()
+            first.stdin.close()
+            assert any(f"process {pids[0]} has ended" in line for line in watcher.stdout)
+            second.stdin.close()
+            assert f"process {pids[1]} has ended" in watcher.stdout.read()
+    assert (watcher.returncode != 0, len(json_lines(tmp_path / "verdicts"))) == (True, 2)

@@ -29,7 +29,7 @@ for line in sys.stdin:
 def why_no_tracepoints():
     """Asks bpftrace itself, so that a fault in our probes is a failure and not a skip."""
     try:
-        kernel._require_support()
+        kernel.require_support()
     except kernel.Unavailable as error:
         return str(error)
     trial = kernel.with_tracefs(["bpftrace", "-l", "tracepoint:raw_syscalls:sys_exit"])

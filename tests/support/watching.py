@@ -13,7 +13,7 @@ from tracecrf.live.watching import watch
 
 def made_up(chunks, **kind):
     """`chunks` is called with the event that stops `watch`."""
-    return Feed("log", lambda stop, only_objects: chunks(stop), **kind)
+    return Feed("log", lambda stop, _: chunks(stop), **kind)
 
 
 def run_watch(detector, feed, **options):

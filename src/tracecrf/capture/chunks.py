@@ -5,6 +5,7 @@ import select
 import time
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
+from pathlib import Path
 
 CHUNK = 1 << 20
 POLL_SECONDS = 0.05
@@ -12,7 +13,7 @@ GRACE_SECONDS = 2.0
 """How long a command or a tracer gets to end."""
 
 IDLE, NEW_FILE = object(), object()
-"""Besides bytes and gaps, a feed gives IDLE when nothing is waiting, and NEW_FILE where a file starts."""
+"""Besides bytes, Gap and Gone, a feed gives IDLE when nothing is waiting, and NEW_FILE at a file's start."""
 
 Chunks = Generator[object, None, None]
 
@@ -23,6 +24,21 @@ class Gap:
 
     reason: str
     certain: bool = True
+
+
+@dataclass(frozen=True)
+class Gone:
+    """A target has no process left."""
+
+    name: str
+    cgroup: Path | None = None
+    """It is traced again as soon as it is back. A process never comes back."""
+
+    @property
+    def message(self) -> str:
+        if self.cgroup:
+            return f"{self.name} has no process left, and is traced again when it is back"
+        return f"{self.name} has ended. To follow a service through restarts, give --unit or --cgroup"
 
 
 def is_backlog(chunk: object) -> bool:

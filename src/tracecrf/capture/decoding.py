@@ -3,14 +3,14 @@
 import re
 import struct
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tracecrf.capture import probes, syntax
-from tracecrf.readers.objects import LAYOUTS
+from tracecrf.readers.objects import AT_FDCWD, LAYOUTS
 
 _THREAD_MASK, _ERROR_MASK, _LENGTH_MASK = ((1 << bits) - 1 for bits in (22, 10, 19))
 _MOST_HELD = 1 << 21
@@ -19,6 +19,9 @@ _MILLISECONDS = np.array([b"%03d" % number for number in range(1000)], object)
 _MICROSECONDS = _MILLISECONDS + b" "
 _RECORD = np.dtype([("time", np.int64), ("thread", np.int64), ("change", np.int64), ("text", object)])
 """A change is the thread that the record starts, or minus the one that it ends."""
+_ENTERS = 1 << 32
+"""The change of a record whose text is yet to be made, by `_enter`."""
+_SPELLINGS = {"d": syntax.folder, "f": syntax.open_flags, "n": syntax.user, "s": syntax.clone_flags}
 
 
 def now() -> int:
@@ -27,9 +30,10 @@ def now() -> int:
 
 
 class Decoder:
-    def __init__(self, cpus: Iterable[int]) -> None:
+    def __init__(self, cpus: Iterable[int], workloads: Sequence[str] = ()) -> None:
         self.live: set[int] = set()
-        self.lost, self.has_answered = 0, False
+        self.lost = 0
+        self._workloads = workloads
         self._times = dict.fromkeys(cpus, 0)
         self._counts = dict.fromkeys(self._times, 0)
         self._received = 0
@@ -45,7 +49,7 @@ class Decoder:
     def feed(self, data: bytes, final: bool = False) -> bytes:
         logs, times = self._whole_logs(data)
         if logs:
-            records = _records(logs, times)
+            records = _records(logs, times, self._workloads)
             self._received += len(records)
             held = np.concatenate([self._held, records])
             self._held = held[np.argsort(held["time"], kind="stable")]
@@ -63,7 +67,6 @@ class Decoder:
         *lines, self._rest = (self._rest + data).split(b"\n")
         for line in lines:
             if not line[:1].isdigit():  # Or bpftrace's own remarks.
-                self.has_answered |= line == probes.ANSWERED.encode()
                 continue
             number, stamp, count, words, offset, digits = line.split(b" ")
             cpu = int(number)
@@ -81,7 +84,7 @@ class Decoder:
         return logs, times
 
 
-def _records(logs: list[bytes], times: list[int]) -> NDArray[np.void]:
+def _records(logs: list[bytes], times: list[int], workloads: Sequence[str]) -> NDArray[np.void]:
     words = np.frombuffer(bytes.fromhex(b"".join(logs).decode()), ">i8").astype("<i8")
     raw, is_head = words.tobytes(), np.ones(len(words) + 1, np.int8)
     is_head[1:] = 0
@@ -111,7 +114,27 @@ def _records(logs: list[bytes], times: list[int]) -> NDArray[np.void]:
         records["text"][~is_short], records["change"][~is_short] = np.array(long_texts, object), changes
         for place in np.flatnonzero(records["change"] < 0).tolist():
             _end_thread(records[place])
+        for place in np.flatnonzero(records["change"] == _ENTERS).tolist():
+            _enter(records[place], workloads)
     return records
+
+
+def _enter(record: np.void, workloads: Sequence[str]) -> None:
+    """A thread is found in a target. If it has just started a program, that is its first call."""
+    workload, _, parent, leader, uid = struct.unpack_from("<iIiiQ", record["text"])
+    given, rest = _split_path(record["text"][24:])
+    cwd, program = map(_real_path, rest.split(b"//"))
+    if not leader:
+        program = b""
+    elif given.startswith(b"/") and not given.startswith(b"/proc/"):
+        program = given
+    origin = syntax.attached(program, cwd, uid, (parent, leader) if leader else None, workloads[workload - 1])
+    text = f"+++ {origin} +++\n".encode() + (b"" if leader else _prefix(record) + _started(given))
+    record["text"], record["change"] = text, 0
+
+
+def _prefix(record: np.void) -> bytes:
+    return b"%-5d %.6f " % (record["thread"], (record["time"] + _epoch()) / 1e6)
 
 
 def _end_thread(record: np.void) -> None:
@@ -122,13 +145,12 @@ def _end_thread(record: np.void) -> None:
     elif caller == leader:
         record["change"] = 0
     else:
-        prefix = b"%-5d %.6f " % (leader, (record["time"] + _epoch()) / 1e6)
         lines = [
             b"%s <pid changed to %d ...>\n" % (text.removesuffix(b") = 0\n"), leader),
             b"+++ superseded by execve in pid %d +++\n" % caller,
             b"<... %s resumed>) = 0\n" % text.partition(b"(")[0],
         ]
-        record["thread"], record["text"] = caller, prefix.join(lines)
+        record["text"], record["thread"] = _prefix(record).join(lines), caller
 
 
 def _lines(records: NDArray[np.void]) -> bytes:
@@ -154,37 +176,72 @@ def _describe(record: bytes) -> tuple[bytes, int]:
     result, call, second, first = struct.unpack_from("<iIii", record)
     if call == probes.EXIT:
         return f"{syntax.ending(result)}\n".encode(), -1
+    if call == probes.LEAVE:
+        return b"+++ exited +++\n", -1
+    if call == probes.ENTER:
+        return record, _ENTERS
     if call == probes.EXEC:
-        path = record[16:].strip(b"\0")
-        if joined := re.fullmatch(rb"/dev/fd/(\d+)(?:/(.*))?", path, re.DOTALL):  # By the kernel.
-            return f"execveat({int(joined[1])}, {syntax.quoted(joined[2] or b'')}) = 0\n".encode(), -result
-        return f"execve({syntax.quoted(path)}) = 0\n".encode(), -result
+        return _started(record[16:].strip(b"\0")), -result
     if call & probes.BARE:
         return _bare(call & ~probes.BARE, result), 0
     if (name := _name(call)) in probes.EXITS:
         return f"{name}({first}) = ?\n".encode(), 0
     verb, kinds = LAYOUTS[name]
-    arguments = ", ".join(_arguments(verb, kinds, [first, second], record[16:]))
-    arguments += ", F_DUPFD" * name.startswith("fcntl")
-    return f"{name}({arguments}) = {syntax.result(result)}\n".encode(), max(result, 0) * (verb == "fork")
+    paths, rest = [], record[16:]
+    for _ in range(kinds.lower().count("p")):
+        path, rest = _split_path(rest)
+        paths.append(path)
+    real = b"" if verb in ("connect", "bind") else _real_path(rest)
+    outcome = "?" if result == probes.PENDING else syntax.result(result)
+    if verb == "open" and result >= 0:
+        # /proc/self is a link too, but the number that it leads to says nothing.
+        is_plain = paths == [real] or (real.startswith(b"/proc/") and b"".join(paths).startswith(b"/proc/"))
+        outcome, real = outcome + syntax.real_path(b"" if is_plain else real), b""
+    arguments = list(_arguments(verb, kinds, [first, second], paths, rest))
+    if paths == [b""] and result >= 0 and (first == AT_FDCWD or "d" not in kinds):
+        arguments[kinds.index("p")] = "0x1"  # The kernel could read the path, so it has been unmapped since.
+    arguments[0] += syntax.real_path(real)
+    arguments += ["F_DUPFD"] * name.startswith("fcntl")
+    return f"{name}({', '.join(arguments)}) = {outcome}\n".encode(), max(result, 0) * (verb == "fork")
 
 
-def _arguments(verb: str, kinds: str, numbers: list[int], rest: bytes) -> Iterator[str]:
+def _started(path: bytes) -> bytes:
+    if joined := re.fullmatch(rb"/dev/fd/(\d+)(?:/(.*))?", path, re.DOTALL):  # By the kernel.
+        return f"execveat({int(joined[1])}, {syntax.quoted(joined[2] or b'')}) = 0\n".encode()
+    return f"execve({syntax.quoted(path)}) = 0\n".encode()
+
+
+def _split_path(words: bytes) -> tuple[bytes, bytes]:
+    size = 8 * (words[7::8].index(0) + 1)
+    return words[:size].strip(b"\0"), words[size:]
+
+
+def _real_path(words: bytes) -> bytes:
+    names = [name for name in words.split(b"\0") if name]
+    return b"/" + b"/".join(reversed(names[:-1])) if names else b""
+
+
+def _arguments(verb: str, kinds: str, numbers: list[int], paths: list[bytes], rest: bytes) -> Iterator[str]:
+    unused = iter(paths)
     for kind in kinds.lower():
         if kind == "p":
-            size = 8 * (rest[7::8].index(0) + 1)
-            path, rest = rest[:size].strip(b"\0"), rest[size:]
+            path = next(unused)
             yield syntax.quoted(path[: probes.PATH_MAX - 1]) + "..." * (len(path) >= probes.PATH_MAX)
-        elif kind == "a":
+        elif kind in "am":
             length, offset = numbers
             address = syntax.address(rest[offset:][: min(length, probes.ADDRESS_MAX)])
-            yield f"{{msg_name={address}}}" if kinds.endswith("-") else f"{address}, {length}"
+            if kind == "m":
+                second = rest[8 * min(-(-(length + offset) // 8), probes.ADDRESS_WORDS) :]
+                addresses = [address, syntax.address(second)] if second else [address]
+                yield "[" + ", ".join(f"{{msg_hdr={{msg_name={each}}}}}" for each in addresses) + "]"
+            else:
+                yield f"{{msg_name={address}}}" if kinds.endswith("-") else f"{address}, {length}"
         elif verb == "fork":
             yield f"flags={syntax.clone_flags(numbers[0])}"
         elif kind == "-":
             yield "?"
         else:
-            yield {"d": syntax.folder, "f": syntax.open_flags, "n": syntax.user}[kind](numbers.pop(0))
+            yield _SPELLINGS[kind](numbers.pop(0))
 
 
 def _name(call: int) -> str:

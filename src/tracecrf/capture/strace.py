@@ -25,6 +25,8 @@ from tracecrf.errors import TracecrfError
 _ATTEMPTS = 10
 _REGISTERS = re.compile(rb"^(\d+ +[\d.]+ \w+\()(?:0, )*0x[0-9a-fx, ]+?(?=\)| <)", re.MULTILINE)
 """The arguments under raw=. One that a call does not use may hold a scrap of the program's data."""
+_OWN_FOLDER = re.compile(rb"(?<=[( ])AT_FDCWD<[^<>\n\"]*>(?=,)")
+"""Under -y. The reader follows the folder by the names that the program used, as in the kernel's capture."""
 _NOT_ALLOWED = (
     "strace traced nothing; its own message is above. If it is not allowed to trace: a container needs "
     "--cap-add=SYS_PTRACE, kernel.yama.ptrace_scope must be below 2 (0 for -p, unless you are root), and a "
@@ -40,24 +42,24 @@ class _Strace(NamedTuple):
     """Of the relay."""
 
 
-def run(command: list[str], stop: Event, only_objects: bool) -> Chunks:
-    with _started(["--", *command], stop, only_objects) as strace:
-        yield from _follow(strace, stop, only_objects)
+def run(command: list[str], stop: Event, selected: frozenset[str] | None) -> Chunks:
+    with _started(["--", *command], stop, selected) as strace:
+        yield from _follow(strace, stop, selected)
 
 
-def attach(pid: int, stop: Event, only_objects: bool) -> Chunks:
+def attach(pids: list[int], stop: Event, selected: frozenset[str] | None) -> Chunks:
     """strace misses a child that is born as it attaches, so it then lets go and tries again."""
     for attempts_left in reversed(range(_ATTEMPTS)):
-        threads = tree.threads(pid)
+        threads = tree.threads(*pids)
         notes = b"".join(map(tree.attached, threads))
         one_of_each_process = {tree.status(thread).get("Tgid"): thread for thread in reversed(threads)}
-        arguments = [f"--attach={thread}" for thread in one_of_each_process.values() or [pid]]
-        with _started(arguments, stop, only_objects) as strace:
+        arguments = [f"--attach={thread}" for thread in one_of_each_process.values() or pids]
+        with _started(arguments, stop, selected) as strace:
             tracer = str(strace.process.pid)
             while not (_attached(threads, tracer) or stop.is_set() or strace.process.poll() is not None):
                 if select.select([strace.output], [], [], POLL_SECONDS / 10)[0]:
                     break
-            missed = {thread for thread in tree.threads(pid) if not _attached([thread], tracer)}
+            missed = {thread for thread in tree.threads(*pids) if not _attached([thread], tracer)}
             if strace.process.poll() is not None and missed:
                 raise TracecrfError(_NOT_ALLOWED)
             if attempts_left and missed.difference(threads):
@@ -65,7 +67,7 @@ def attach(pid: int, stop: Event, only_objects: bool) -> Chunks:
             yield notes
             if missed and not stop.is_set():
                 yield Gap(f"strace could not attach to every thread (threads: {len(missed):,})")
-            yield from _follow(strace, stop, only_objects, has_traced=True)
+            yield from _follow(strace, stop, selected, has_traced=True)
             return
 
 
@@ -74,12 +76,20 @@ def _attached(threads: list[int], tracer: str) -> bool:
 
 
 @contextmanager
-def _started(target: list[str], stop: Event, only_objects: bool) -> Iterator[_Strace]:
+def _started(target: list[str], stop: Event, selected: frozenset[str] | None) -> Iterator[_Strace]:
     is_command = target[0] == "--"
-    calls = ",".join(f"?{call}" for call in sorted(DECODED_CALLS))
     # With -o, strace ignores SIGTERM unless -I 2 says otherwise. -s 0 and raw= keep data out of the log.
-    options = ["-q", "-f", "-ttt", "-I2", "-s0", "--pidns-translation"]
-    options.append(f"-etrace={calls}" if only_objects else f"-eraw=!{calls}")
+    options = [
+        "-q",
+        "-f",
+        "-ttt",
+        "-I2",
+        "-s0",
+        "-y",
+        "--pidns-translation",
+        f"-eraw=!{_listed(DECODED_CALLS)}",
+    ]
+    options += [f"-etrace={_listed(selected)}"] if selected else []
     with ExitStack() as cleanup:
         read_end, write_end = os.pipe()
         source, log = (cleanup.enter_context(FileIO(*end)) for end in ((read_end, "r"), (write_end, "w")))
@@ -107,9 +117,15 @@ def _started(target: list[str], stop: Event, only_objects: bool) -> Iterator[_St
             tracer.wait()
 
 
-def _follow(strace: _Strace, stop: Event, only_objects: bool, has_traced: bool = False) -> Chunks:
+def _listed(calls: frozenset[str]) -> str:
+    return ",".join(f"?{call}" for call in sorted(calls))
+
+
+def _follow(
+    strace: _Strace, stop: Event, selected: frozenset[str] | None, has_traced: bool = False
+) -> Chunks:
     """Gives whole lines."""
-    selection, rest, give_up = Selection(), b"", None
+    selection, rest, give_up = Selection(selected) if selected else None, b"", None
     for chunk in drain(strace.output, lambda: False):
         if stop.is_set() and give_up is None:
             strace.process.terminate()
@@ -124,7 +140,9 @@ def _follow(strace: _Strace, stop: Event, only_objects: bool, has_traced: bool =
                 raise TracecrfError("the command could not be run")
             has_traced |= bool(lines)
             lines += newline
-            chunk = selection(lines) if only_objects else _REGISTERS.sub(rb"\1", lines)
+            chunk = _OWN_FOLDER.sub(
+                b"AT_FDCWD", _REGISTERS.sub(rb"\1", selection(lines) if selection else lines)
+            )
         yield chunk or IDLE
     if not has_traced and not stop.is_set():
         raise TracecrfError(_NOT_ALLOWED)

@@ -1,10 +1,12 @@
 """Writes calls as strace does."""
 
 import os
+import pwd
 import re
 import signal
 import socket
 import time
+from contextlib import suppress
 
 from tracecrf.readers.calls import error_name
 from tracecrf.readers.objects import AT_FDCWD
@@ -18,6 +20,24 @@ _CLONE_FLAGS = {0x100: "CLONE_VM", 0x200: "CLONE_FS", 0x400: "CLONE_FILES", 0x10
 def note(thread: int, text: str, seconds: float | None = None) -> bytes:
     """A line of our own, in the form of strace's lines about exits."""
     return f"{thread:<5} {seconds or time.time():.6f} +++ {text} +++\n".encode()
+
+
+def attached(
+    program: bytes, cwd: bytes, uid: int, family: tuple[int, int] | None = None, workload: str = ""
+) -> str:
+    """The note for all that a thread did before we came. `family` is its parent and its leader."""
+    name = str(uid)
+    with suppress(KeyError):
+        name = pwd.getpwuid(uid).pw_name
+    text = f"attached exe={quoted(program)} cwd={quoted(cwd)}"
+    text += f" ppid={family[0]} tgid={family[1]}" if family else ""
+    text += f" user={quoted(os.fsencode(name))}"
+    return text + (f" workload={quoted(os.fsencode(workload))}" if workload else "")
+
+
+def real_path(path: bytes) -> str:
+    """As `strace -y` writes it after a descriptor."""
+    return "<" + quoted(path)[1:-1].replace("<", r"\074").replace(">", r"\076") + ">" if path else ""
 
 
 def quoted(text: bytes) -> str:

@@ -1,57 +1,100 @@
-"""Chooses how to trace a command or a running process, and says so."""
+"""Chooses how to trace some targets, says so, and tells when one of them is gone."""
 
+import math
+import os
 import shutil
+import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing
+from functools import partial
 from threading import Event
 
-from tracecrf.capture import kernel, strace, tree
-from tracecrf.capture.chunks import Chunks
+from tracecrf.capture import kernel, probes, strace, tree
+from tracecrf.capture.chunks import Chunks, Gone
 from tracecrf.capture.selection import ONLY_OBJECTS
 from tracecrf.capture.syntax import note
+from tracecrf.capture.targets import Targets
 from tracecrf.errors import TracecrfError
 from tracecrf.terminal import tell
 
+_LOOK_SECONDS, _RESTART_SECONDS = 0.5, 3.0
+"""A cgroup that is empty for longer is not merely being restarted."""
 
-def trace(target: list[str] | int, capture: str, stop: Event, only_objects: bool = False) -> Chunks:
-    """Gives whole lines in strace's syntax. The message comes once a running process is being traced."""
+
+def trace(
+    targets: Targets, stop: Event, selected: frozenset[str] | None = None, seconds: float | None = None
+) -> Chunks:
+    """Gives whole lines in strace's syntax. Running targets are being traced once the first have come.
+
+    After so many `seconds` of tracing, it sets `stop`.
+    """
     with ExitStack() as cleanup:
-        chunks, message = _start(target, capture, stop, only_objects, cleanup)
+        chunks, message, notes = _start(targets, stop, selected, cleanup)
         if stop.is_set():
             return
-        if isinstance(target, list):
+        if targets.command:
             tell(message)
-        is_first = True
+        notes = [ONLY_OBJECTS] * bool(selected) + notes + [tree.launched()] * bool(targets.command)
+        presence, is_first, stop_at = _Presence(targets), True, time.monotonic() + (seconds or math.inf)
         for chunk in cleanup.enter_context(closing(chunks)):
-            if is_first and isinstance(chunk, bytes) and chunk:
-                is_first, (pid, time, _) = False, chunk.split(maxsplit=2)
-                if isinstance(target, list):
-                    chunk = note(int(pid), tree.launched(), float(time)) + chunk
-                else:
+            if is_first and isinstance(chunk, bytes) and (chunk or targets.cgroups):
+                is_first, (pid, stamp) = False, chunk.split(maxsplit=2)[:2] or (os.getpid(), 0)
+                chunk = b"".join(note(int(pid), text, float(stamp)) for text in notes) + chunk
+                if not targets.command:
                     tell(message)
-                chunk = note(int(pid), ONLY_OBJECTS, float(time)) * only_objects + chunk
             yield chunk
+            yield from presence.look()
+            if time.monotonic() > stop_at:
+                stop.set()
+        if not stop.is_set():
+            yield from presence.look(at_once=True)
+
+
+class _Presence:
+    def __init__(self, targets: Targets) -> None:
+        self._checks: dict[Gone, Callable[[], bool]] = {
+            Gone(f"process {pid}"): partial(tree.is_alive, pid) for pid in targets.pids
+        } | {Gone(cgroup.workload, cgroup.path): cgroup.is_populated for cgroup in targets.cgroups}
+        self._looked_at = time.monotonic()
+        self._seen_at = dict.fromkeys(self._checks, self._looked_at)
+        """Of the targets that have not been reported since."""
+
+    def look(self, at_once: bool = False) -> Chunks:
+        if (now := time.monotonic()) < self._looked_at + _LOOK_SECONDS and not at_once:
+            return
+        self._looked_at = now
+        for target, is_there in self._checks.items():
+            if is_there():
+                self._seen_at[target] = now
+            elif target in self._seen_at and (
+                not target.cgroup or now > self._seen_at[target] + _RESTART_SECONDS
+            ):
+                del self._seen_at[target]
+                yield target
 
 
 def _start(
-    target: list[str] | int, capture: str, stop: Event, only_objects: bool, cleanup: ExitStack
-) -> tuple[Chunks, str]:
+    targets: Targets, stop: Event, selected: frozenset[str] | None, cleanup: ExitStack
+) -> tuple[Chunks, str, list[str]]:
+    """Gives the chunks, what to tell the user, and what to note for the reader."""
     reason = "you asked for it"
-    if capture != "strace":
+    if targets.capture != "strace":
         try:
-            bpftrace = cleanup.enter_context(kernel.started(only_objects, stop))
+            bpftrace = cleanup.enter_context(kernel.started(targets, selected, stop))
         except kernel.Unavailable as error:
             reason = f"the kernel's capture is not available: {error}"
-            if capture == "kernel":
+            if targets.capture == "kernel" or targets.cgroups:
                 raise TracecrfError(reason) from None
         else:
             message = "Tracing through the kernel, with bpftrace, as that costs the program least."
-            if isinstance(target, list):
-                return kernel.run(bpftrace, target, stop), message
-            return kernel.attach(bpftrace, target, stop), message
+            notes = ["io_uring followed"] * probes.has_ring()
+            if targets.command:
+                return kernel.run(bpftrace, targets.command, stop), message, notes
+            return kernel.attach(bpftrace, targets, stop), message, notes
     if not shutil.which("strace"):
-        also = "" if capture == "strace" else f". And {reason}"
+        also = "" if targets.capture == "strace" else f". And {reason}"
         raise TracecrfError(f"tracing needs strace, which is not on the PATH: install it{also}")
     message = f"Tracing with strace, which slows a busy program, as {reason}."
-    if isinstance(target, list):
-        return strace.run(target, stop, only_objects), message
-    return strace.attach(target, stop, only_objects), message
+    if targets.command:
+        return strace.run(targets.command, stop, selected), message, []
+    return strace.attach(targets.pids, stop, selected), message, []

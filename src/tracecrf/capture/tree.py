@@ -1,13 +1,12 @@
 """What /proc says of a running process tree."""
 
 import os
-import pwd
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
+from tracecrf.capture import syntax
 from tracecrf.capture.probes import PATH_MAX
-from tracecrf.capture.syntax import note, quoted
 from tracecrf.errors import TracecrfError
 
 _PF_EXITING, _AT_EXECFN = 0x4, 31
@@ -31,18 +30,22 @@ def leader(thread: int) -> int:
     return pid
 
 
-def threads(root: int) -> list[int]:
-    """Of the process and its descendants, parents first. We and our tracers are left out."""
+def is_alive(pid: int) -> bool:
+    return any(map(is_running, _numbers(f"/proc/{pid}/task")))
+
+
+def threads(*roots: int) -> list[int]:
+    """Of the processes and their descendants, parents first. We and our tracers are left out."""
     children = defaultdict(list)
     for pid in _numbers("/proc"):
         if fields := _stat(pid):
             children[int(fields[1])].append(pid)
-    found, waiting = [], [root]
+    found, waiting = [], list(roots)
     while waiting:
         if (pid := waiting.pop()) != os.getpid():
             found += sorted(filter(is_running, _numbers(f"/proc/{pid}/task")), key=lambda tid: tid != pid)
             waiting += children.pop(pid, [])
-    return found
+    return list(dict.fromkeys(found))
 
 
 def attached(thread: int) -> bytes:
@@ -54,20 +57,13 @@ def attached(thread: int) -> bytes:
         cwd = _link(thread, "cwd")
         program = _link(thread, "exe")
         program = _as_started(int(fields["Tgid"]), program, cwd)
-    family = f" ppid={fields['PPid']} tgid={fields['Tgid']}"
-    return note(thread, _origin(program, cwd, int(fields["Uid"].split()[0]), family))
+    family = int(fields["PPid"]), int(fields["Tgid"])
+    return syntax.note(thread, syntax.attached(program, cwd, int(fields["Uid"].split()[0]), family))
 
 
 def launched() -> str:
     """The text of that note for a command, which starts with our folder and user."""
-    return _origin(b"", _link(os.getpid(), "cwd"), os.getuid())
-
-
-def _origin(program: bytes, cwd: bytes, uid: int, family: str = "") -> str:
-    user = str(uid)
-    with suppress(KeyError):
-        user = pwd.getpwuid(uid).pw_name
-    return f"attached exe={quoted(program)} cwd={quoted(cwd)}{family} user={quoted(os.fsencode(user))}"
+    return syntax.attached(b"", _link(os.getpid(), "cwd"), os.getuid())
 
 
 def _as_started(pid: int, program: bytes, cwd: bytes) -> bytes:

@@ -32,7 +32,7 @@ app.command()(captures.inspect)
 app.command()(captures.scan)
 app.command()(captures.accept)
 
-app.command(cls=watch.WatchCommand)(watch.watch)
+app.command(cls=record.FilesOrCommand)(watch.watch)
 
 
 def run(arguments: list[str] | None = None) -> int:

@@ -1,15 +1,14 @@
 """The command that judges calls as they come."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-from typer import Argument, Context, Option
-from typer.core import TyperCommand
+from typer import Argument, BadParameter, Context, Option
 
 from tracecrf.cli.options import Architecture, Columns, DetectorPath, Finished, Format
-from tracecrf.cli.record import Capture, Pid
+from tracecrf.cli.record import Capture, Cgroups, Containers, Pids, Units, names_files
 
-Target = Annotated[list[str] | None, Argument(metavar="(FILE | - | -p PID | -- COMMAND...)")]
+Target = Annotated[list[str] | None, Argument(metavar="[FILE | - | -- COMMAND...]")]
 Output = Annotated[Path | None, Option(metavar="FILE", help="Append alerts to this file.")]
 AsJson = Annotated[bool, Option("--json", help="Alerts as JSON, with Falco's fields.")]
 Verdicts = Annotated[Path | None, Option(metavar="FILE", help="Append each process's final score, as JSON.")]
@@ -23,21 +22,20 @@ State = Annotated[
     Path | None, Option(metavar="FILE", help="Keep the place in a log here, and go on from it next time.")
 ]
 Status = Annotated[float, Option(metavar="SECONDS", min=0, help="Time between status lines. 0: none.")]
+Metrics = Annotated[
+    str | None, Option(metavar="HOST:PORT", help="Serve the status to Prometheus, here only.")
+]
 MaxProcesses = Annotated[int, Option(metavar="N", min=1, help="Past this, the idlest are closed.")]
-
-
-class WatchCommand(TyperCommand):
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """Keeps the arguments as they were typed, since the parser drops the `--` that marks a command."""
-        ctx.obj = args.copy()
-        return super().parse_args(ctx, args)
 
 
 def watch(
     context: Context,
     detector: DetectorPath,
     target: Target = None,
-    pid: Pid = None,
+    pids: Pids = None,
+    cgroups: Cgroups = None,
+    units: Units = None,
+    containers: Containers = None,
     capture: Capture = "auto",
     output: Output = None,
     as_json: AsJson = False,
@@ -48,22 +46,29 @@ def watch(
     rate_limit: RateLimit = 120,
     state: State = None,
     status: Status = 60,
+    metrics: Metrics = None,
     max_processes: MaxProcesses = 20_000,
     architecture: Architecture = None,
     format: Format = None,
     columns: Columns = None,
 ) -> None:
-    """Raise alerts from a growing log, standard input, a running process or a command.
+    """Raise alerts from a growing log, standard input, a command, or any number of running targets.
 
     SIGHUP loads the detector anew.
     Exits with 0 if all processes were normal, 1 if there was an intrusion, and 2 on any error.
     """
-    from tracecrf.live.feeds import choose_feed
+    from tracecrf.capture.targets import find_targets
+    from tracecrf.live.feeds import from_file, traced
     from tracecrf.live.options import Options
     from tracecrf.live.watching import watch
 
-    target = target or []
-    feed = choose_feed(target, context.obj[-len(target) - 1 :] == ["--", *target], pid, capture)
+    words, running = target or [], (pids or [], cgroups or [], units or [], containers or [])
+    if not names_files(context, words, running, capture):
+        feed = traced(find_targets(words, *running, capture))
+    elif len(words) > 1:
+        raise BadParameter("watch follows one file; to run a command, put -- before it")
+    else:
+        feed = from_file(words[0])
     options = Options(
         output=output,
         as_json=as_json,
@@ -73,6 +78,7 @@ def watch(
         rate_limit=rate_limit,
         state=state,
         status_seconds=status,
+        metrics=metrics,
         max_processes=max_processes,
         architecture=architecture,
         format=format,

@@ -7,9 +7,9 @@ from threading import Event as Flag
 from typing import Self
 
 from tracecrf.errors import TracecrfError
-from tracecrf.live.bookmarks import Bookmark
-from tracecrf.live.events import Event
+from tracecrf.live.alerts import Event
 from tracecrf.live.feeds import Feed
+from tracecrf.live.following import Bookmark
 from tracecrf.live.forwarding import Forwarder, RateLimit
 from tracecrf.live.options import Options
 from tracecrf.live.receivers import Http, Receiver, Syslog

@@ -1,7 +1,6 @@
-"""Where `watch` gets its bytes: standard input, a pipe, a growing log, or a process tree that we trace."""
+"""Where `watch` gets its bytes: standard input, a pipe, a growing log, or targets that we trace."""
 
 import os
-import shutil
 import stat
 import sys
 from collections.abc import Callable
@@ -10,21 +9,18 @@ from functools import partial
 from pathlib import Path
 from threading import Event
 
-from tracecrf.capture import tree
 from tracecrf.capture.chunks import Chunks, Gap, drain
+from tracecrf.capture.targets import Targets
 from tracecrf.capture.tracer import trace
 from tracecrf.errors import TracecrfError
-from tracecrf.live.following import follow
+from tracecrf.live.following import Follower
 
 
 @dataclass(frozen=True)
 class Feed:
     name: str
-    open: Callable[..., Chunks]
-    """Gives chunks until the input ends or its argument, an event, is set.
-
-    With `only_objects`, a feed that we trace ourselves leaves out the calls that name no object.
-    """
+    open: Callable[[Event, frozenset[str] | None], Chunks]
+    """Gives chunks until the input ends or the event is set. A tracer keeps to the given calls, if any."""
     inputs: tuple[str, ...] = ()
     """What may name a file that the feed needs."""
     is_traced: bool = False
@@ -33,37 +29,21 @@ class Feed:
     """Then its writer never notices that we have gone."""
 
 
-def choose_feed(target: list[str], is_command: bool, pid: int | None = None, capture: str = "auto") -> Feed:
-    if (pid is None) == (not target):
-        raise TracecrfError(
-            "give either -p PID or what to trace or follow" + (", not both" if target else "")
-        )
-    if pid is not None:
-        pid = tree.leader(pid)
-        return Feed(tree.status(pid).get("Name", str(pid)), partial(trace, pid, capture), is_traced=True)
-    if is_command:
-        if not (program := shutil.which(target[0])):
-            raise TracecrfError(f"there is no command {target[0]}")
-        inputs = program, *target[1:]
-        return Feed(Path(target[0]).name, partial(trace, target, capture), inputs, is_traced=True)
-    if capture != "auto":
-        raise TracecrfError("--capture is for a command or -p, and a file is read as it is")
-    if len(target) > 1:
-        raise TracecrfError("watch follows one file; to run a command, put -- before it")
-    if target == ["-"]:
+def traced(targets: Targets) -> Feed:
+    return Feed(targets.name, partial(trace, targets), targets.inputs, is_traced=True)
+
+
+def from_file(name: str) -> Feed:
+    if name == "-":
         if not sys.stdin:
             raise TracecrfError("standard input is closed")
-        return Feed("<stdin>", _as_it_is(_read_stdin), ("/dev/stdin",))
-    path = Path(target[0]).expanduser()
+        return Feed("<stdin>", lambda stop, _: _read_stdin(stop), ("/dev/stdin",))
+    path = Path(name).expanduser()
     if path.is_dir():
         raise TracecrfError(f"{path} is a folder: watch follows one file, and scan reads folders")
     is_log = stat.S_ISREG(path.stat().st_mode)
-    read = partial(follow if is_log else _read_pipe, path)
-    return Feed(str(path), _as_it_is(read), (str(path),), is_log=is_log)
-
-
-def _as_it_is(read: Callable[[Event], Chunks]) -> Callable[..., Chunks]:
-    return lambda stop, only_objects=False: read(stop)
+    read = Follower(path).chunks if is_log else partial(_read_pipe, path)
+    return Feed(str(path), lambda stop, _: read(stop), (str(path),), is_log=is_log)
 
 
 def _read_stdin(stop: Event) -> Chunks:

@@ -16,6 +16,8 @@ class Options:
     """Alerts a minute and priority, for syslog and HTTP; 0 for no limit."""
     state: Path | None = None
     status_seconds: float = 0
+    metrics: str | None = None
+    """HOST:PORT."""
     max_processes: int
     architecture: str | None = None
     format: str | None = None

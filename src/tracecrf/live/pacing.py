@@ -3,9 +3,9 @@
 import time
 
 from tracecrf.capture.chunks import IDLE, is_backlog
-from tracecrf.live.bookmarks import Trail
+from tracecrf.live.alerts import status_event
 from tracecrf.live.delivery import Delivery
-from tracecrf.live.events import status_event
+from tracecrf.live.following import Follower
 from tracecrf.live.reporting import Reporter
 from tracecrf.live.watcher import Watcher
 from tracecrf.terminal import tell
@@ -38,15 +38,22 @@ class StatusLine:
             self._lag = 0.0
         if self._seconds and now >= self._said_at + self._seconds:
             self._said_at = now
-            counts = {"calls": watcher.calls, "processes": len(watcher), "drops": self._reporter.drops}
-            tell(self._delivery.line(status_event(self._source, self._lag, counts | self._delivery.counts)))
+            tell(self._delivery.line(status_event(self._source, **self.figures())))
+
+    def figures(self) -> dict[str, float]:
+        counts = {
+            "calls": self._watcher.calls,
+            "processes": len(self._watcher),
+            "drops": self._reporter.drops,
+        }
+        return {"lag": self._lag, **counts, **self._delivery.counts}
 
 
 class Checkpoints:
     """Saves the place whenever there is something to write, and otherwise now and then."""
 
-    def __init__(self, watcher: Watcher, reporter: Reporter, delivery: Delivery) -> None:
-        self.trail = Trail()
+    def __init__(self, follower: Follower, watcher: Watcher, reporter: Reporter, delivery: Delivery) -> None:
+        self._follower = follower
         self._watcher, self._reporter, self._delivery = watcher, reporter, delivery
         self._saved_at, self._has_moved = -_SAVE_SECONDS, True
         self._waiting_since: float | None = None
@@ -64,5 +71,5 @@ class Checkpoints:
             self.save(advance=True)
 
     def save(self, advance: bool) -> None:
-        self._delivery.commit(self.trail.bookmarks if advance else None, self._reporter.raised_early)
+        self._delivery.commit(self._follower.bookmarks if advance else None, self._reporter.raised_early)
         self._saved_at, self._has_moved, self._waiting_since = time.monotonic(), False, None

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tracecrf.capture.selection import ONLY_OBJECTS
+from tracecrf.capture.selection import FORMAT_3_CALLS, ONLY_OBJECTS
 from tracecrf.capture.syntax import note
 from tracecrf.detection.detector import Detector
 from tracecrf.detection.monitor import Monitor
@@ -24,6 +24,11 @@ _REHEARSAL = (
     + b'1 1.0 openat(AT_FDCWD, "/rehearsal", O_RDONLY) = -1 ENOENT\n'
     + b"1 1.0 read(0) = 0\n" * (Scanner.patience // 10)
 )
+
+
+def selection_for(detector: Detector) -> frozenset[str] | None:
+    """The calls that it was trained on, if not all."""
+    return FORMAT_3_CALLS if detector.only_objects else None
 
 
 class Reloader:
@@ -55,7 +60,7 @@ class Reloader:
             executor.shutdown(wait=False)
 
     def _checked(self, new: Detector) -> Detector:
-        if self._feed.is_traced and new.only_objects != self.detector.only_objects:
+        if self._feed.is_traced and selection_for(new) != selection_for(self.detector):
             raise TracecrfError("the new one needs other calls than are being traced: restart watch for it")
         if new.arguments and not self.detector.arguments:
             raise TracecrfError(

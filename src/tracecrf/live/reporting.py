@@ -5,15 +5,14 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from tracecrf.capture.chunks import Gap
+from tracecrf.capture.chunks import Gap, Gone
 from tracecrf.detection.compatibility import blind_reason
 from tracecrf.detection.detector import finding
 from tracecrf.detection.incidents import Alert
 from tracecrf.detection.monitor import Ended
 from tracecrf.detection.outcome import Outcome
-from tracecrf.live.alerts import gap_alert, intrusion_alert, trace_name
+from tracecrf.live.alerts import Event, gap_alert, gone_alert, intrusion_alert, reload_alert, trace_name
 from tracecrf.live.delivery import Delivery
-from tracecrf.live.events import Event, reload_alert
 from tracecrf.readers.summary import describe_skipped
 from tracecrf.terminal import tell
 from tracecrf.traces import Skipped
@@ -55,7 +54,13 @@ class Reporter:
     def gap(self, gap: Gap, drops: int = 1) -> None:
         self.drops += drops
         (self.outcome.fail if gap.certain else self.outcome.doubt)(gap.reason)
-        self._raise([gap_alert(gap.reason, self._source, "")])
+        self._raise([gap_alert(gap.reason, self._source)])
+
+    def gone(self, target: Gone) -> None:
+        """A process that has ended may have a successor, which nobody watches."""
+        if not target.cgroup:
+            self.outcome.doubt(target.message)
+        self._raise([gone_alert(target, self._source)])
 
     def unfamiliar(self, processes: list[str]) -> None:
         """Only a warning, since what these processes do later may yet be judged."""

@@ -1,22 +1,17 @@
 """The parts that a log was rotated into: `LOG.1`, `LOG.2.gz`, `LOG-20240131`, `STEM.1.log` and the like."""
 
-import bz2
-import gzip
-import lzma
 import os
 import re
-import zlib
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
-from tracecrf.capture.chunks import Gap
+from tracecrf.capture.chunks import CHUNK, Gap
+from tracecrf.readers.files.compression import COMPRESSED, decompressed
 
-READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
-_UNPACKERS: dict[str, Callable[[BinaryIO], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _LONGEST_COUNT = 5
 COARSE_SECONDS = 2.0
 """How far compression may round a file's time down."""
@@ -40,18 +35,19 @@ class Part:
         """Oldest first, going by the name: numbers count down, and dates up."""
         return -(self.number or 0), self.label
 
-    def unpacked(self, file: BinaryIO) -> BinaryIO:
-        file.seek(0)
-        return _UNPACKERS[self.packing](file) if self.packing in _UNPACKERS else file
 
-
-@lru_cache(maxsize=64)
-def holds(part: Part, content: bytes, end: int) -> bool:
-    with suppress(*READ_ERRORS), part.path.open("rb") as file:
-        text = part.unpacked(file)
-        text.seek(end - len(content))
-        return text.read(len(content)) == content
-    return False
+def content(file: BinaryIO, start: int, end: int | None) -> Iterator[bytes]:
+    """A stretch of a file's text, which may have to be unpacked."""
+    is_packed = os.pread(file.fileno(), 8, 0).startswith(COMPRESSED)
+    position = os.lseek(file.fileno(), 0 if is_packed else start, os.SEEK_SET)
+    size = CHUNK if is_packed or end is None else min(CHUNK, end - start)
+    blocks = iter(partial(os.read, file.fileno(), size), b"")
+    for block in decompressed(blocks) if is_packed else blocks:
+        if data := block[max(start - position, 0) : None if end is None else end - position]:
+            yield data
+        position += len(block)
+        if end is not None and position >= end:
+            return
 
 
 def rotated_parts(log: Path, other_folder: Path) -> list[Part]:
@@ -84,7 +80,7 @@ def later_parts(parts: list[Part], own: Part | None, written_at: float) -> list[
 def _named_after(log: Path, other_folder: Path) -> list[Part]:
     name, stem, suffix = map(re.escape, (log.name, log.stem, log.suffix))
     label = r"[-._]([0-9][-._0-9T:]*?)"
-    pattern = re.compile(rf"(?:{name}{label}|{stem}{label}{suffix})(\.gz|\.bz2|\.xz|\.zst|\.lz4)?")
+    pattern = re.compile(rf"(?:{name}{label}|{stem}{label}{suffix})(\.gz|\.bz2|\.xz|\.zst)?")
     folders = [folder for folder in {log.parent.resolve(), other_folder} if os.access(folder, os.R_OK)]
     parts: dict[tuple[Path, str], Part] = {}
     for path in sorted(path for folder in folders for path in folder.iterdir()):

@@ -18,7 +18,7 @@ from tracecrf.readers.streaming import StreamReader
 from tracecrf.terminal import tell
 
 _OUR_LINE = re.compile(
-    rb'\{"time": ".*"tags": \["tracecrf"\]|\{"trace": |[^(\n]* (intrusion in|not (judged|reloaded):) '
+    rb'\{"time": ".*"tags": \["tracecrf"\]|\{"trace": |[^(\n]* (intrusion in|(judged|reloaded|gone):) '
 )
 _PATIENCE_SECONDS = 2.0
 

@@ -2,22 +2,24 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from hashlib import sha256
 from pathlib import Path
+from typing import Literal
+
+from filelock import FileLock, Timeout
 
 from tracecrf.atomic import is_stream, require_no_input, require_ours, write_atomically
 from tracecrf.errors import TracecrfError
-from tracecrf.live.bookmarks import Bookmark
 from tracecrf.live.feeds import Feed
+from tracecrf.live.following import Bookmark
 from tracecrf.live.options import Options
 from tracecrf.terminal import tell
 
-_KEY, _VERSION = "tracecrf_watch_state", 1
 
-
-@dataclass
+@dataclass(kw_only=True)
 class State:
+    tracecrf_watch_state: Literal[1] = 1
     log: str
     bookmarks: list[Bookmark] = field(default_factory=list)
     unwritten: dict[str, list[str]] = field(default_factory=dict)
@@ -28,31 +30,34 @@ class State:
 
 
 class StateFile:
+    """It is locked until `close`, as two watchers with one place would write every alert twice."""
+
     def __init__(self, path: Path, log: Path, is_implied: bool) -> None:
-        require_ours(path, rb'\{"%s"' % _KEY.encode())
+        from pydantic import TypeAdapter
+
+        require_ours(path, rb'\{"tracecrf_watch_state"')
         self.path, self.is_implied = path, is_implied
-        self.state = self._read(name := os.path.abspath(log))  # noqa: PTH100 (a symlink may move on)
+        self.state = State(log=(name := os.path.abspath(log)))  # noqa: PTH100 (a symlink may move on)
+        self._lock = FileLock(f"{path.resolve()}.lock", mode=0o600)
+        try:
+            self._lock.acquire(timeout=0)
+            if path.exists() and (content := path.read_bytes()):
+                # Python's parser, since a path that is no UTF-8 is written with lone surrogates.
+                self.state = TypeAdapter(State).validate_python(json.loads(content))
+        except Timeout:
+            raise TracecrfError(f"another watch is following {log} with the same state, {path}") from None
+        except ValueError:
+            tell(f"warning: {path} is damaged or from another release, so the log is read from its start")
         if self.state.log != name:
+            self.close()
             raise TracecrfError(f"{path} keeps the place in {self.state.log}: give each log its own --state")
 
     def save(self) -> None:
         self.path.touch(0o600)
-        write_atomically(self.path, json.dumps({_KEY: _VERSION, **asdict(self.state)}))
+        write_atomically(self.path, json.dumps(asdict(self.state)))
 
-    def _read(self, log: str) -> State:
-        if not self.path.exists() or not (content := self.path.read_bytes()):
-            return State(log)
-        try:
-            fields = json.loads(content)
-            if fields.pop(_KEY) != _VERSION:
-                raise ValueError
-            state = State(**fields)
-            return replace(state, bookmarks=[Bookmark(**mark) for mark in fields["bookmarks"]])
-        except (ValueError, TypeError, KeyError):
-            tell(
-                f"warning: {self.path} is damaged or from another release, so the log is read from its start"
-            )
-            return State(log)
+    def close(self) -> None:
+        self._lock.release()
 
 
 def choose_state(detector: Path, feed: Feed, options: Options) -> StateFile | None:
@@ -75,5 +80,5 @@ def choose_state(detector: Path, feed: Feed, options: Options) -> StateFile | No
     file = StateFile(path, Path(feed.name), is_implied=True)
     files_are_there = output.exists() and (not options.verdicts or options.verdicts.exists())
     if not files_are_there or output.stat().st_size < file.state.output_size:
-        file.state = State(file.state.log)
+        file.state = State(log=file.state.log)
     return file

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tracecrf.capture.chunks import NEW_FILE, Gap, is_backlog
+from tracecrf.capture.chunks import NEW_FILE, Gap, Gone, is_backlog
 from tracecrf.detection.compatibility import other_architectures
 from tracecrf.detection.detector import Detector
 from tracecrf.detection.monitor import Ended, Monitor
@@ -69,6 +69,8 @@ class Watcher:
             self._read(self._reader.restart)
         elif isinstance(chunk, Gap):
             self._reporter.gap(chunk)
+        elif isinstance(chunk, Gone):
+            self._reporter.gone(chunk)
         elif isinstance(chunk, bytes):
             self._read(lambda: self._reader.feed(chunk))
         # Audit records are held to put them in order; only a backlog is worth holding them for.

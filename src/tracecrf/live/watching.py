@@ -10,11 +10,11 @@ from tracecrf.capture.signals import set_by
 from tracecrf.errors import TracecrfError
 from tracecrf.live.delivery import Delivery
 from tracecrf.live.feeds import Feed
+from tracecrf.live.following import RESUMED, Follower
 from tracecrf.live.options import Options
 from tracecrf.live.pacing import Checkpoints, StatusLine
-from tracecrf.live.reloading import Reloader
+from tracecrf.live.reloading import Reloader, selection_for
 from tracecrf.live.reporting import Reporter
-from tracecrf.live.resuming import RESUMED, resume
 from tracecrf.live.sinks import require_appendable
 from tracecrf.live.state import choose_state
 from tracecrf.live.watcher import Watcher
@@ -27,8 +27,9 @@ def watch(detector_path: Path, feed: Feed, options: Options) -> int:
         raise TracecrfError("tracecrf knows the form of its own traces: leave out --format and --columns")
     for path in filter(None, (options.output, options.verdicts)):
         require_appendable(path, [detector_path, *feed.inputs])
-    state_file = choose_state(detector_path, feed, options)
     with ExitStack() as cleanup:
+        if state_file := choose_state(detector_path, feed, options):
+            cleanup.callback(state_file.close)
         stop = cleanup.enter_context(set_by(signal.SIGINT, signal.SIGTERM))
         hangup = cleanup.enter_context(set_by(signal.SIGHUP))
         delivery, reloader = Delivery(feed, stop, options, state_file), Reloader(detector_path, feed)
@@ -43,14 +44,19 @@ def watch(detector_path: Path, feed: Feed, options: Options) -> int:
         reporter = Reporter(feed.name, delivery)
         watcher = Watcher(reloader.detector, new_reader, reporter, options.max_processes)
         status = StatusLine(options.status_seconds, feed.name, watcher, reporter, delivery)
-        checkpoints = Checkpoints(watcher, reporter, delivery) if state_file else None
+        if options.metrics is not None:
+            from tracecrf.live.metrics import serving
+
+            cleanup.enter_context(serving(options.metrics, status.figures))
         cleanup.enter_context(delivery)
-        if state_file and checkpoints:
-            state, is_strict = state_file.state, not state_file.is_implied
+        checkpoints = None
+        if state_file:
+            state, follower = state_file.state, Follower(Path(feed.name))
+            checkpoints = Checkpoints(follower, watcher, reporter, delivery)
             reporter.is_quiet, reporter.raised_early = True, set(state.raised_early)
-            chunks = resume(Path(feed.name), stop, state.bookmarks, checkpoints.trail, is_strict)
+            chunks = follower.chunks(stop, state.bookmarks, is_strict=not state_file.is_implied)
         else:
-            chunks = feed.open(stop, only_objects=reloader.detector.only_objects)
+            chunks = feed.open(stop, selection_for(reloader.detector))
         is_judged = False
         try:
             for chunk in cleanup.enter_context(closing(chunks)):

@@ -19,7 +19,7 @@ DECOMPRESSORS: dict[bytes, Callable[[], Any]] = {
     b"\x50\x2a\x4d\x18": zstd.ZstdDecompressor,  # The skippable frame that pzstd starts with.
 }
 COMPRESSED = tuple(DECOMPRESSORS)
-FAULTS = (OSError, EOFError, lzma.LZMAError, igzip_lib.IsalError, zstd.ZstdError)
+FAULTS: tuple[Any, ...] = (OSError, EOFError, lzma.LZMAError, igzip_lib.IsalError, zstd.ZstdError)
 """What reading a damaged or cut-off file raises."""
 
 
