@@ -11,6 +11,9 @@ from numpy.typing import ArrayLike, NDArray
 GAP = "-1"
 """The UNM marker for lost calls. No window crosses it."""
 
+_TRACES_AT_ONCE = 2048
+_CALLS_AT_ONCE = 1 << 20
+
 SHORT_SEQUENCE = 32
 """Below this mean length, an index per value is cheaper than a slice per sequence."""
 
@@ -219,6 +222,16 @@ class Traces:
 
 def offsets_of(lengths: ArrayLike) -> NDArray[np.int64]:
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+def batches(offsets: NDArray[np.int64]) -> list[slice]:
+    """Runs of whole traces that are small enough to score at once."""
+    parts, first = [], 0
+    while first < len(offsets) - 1:
+        fitting = int(np.searchsorted(offsets, offsets[first] + _CALLS_AT_ONCE, side="right")) - 1
+        parts.append(slice(first, max(first + 1, min(fitting, first + _TRACES_AT_ONCE))))
+        first = parts[-1].stop
+    return parts
 
 
 def take_sequences(values: NDArray, offsets: NDArray[np.int64], chosen: NDArray[np.int64]) -> NDArray:

@@ -66,7 +66,7 @@ def test_a_users_own_encoder_trains_at_once_and_scans_once_registered(tmp_path, 
 def test_a_whole_trace_model_gets_the_scores_of_scan_from_watch(tmp_path, monkeypatch):
     write_example(tmp_path / "whole")
     model = runpy.run_path(tmp_path / "whole/bilstm.py")["BiLSTM"]
-    for module in ("training.fitting", "detection.detector"):
+    for module in ("training.learner", "models.registry"):
         monkeypatch.setattr(f"tracecrf.{module}.find_model", lambda name: model)
     detector, test = fit(synthetic(normal=20), "bilstm"), synthetic(3, 4, 3)
     detector.save(tmp_path / "detector")
@@ -86,7 +86,7 @@ def test_a_model_that_only_claims_to_stream_is_refused(monkeypatch):
             states["counts"] = 0
             return super().advance(states, traces)
 
-    monkeypatch.setattr("tracecrf.training.fitting.find_model", lambda name: Forgetful)
+    monkeypatch.setattr("tracecrf.training.learner.find_model", lambda name: Forgetful)
     with pytest.raises(TracecrfError, match="subclass WholeTraceModel"):
         fit(synthetic(), "forgetful")
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import typer
 
-from tracecrf.cli import captures, record, research, watch
+from tracecrf.cli import captures, learn, record, research, watch
 from tracecrf.cli.options import Finished
 from tracecrf.errors import FAILED, TracecrfError
 from tracecrf.terminal import tell
@@ -30,7 +30,9 @@ app.command()(research.evaluate)
 app.command()(record.record)
 app.command()(captures.inspect)
 app.command()(captures.scan)
-app.command()(captures.accept)
+app.command()(learn.learn)
+app.command()(learn.profile)
+app.command()(learn.accept)
 
 app.command(cls=record.FilesOrCommand)(watch.watch)
 

@@ -47,17 +47,3 @@ def scan(
             html=html,
         )
     )
-
-
-def accept(
-    detector: DetectorPath,
-    paths: Paths,
-    output: Annotated[Path, typer.Option(metavar="FILE", help="Where to write the new detector.")],
-    architecture: Architecture = None,
-    format: Format = None,
-    columns: Columns = None,
-) -> None:
-    """Teach a detector that some captures were fine."""
-    from tracecrf.detection.accepting import accept
-
-    accept(detector, paths, output, architecture=architecture, format=format, columns=columns)

@@ -1,92 +1,160 @@
-"""The `accept` command: teaches a detector that some captures were fine, and nothing else."""
+"""The `accept` command: adds exceptions for some alerts or captures, and for nothing else."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from datetime import UTC, datetime
 from pathlib import Path
 
 import numpy as np
 
-from tracecrf.atomic import require_no_input, require_ours
+from tracecrf.detection.alert_files import Accusation, accusations_in, is_alert_file
 from tracecrf.detection.detector import Detector
-from tracecrf.detection.findings import Judgement
-from tracecrf.detection.storage import SIGNATURE
+from tracecrf.detection.learning import check_output, read_normal
 from tracecrf.errors import TracecrfError
-from tracecrf.programs.events import CURSOR, Events
-from tracecrf.programs.keys import Keys
-from tracecrf.programs.learning import extended
-from tracecrf.programs.profile import Profile
-from tracecrf.readers.reading import read_traces
-from tracecrf.readers.summary import describe_skipped
-from tracecrf.terminal import tell
+from tracecrf.escaping import printable
+from tracecrf.rules.arrivals import Arrivals
+from tracecrf.rules.exceptions import Action, RuleException, RuleName
+from tracecrf.rules.judge import Observation
+from tracecrf.rules.keys import as_text
+from tracecrf.rules.patterns import literal
+from tracecrf.rules.profile import Profile
+from tracecrf.rules.workloads import Actor, Workload
+from tracecrf.terminal import tell, write_lines
 from tracecrf.traces import Traces
 
 _ROUNDS = 8
+_WORDING = {
+    "new_object": "{action} {pattern}",
+    "new_call": "call {pattern}",
+    "new_order": "make the window of calls {pattern}",
+    "failures": "fail on {pattern}",
+    "bulk": "{action} any number of files in {pattern}",
+    "model": "make the window of calls {pattern} unseen by the model",
+    "model_verdict": "make the very same calls again ({pattern}), which the model flagged as a whole",
+}
+
+Allowed = dict[tuple[Workload, RuleName, Action | None], set[str]]
+"""Patterns."""
 
 
-def accept(detector_path: Path, paths: Sequence[str], output: Path, **reading: str | None) -> None:
-    require_no_input(output, [detector_path, *paths])
-    require_ours(output, SIGNATURE)
-    detector = Detector.load(detector_path)
-    traces = read_traces(*paths, arguments=detector.arguments, **reading)  # type: ignore[arg-type]
-    for line in describe_skipped(traces.skipped):
-        tell(line)
-    flagged = np.count_nonzero(detector.score(traces) > 0)
-    taught, memorised = accepted(detector, traces)
-    taught.save(output)
-    tell(f"Accepted {len(traces):,} traces, of which {flagged:,} were flagged. Wrote {output}.")
-    if memorised:
-        tell(
-            f"The model judged {memorised:,} of them as a whole, so only the very same calls will pass. "
-            "For more than that, add them to the training data."
-        )
+def accept(
+    detector_path: Path,
+    paths: Sequence[str],
+    output: Path | None,
+    incidents: Sequence[int],
+    **reading: str | None,
+) -> None:
+    """With no `output`, it only prints."""
+    if output:
+        check_output(output, [detector_path, *paths])
+    detector, are_alerts = Detector.load(detector_path), list(map(is_alert_file, paths))
+    if all(are_alerts):
+        allowed = _of_alerts(detector, accusations_in(paths, incidents, detector.checksum))
+        taught = _allowing(detector, allowed)
+    elif any(are_alerts) or incidents:
+        raise TracecrfError(f"{paths[are_alerts.index(False)]} holds no alerts of watch --json")
+    else:
+        taught, allowed = accepted(detector, read_normal(paths, arguments=detector.arguments, **reading))
+    write_lines(map(printable, _describe(allowed)))
+    if not allowed:
+        tell("Nothing more becomes allowed.")
+    if output:
+        taught.save(output)
+    tell(f"Wrote {output}." if output else "Nothing was written.")
 
 
-def accepted(detector: Detector, traces: Traces) -> tuple[Detector, int]:
-    """Also says how many traces had to be learned by heart.
-
-    The profile learns from them as it does in training. The model's weights stay: the windows that it blames
-    are no longer shown to it.
-    """
-    if not len(traces.calls):
-        raise TracecrfError("the input holds no system calls")
-    if traces.labels is not None and (traces.labels == 1).any():
-        raise TracecrfError("the input labels some traces as intrusions: accept takes normal ones only")
-    profile = detector.profile or Profile()
-    if detector.arguments and traces.process_table is not None:
-        profile = extended(profile, traces)
+def accepted(detector: Detector, traces: Traces) -> tuple[Detector, Allowed]:
+    """A detector for which these traces are normal. The model's weights stay, and it is shown less."""
+    allowed: Allowed = defaultdict(set)
+    detector.require_fit(traces)
+    if seen := detector.judge(traces).seen:
+        _add_evidence(allowed, detector, seen)
     calls = {traces.vocabulary[call] for call in np.unique(traces.calls)} - detector.vocabulary.calls
-    detector = replace(detector, profile=profile, accepted_calls=(*detector.accepted_calls, *sorted(calls)))
-
+    detector = replace(detector, accepted_calls=(*detector.accepted_calls, *sorted(calls)))
     # Near misses too, since the next run will differ a little.
-    strictest = min(detector.threshold, 0.0)
-    flagged = traces.take(replace(detector, threshold=strictest).score(traces, check=False) > 0)
+    strictest = replace(detector, threshold=min(detector.threshold, 0.0))
     for _ in range(_ROUNDS):
-        blamed = [
-            _blamed_keys(profile, judged, judged.seen.events)
-            for judged in replace(detector, threshold=strictest).judgements(flagged)
-            if judged.seen
-        ]
-        if not sum(map(len, blamed)):
+        if not _add_blamed_windows(allowed, _allowing(strictest, allowed), traces):
             break
-        detector = _excusing(detector, np.concatenate(blamed))
-
-    flagged = traces.take(detector.score(traces, check=False) > 0)
-    Events.of(flagged, cursors := np.zeros(len(flagged), CURSOR))
-    detector = _excusing(detector, cursors["whole"])
+    verdicts = _allowing(detector, allowed).judge(traces)
+    assert verdicts.seen
+    for key in as_text(verdicts.seen.calls.cursors["whole"][verdicts.by_model > 0]):
+        allowed[Workload(), "model_verdict", None].add(key)
+    detector = _allowing(detector, allowed)
     detector.alert_margin = max(detector.alert_margin, detector.highest_on_the_way(traces))
-    return detector, len(flagged)
+    return detector, allowed
 
 
-def _blamed_keys(profile: Profile, judged: Judgement, events: Events) -> Keys:
-    """Of the windows that the model blames. A call that it does not know is excused wherever it comes."""
-    known = judged.model.vocabulary.calls
-    is_known = np.array([name in known for name in events.traces.vocabulary])[events.traces.calls]
-    keys = np.where(is_known, events.window_keys, events.call_keys)
-    return profile.scoped(events, keys)[judged.model_tags & (judged.model_evidence > 0)]
+def _of_alerts(detector: Detector, accusations: Iterable[Accusation]) -> Allowed:
+    """Alerts are data, so each name becomes a pattern for that name alone."""
+    allowed: Allowed = defaultdict(set)
+    for one in accusations:
+        workload = (
+            Workload() if one.rule == "model_verdict" else Workload(one.workload, one.program, one.user)
+        )
+        for name in one.names:
+            if _is_open(detector, workload, one.rule, one.action, name):
+                allowed[workload, one.rule, one.action].add(literal(name))
+    return allowed
 
 
-def _excusing(detector: Detector, keys: Keys) -> Detector:
-    assert detector.profile
-    return replace(
-        detector, profile=replace(detector.profile, accepted=np.union1d(detector.profile.accepted, keys))
-    )
+def _is_open(
+    detector: Detector, workload: Workload, rule: RuleName, action: Action | None, name: str
+) -> bool:
+    """Whether no exception settles it yet."""
+    exceptions = (detector.profile or Profile()).normal_for(Actor(workload)).exceptions(rule, action)
+    if is_forbidden := exceptions.forbid(name):
+        tell(f"warning: {workload} may still not {action} {name}, which the profile marks as never allowed")
+    return not is_forbidden and not exceptions.excuse(name)
+
+
+def _add_evidence(allowed: Allowed, detector: Detector, seen: Observation) -> None:
+    """New objects become patterns as they do in training, so that the next such run passes too."""
+    calls, traces = seen.calls, seen.calls.traces
+    moments = np.arange(len(traces.calls)) if traces.lines is None else traces.lines
+    spans = dict.fromkeys(range(len(traces.sources)), (0.0, float(moments.max())))
+    objects: dict[tuple[Workload, Action], Arrivals] = {}
+    for evidence in seen.evidence:
+        sources = traces.source_ids[calls.owners(evidence.positions)].tolist()
+        for position, name, source in zip(evidence.positions.tolist(), evidence.names, sources, strict=True):
+            workload, action = calls.workload_at(position), evidence.action
+            if evidence.rule != "new_object" or not action:
+                allowed[workload, evidence.rule, action].update(
+                    map(literal, evidence.names_at(position, name))
+                )
+            elif _is_open(detector, workload, evidence.rule, action, name):
+                if (workload, action) not in objects:
+                    objects[workload, action] = Arrivals(action, spans)
+                objects[workload, action].add(name, source, float(moments[position]))
+    for (workload, action), arrivals in objects.items():
+        allowed[workload, "new_object", action].update(arrivals.accepted_patterns())
+
+
+def _add_blamed_windows(allowed: Allowed, detector: Detector, traces: Traces) -> bool:
+    """Says whether there were any. A call that the model does not know is excused wherever it comes."""
+    verdicts, found = detector.judge(traces), False
+    assert verdicts.seen
+    calls, known = verdicts.seen.calls, detector.model.vocabulary.calls
+    is_known = np.array([name in known for name in traces.vocabulary])[traces.calls]
+    keys = np.where(is_known, calls.window_keys, calls.call_keys)
+    for judged in verdicts.details(np.flatnonzero(verdicts.by_model > 0)):
+        blamed = judged.positions[judged.model_tags & (judged.model_evidence > 0)]
+        for position, key in zip(blamed.tolist(), as_text(keys[blamed]), strict=True):
+            allowed[calls.workload_at(position), "model", None].add(key)
+            found = True
+    return found
+
+
+def _allowing(detector: Detector, allowed: Allowed) -> Detector:
+    now = f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC"
+    added = [RuleException.of(*key, patterns=sorted(own), accepted=now) for key, own in allowed.items()]
+    return replace(detector, profile=(detector.profile or Profile()).with_exceptions(added))
+
+
+def _describe(allowed: Allowed) -> Iterator[str]:
+    for workload in sorted({workload for workload, *_ in allowed}):
+        yield f"{workload} may now:"
+        for (own, rule, action), patterns in allowed.items():
+            for pattern in sorted(patterns) if own == workload else ():
+                yield "  " + _WORDING[rule].format(action=action, pattern=pattern)

@@ -1,17 +1,26 @@
 """Input that a detector cannot judge. Calling it normal would be a false all-clear."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tracecrf.errors import TracecrfError
 from tracecrf.features.vocabulary import Vocabulary
-from tracecrf.programs.events import INWARD_CALLS
-from tracecrf.traces import GAP, Traces
+from tracecrf.rules.calls import INWARD
+from tracecrf.traces import GAP, Source, Traces
 
 _ARCHITECTURES = ("x86_64", "i386", "arm64", "arm", "riscv64", "powerpc64", "s390x", "loongarch64")
 _STRAY_SHARE = 0.1
+
+
+def recorded_alike(sources: Collection[Source]) -> tuple[tuple[str, ...], bool]:
+    """For a detector that learns from these: their architectures, if all name one, and `only_objects`."""
+    if len(modes := {source.only_objects for source in sources}) > 1:
+        raise TracecrfError("only some of the recordings were made with --only-objects: make all one way")
+    names = {name for source in sources for name in source.architectures}
+    return tuple(sorted(names)) if all(source.architectures for source in sources) else (), modes.pop()
 
 
 def incompatibilities(
@@ -51,7 +60,7 @@ def other_architectures(
 def unknown_calls(traces: Traces, vocabulary: Vocabulary) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """How many calls of each trace the detector has never seen, and how many of those act on the system."""
     unknown = set(traces.vocabulary) - vocabulary.calls - {GAP, *vocabulary.incidental}
-    outward = {call for call in unknown if not INWARD_CALLS.fullmatch(call)}
+    outward = {call for call in unknown if not INWARD.fullmatch(call)}
     return _occurrences(traces, unknown), _occurrences(traces, outward)
 
 

@@ -1,26 +1,70 @@
-"""A trained model with all that scoring needs."""
+"""A trained model, a profile or both, with all that scoring needs."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike, NDArray
 
+from tracecrf.atomic import require_ours
 from tracecrf.detection import storage
-from tracecrf.detection.compatibility import incompatibilities
-from tracecrf.detection.findings import Finding, Judgement, finding, name_process
+from tracecrf.detection.compatibility import incompatibilities, unknown_calls
+from tracecrf.detection.description import Description
+from tracecrf.detection.findings import Finding, Verdicts
+from tracecrf.detection.no_model import NO_MODEL, NoModel
 from tracecrf.errors import TracecrfError
 from tracecrf.features.vocabulary import Vocabulary, with_error_names
-from tracecrf.models.base import Model, batches
-from tracecrf.models.registry import find_model
-from tracecrf.programs.lineage import Stints
-from tracecrf.programs.profile import STATE, Observation, Profile
-from tracecrf.traces import Traces
+from tracecrf.hashing import hash_file
+from tracecrf.rules.judge import Judge
+from tracecrf.rules.profile import Profile
+from tracecrf.traces import Traces, batches
+
+if TYPE_CHECKING:
+    import torch
+
+    from tracecrf.models.base import Model
+
+
+_PLAIN_FIELDS = (
+    "options",
+    "threshold",
+    "alert_margin",
+    "error_names",
+    "architectures",
+    "only_objects",
+    "accepted_calls",
+    "first_format",
+)
+"""Of a detector, which its description holds as they are."""
+
+
+def _load_model(description: Description, arrays: dict[str, NDArray]) -> "Model":
+    """Only a detector with a model loads torch."""
+    if description.model == NO_MODEL:
+        return cast("Model", NoModel(description.read_vocabulary()))
+    import torch
+
+    from tracecrf.models.registry import find_model
+
+    features = {key: arrays[key] for key in arrays if not key.startswith(("model.", "profile."))}
+    model = find_model(description.model).for_saved(
+        description.read_vocabulary(), features, **description.options
+    )
+    weights = {
+        key.removeprefix("model."): torch.tensor(arrays[key]) for key in arrays if key.startswith("model.")
+    }
+    model.load_state_dict(weights)
+    return model.eval().requires_grad_(False)
+
+
+def _without_nan(verdicts: Verdicts) -> Verdicts:
+    if np.isnan(verdicts.scores).any():  # Never above 0, so it would pass for normal.
+        raise TracecrfError("the model scored some traces as NaN")
+    return verdicts
 
 
 def _compact(array: NDArray) -> NDArray:
@@ -32,7 +76,7 @@ def _compact(array: NDArray) -> NDArray:
 
 @dataclass(eq=False)
 class Detector:
-    model: Model
+    model: "Model"
     name: str
     """The model's entry point."""
     options: dict[str, Any] = field(default_factory=dict)
@@ -46,11 +90,15 @@ class Detector:
     profile: Profile | None = None
     accepted_calls: tuple[str, ...] = ()
     """Those that `accept` has added to the model's."""
+    first_format: int = storage.FORMAT_VERSION
+    """The one in which it was first saved."""
+    checksum: str = ""
+    """The SHA-256 of the file that it was loaded from."""
 
     @property
     def arguments(self) -> bool:
         """Whether it has any use for the programs and objects of a capture."""
-        return bool(self.profile and len(self.profile.programs))
+        return bool(self.profile and self.profile.has_rules) or self.model.reads_objects
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -58,47 +106,23 @@ class Detector:
         return replace(self.model.vocabulary, names=self.model.vocabulary.names + self.accepted_calls)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], device: torch.device | str = "cpu") -> "Detector":
+    def load(cls, path: str | os.PathLike[str], device: "torch.device | str" = "cpu") -> Self:
         """`device` is where the model scores, if it can use a GPU for that."""
         path = Path(path).expanduser()
-        description, arrays = storage.read(path)
+        fields, arrays = storage.read(path)
         try:
-            vocabulary = Vocabulary(
-                tuple(map(str, description["vocabulary"])),
-                int(description["ngram"]),
-                tuple(map(str, description["incidental"])),
-                int(description["longest_skip"]),
-            )
-            name, options = description["model"], description["options"]
-            features = {key: arrays[key] for key in arrays if not key.startswith(("model.", "profile."))}
-            model = find_model(name).for_saved(vocabulary, features, **options)
-            weights = {
-                key.removeprefix("model."): torch.tensor(arrays[key])
-                for key in arrays
-                if key.startswith("model.")
-            }
-            model.load_state_dict(weights)
-            detector = cls(
-                model.eval().requires_grad_(False),
-                name,
-                options,
-                float(description["threshold"]),
-                float(description["alert_margin"]),
-                bool(description["error_names"]),
-                tuple(str(architecture) for architecture in description["architectures"]),
-                bool(description["only_objects"]),
-                None
-                if description["profile"] is None
-                else Profile.from_saved(description["profile"], arrays),
-                tuple(map(str, description["accepted_calls"])),
-            )
-            numbers = [detector.threshold, detector.alert_margin]
-            if not (
-                np.isfinite(numbers).all() and all(np.isfinite(array).all() for array in arrays.values())
-            ):
+            description = Description.model_validate(fields)
+            if not all(np.isfinite(array).all() for array in arrays.values()):
                 raise ValueError("it holds a number that is not finite")
+            detector = cls(
+                model := _load_model(description, arrays),
+                description.model,
+                profile=description.read_profile(arrays),
+                checksum=hash_file(path),
+                **{name: getattr(description, name) for name in _PLAIN_FIELDS},
+            )
             # Models prepare their tables on first use, and that is when a wrong shape shows.
-            detector.score(Traces.from_calls([vocabulary.names[:8]]), check=False)
+            detector.score(Traces.from_calls([description.vocabulary[:8]]), check=False)
         except (KeyError, ValueError, TypeError, IndexError, RuntimeError, OverflowError) as error:
             raise storage.DamagedError(path, repr(error)) from error
         if model.scores_on_device:
@@ -106,28 +130,25 @@ class Detector:
         return detector
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        vocabulary = self.model.vocabulary
-        profile, keys = self.profile.saved() if self.profile else (None, {})
+        """Replaces no file but another detector. One that holds readable names is for its owner alone."""
+        require_ours(path := Path(path).expanduser(), storage.SIGNATURE)
+        vocabulary, profile = self.model.vocabulary, self.profile
         description = {
             "model": self.name,
-            "options": self.options,
             "ngram": vocabulary.ngram,
             "vocabulary": vocabulary.names,
             "incidental": vocabulary.incidental,
             "longest_skip": vocabulary.longest_skip,
-            "threshold": self.threshold,
-            "alert_margin": self.alert_margin,
-            "error_names": self.error_names,
-            "architectures": self.architectures,
-            "only_objects": self.only_objects,
-            "profile": profile,
-            "accepted_calls": self.accepted_calls,
+            "profile": profile and profile.model_dump(exclude_defaults=True),
+            **{name: getattr(self, name) for name in _PLAIN_FIELDS},
         }
+        keys = {f"profile.{name}": getattr(profile, name) for name in profile.arrays} if profile else {}
         weights = {
             f"model.{key}": _compact(tensor.contiguous().numpy(force=True))
             for key, tensor in self.model.state_dict().items()
         }
-        storage.write(Path(path), description, weights | self.model.saved_features() | keys)
+        is_private = bool(profile and profile.workloads and not profile.salt)
+        storage.write(path, description, weights | self.model.saved_features() | keys, is_private)
 
     def score(self, traces: Traces, *, check: bool = True) -> NDArray[np.float64]:
         """One margin per trace; above 0 is an intrusion.
@@ -135,35 +156,23 @@ class Detector:
         With `check`, input that the detector cannot judge, such as names for a model of numbers, is an error.
         """
         if check:
-            self._require_fit(traces)
-        scores = np.concatenate([[], *(judged.scores for judged in self.judgements(traces))])
-        if np.isnan(scores).any():  # Never above 0, so it would pass for normal.
-            raise TracecrfError("the model scored some traces as NaN")
-        return scores
+            self.require_fit(traces)
+        return _without_nan(self.judge(traces)).scores
 
     def scan(self, traces: Traces) -> list[Finding]:
         """A finding per trace, in their order."""
-        scores = self.score(traces)
-        findings = list(map(finding, traces.names, traces.lengths.tolist(), scores.tolist()))
-        if self.arguments and traces.process_table is not None:
-            for found, process in zip(findings, Stints.of(traces).latest(), strict=True):
-                name_process(found, process)
-        flagged = np.flatnonzero((scores > 0) & (traces.lengths > 0))
-        waiting = iter(flagged.tolist())
-        for judged in self.judgements(traces.take(flagged)):
-            for spans in judged.spans(
-                self.tokenised(judged.seen.events.traces) if judged.seen else judged.tokens
-            ):
-                findings[next(waiting)]["spans"] = spans
-        return findings
+        self.require_fit(traces)
+        return _without_nan(self.judge(traces)).findings()
 
     def marginals(self, traces: Traces) -> list[NDArray[np.float64]]:
-        """For each trace, each call's chance of being intrusive; 1 where the profile blames the call."""
-        self._require_fit(traces)
+        """For each trace, each call's chance of being intrusive; 1 where a rule blames the call."""
+        self.require_fit(traces)
         chances = []
-        for judged in self.judgements(traces):
-            joined = np.maximum(self.model.marginals(judged.tokens, self.threshold), judged.profile_tags)
-            chances += np.split(joined, judged.tokens.offsets[1:-1])
+        for details in self.judge(traces).details(np.arange(len(traces))):
+            joined = np.maximum(
+                self.model.marginals(details.tokens, self.threshold), details.rule_weights > 0
+            )
+            chances += np.split(joined, details.tokens.offsets[1:-1])
         return chances
 
     def evaluate(
@@ -178,41 +187,34 @@ class Detector:
 
         return evaluate(self, traces, labels, **options)
 
-    def judgements(self, traces: Traces) -> Iterator[Judgement]:
-        for part in batches(traces.offsets):
-            states = np.zeros(part.stop - part.start, STATE)
-            tokens, seen = self.observe(states, traces.part(part))
-            scores = self.margins(self.model.score_whole(tokens), states)
-            yield Judgement(self.model, self.threshold, tokens, *scores, seen)
+    def judge(self, traces: Traces) -> Verdicts:
+        judge, ids = Judge(self.profile) if self.profile else None, list(range(len(traces)))
+        seen = judge.advance(traces, ids) if judge and len(traces) else None
+        shown = seen.shown if seen else traces
+        scores = [
+            self.model.score_whole(self.tokenised(shown.part(part))) for part in batches(traces.offsets)
+        ]
+        margins = self.margins(np.concatenate([[], *scores]), judge, ids)
+        return Verdicts(self.model, self.threshold, self.tokenised, traces, *margins, seen)
 
-    def observe(self, states: NDArray, traces: Traces) -> tuple[Traces, Observation | None]:
-        """Moves the profile's states on. Gives the calls to show to the model, and what the profile saw."""
-        seen = self.profile.advance(states, traces) if self.profile else None
-        return self.tokenised(seen.shown if seen else traces), seen
-
-    def margins(self, scores: NDArray[np.float64], states: NDArray) -> tuple[NDArray, NDArray]:
-        """By the model alone, and with the profile: from the model's scores and the profile's states."""
+    def margins(
+        self, scores: NDArray[np.float64], judge: Judge | None, ids: list[int]
+    ) -> tuple[NDArray, NDArray]:
+        """From the model's scores of some processes: its own margins, and those with the rules."""
         margins = scores - self.threshold
-        if not self.profile:
+        if not judge:
             return margins, margins
-        margins = np.where(self.profile.overrules(states), np.minimum(margins, 0.0), margins)
-        return margins, np.maximum(margins, self.profile.score(states))
+        margins = np.where(judge.overrules(ids), np.minimum(margins, 0.0), margins)
+        return margins, np.maximum(margins, judge.scores(ids))
 
     def highest_on_the_way(self, traces: Traces) -> float:
         """A running sum may pass the threshold and fall back: how far traces get that end normal."""
-        highest = 0.0
-        traces = traces if traces.lengths.all() else traces.take(traces.lengths > 0)
-        for part in [] if self.model.monotone else batches(traces.offsets):
-            states, profiles = (
-                np.zeros(part.stop - part.start, kind) for kind in (self.model.state_type, STATE)
-            )
-            tokens, _ = self.observe(profiles, traces.part(part))
-            peaks = (
-                np.maximum.reduceat(self.model.advance(states, tokens), tokens.offsets[:-1]) - self.threshold
-            )
-            highest = float(
-                peaks[self.margins(self.model.score(states), profiles)[0] <= 0].max(initial=highest)
-            )
+        if self.model.monotone:
+            return 0.0
+        highest, verdicts = 0.0, self.judge(traces)
+        for details in verdicts.details(np.flatnonzero((verdicts.by_model <= 0) & (traces.lengths > 0))):
+            levels = self.model.advance(np.zeros(len(details.chosen), self.model.state_type), details.tokens)
+            highest = float(np.max(levels - self.threshold, initial=highest))
         return highest
 
     def tokenised(self, traces: Traces) -> Traces:
@@ -224,6 +226,13 @@ class Detector:
             traces, self.vocabulary, self.architectures, self.error_names, self.only_objects
         )
 
-    def _require_fit(self, traces: Traces) -> None:
+    def unknown_calls(self, traces: Traces) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Per trace: the calls that nothing can judge, and those of them that act on the system."""
+        profile = self.profile
+        if profile and profile.workloads and profile.unknown_programs == "judged":  # By the rule new_call.
+            return np.zeros(len(traces), np.int64), np.zeros(len(traces), np.int64)
+        return unknown_calls(traces, self.vocabulary)
+
+    def require_fit(self, traces: Traces) -> None:
         for reason in self.incompatibilities(traces).values():
             raise TracecrfError(reason)

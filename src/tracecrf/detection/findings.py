@@ -1,22 +1,26 @@
-"""What `scan` says of a batch of whole traces."""
+"""What `scan` says of whole traces."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Literal, NotRequired, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tracecrf.detection.reasons import Reason
+from tracecrf.detection.reasons import KINDS, Reason
 from tracecrf.detection.spans import Span, SpanReason, find_spans, place
-from tracecrf.models.base import Model
-from tracecrf.programs.lineage import ancestors
-from tracecrf.programs.profile import Observation
-from tracecrf.traces import Process, Traces
+from tracecrf.rules.judge import Observation
+from tracecrf.rules.workloads import ancestors
+from tracecrf.traces import Process, Traces, batches, offsets_of
+
+if TYPE_CHECKING:
+    from tracecrf.models.base import Model
 
 _REASONS_SHOWN = 10
-_OBJECT_WEIGHT = 10.0
-"""Times an object's score, this is its weight beside the model's evidence."""
+_RULE_WEIGHT = 10.0
+"""Times the rank of a rule's evidence, this is its weight beside the model's."""
+_KIND_CONTEXT = 100
 
 
 class Parent(TypedDict):
@@ -32,6 +36,8 @@ class Finding(TypedDict):
     score: float
     verdict: Literal["normal", "intrusion"]
     spans: list[Span]
+    kind: NotRequired[str]
+    workload: NotRequired[str]
     program: NotRequired[str]
     user: NotRequired[str]
     parents: NotRequired[list[Parent]]
@@ -46,75 +52,137 @@ def finding(trace: str, calls: int, score: float) -> Finding:
 def name_process(found: Finding, process: Process) -> None:
     found["program"], found["user"] = process.program, process.user
     found["parents"] = [Parent(pid=older.pid, program=older.program) for older in ancestors(process)]
+    if process.workload:
+        found["workload"] = process.workload
 
 
 @dataclass(frozen=True, eq=False)
-class Judgement:
-    model: Model
+class Verdicts:
+    """The rules see all the traces together, since a workload's threads count together."""
+
+    model: "Model"
     threshold: float
-    tokens: Traces
-    """What the model was shown."""
+    tokenised: Callable[[Traces], Traces]
+    traces: Traces
     by_model: NDArray[np.float64]
     scores: NDArray[np.float64]
-    seen: Observation | None = None
+    seen: Observation | None
+
+    def details(self, chosen: NDArray[np.int64]) -> Iterator["Details"]:
+        for part in batches(offsets_of(self.traces.lengths[chosen])):
+            yield Details(self, chosen[part])
+
+    @cached_property
+    def rule_weights(self) -> NDArray[np.float64]:
+        """Per call; 0 where no rule blames it."""
+        weights = np.zeros(len(self.traces.calls))
+        for evidence in self.seen.evidence if self.seen else ():
+            weights[evidence.support] += KINDS[evidence.kind].rank
+            weights[evidence.positions] += _RULE_WEIGHT * KINDS[evidence.kind].rank
+        return weights
+
+    def findings(self) -> list[Finding]:
+        """One per trace, in their order."""
+        traces = self.traces
+        findings = list(map(finding, traces.names, traces.lengths.tolist(), self.scores.tolist()))
+        if self.seen and traces.process_table is not None:
+            for found, process in zip(findings, self.seen.calls.segments.latest(), strict=True):
+                name_process(found, process)
+        for details in self.details(np.flatnonzero((self.scores > 0) & (traces.lengths > 0))):
+            for trace, spans in zip(details.chosen.tolist(), details.spans(), strict=True):
+                findings[trace]["spans"] = spans
+            for trace, kind in zip(
+                details.chosen.tolist(), self.model.kinds(details.tokens) or (), strict=False
+            ):
+                findings[trace]["kind"] = kind
+        return findings
+
+
+@dataclass(frozen=True, eq=False)
+class Details:
+    """Of a batch of the traces. The arrays have an entry per call of theirs."""
+
+    verdicts: Verdicts
+    chosen: NDArray[np.int64]
+
+    @cached_property
+    def tokens(self) -> Traces:
+        """What the model was shown."""
+        seen = self.verdicts.seen
+        return self.verdicts.tokenised((seen.shown if seen else self.verdicts.traces).take(self.chosen))
+
+    @cached_property
+    def positions(self) -> NDArray[np.int64]:
+        """Among the calls of all the traces."""
+        shifts = self.verdicts.traces.offsets[self.chosen] - self.tokens.offsets[:-1]
+        return np.arange(len(self.tokens.calls)) + np.repeat(shifts, self.tokens.lengths)
 
     @cached_property
     def model_evidence(self) -> NDArray[np.float64]:
-        return self.model.evidence(self.tokens)
+        return self.verdicts.model.evidence(self.tokens)
 
     @cached_property
     def model_tags(self) -> NDArray[np.bool_]:
-        return self.model.tags(self.tokens, self.threshold) & np.repeat(
-            self.by_model > 0, self.tokens.lengths
-        )
+        is_flagged = np.repeat(self.verdicts.by_model[self.chosen] > 0, self.tokens.lengths)
+        return self.verdicts.model.tags(self.tokens, self.verdicts.threshold) & is_flagged
 
     @cached_property
-    def profile_tags(self) -> NDArray[np.bool_]:
-        tags = np.zeros(len(self.tokens.calls), bool)
-        if self.seen:
-            tags = np.any([tags, *self.seen.tags().values()], axis=0)
-            tags[self.seen.strange] = True
-        return tags
+    def rule_weights(self) -> NDArray[np.float64]:
+        return self.verdicts.rule_weights[self.positions]
 
     def evidence(self) -> NDArray[np.float64]:
-        if not self.seen:
-            return self.model_evidence
-        added = sum(
-            (gains.clip(min=0) for gains in self.seen.gains.values()), np.zeros(len(self.tokens.calls))
-        )
-        added[self.seen.strange] += _OBJECT_WEIGHT * self.seen.strange_scores
-        return np.where(self.profile_tags, self.model_evidence.clip(min=0) + added, self.model_evidence)
+        by_model = self.model_evidence
+        return np.where(self.rule_weights > 0, by_model.clip(min=0) + self.rule_weights, by_model)
 
-    def spans(self, named: Traces) -> list[list[Span]]:
-        """`named` are the traces with the calls that were excused, too."""
-        tags = self.model_tags | self.profile_tags
-        spans = list(find_spans(named, self.evidence(), tags, self.model.vocabulary))
-        if self.seen and (suspects := list(self.seen.suspect_calls())):
-            for start, own in zip(named.offsets.tolist(), spans, strict=False):
-                for span in own:
-                    span["reasons"] = _reasons(self.seen, suspects, start, span)
+    def spans(self) -> list[list[Span]]:
+        verdicts, tags = self.verdicts, self.model_tags | (self.rule_weights > 0)
+        named = verdicts.tokenised(
+            verdicts.traces.take(self.chosen)
+        )  # With the calls that were excused, too.
+        spans = list(find_spans(named, self.evidence(), tags, verdicts.model.vocabulary))
+        has_kinds = verdicts.model.kinds(named.part(slice(0, 1))) is not None
+        for number, own in enumerate(spans):
+            for span in own:
+                if verdicts.seen:
+                    span["reasons"] = _reasons(
+                        verdicts.seen, int(verdicts.traces.offsets[self.chosen[number]]), span
+                    )
+                if has_kinds:
+                    around = span["first_call"] - _KIND_CONTEXT, span["last_call"] + 1 + _KIND_CONTEXT
+                    [span["kind"]] = verdicts.model.kinds(stretch_of(self.tokens, number, *around)) or [""]
         return spans
 
 
-def _reasons(
-    seen: Observation, suspects: list[tuple[str, NDArray]], start: int, span: Span
-) -> list[SpanReason]:
+def stretch_of(traces: Traces, trace: int, first: int, stop: int) -> Traces:
+    """Some calls of one trace, as a trace of their own."""
+    own = traces.part(slice(trace, trace + 1))
+    return replace(own, offsets=np.array([first, stop]).clip(0, len(own.calls))).part(slice(0, 1))
+
+
+def _reasons(seen: Observation, start: int, span: Span) -> list[SpanReason]:
     """The first of each kind and object in a span, best first."""
     found = []
-    for kind, positions in suspects:
-        first, stop = np.searchsorted(positions, [start + span["first_call"], start + span["last_call"] + 1])
-        inside = positions[first:stop]
-        firsts = [0] if kind in seen.alarms else np.sort(np.unique(seen.events.objects[inside], True)[1])
-        for position in inside[firsts[:_REASONS_SHOWN]].tolist() if len(inside) else ():
-            found.append((Reason.at(kind, seen.events, position), position))
-    found.sort(key=lambda pair: (-pair[0].rank, pair[1]))
+    for evidence in seen.evidence:
+        first, stop = evidence.positions.searchsorted(
+            [start + span["first_call"], start + span["last_call"] + 1]
+        )
+        firsts: dict[str, int] = {}
+        for at in range(first, stop):
+            firsts.setdefault(evidence.names[at] if evidence.action else "", int(evidence.positions[at]))
+            if len(firsts) == _REASONS_SHOWN:
+                break
+        found += [
+            (Reason.at(seen.calls, position, evidence, name), position) for name, position in firsts.items()
+        ]
     return [
         SpanReason(
             kind=reason.kind,
             text=reason.text,
             object=reason.object.name or None,
             call=position - start,
-            line=place(seen.events.traces, position)[0],
+            line=place(seen.calls.traces, position)[0],
         )
-        for reason, position in found[:_REASONS_SHOWN]
+        for reason, position in sorted(dict.fromkeys(found), key=lambda pair: (-pair[0].rank, pair[1]))[
+            :_REASONS_SHOWN
+        ]
     ]

@@ -1,13 +1,16 @@
 """Joins the evidence of one intrusion, across a process and its children, into one incident."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from time import monotonic
+from typing import Any, NamedTuple
 
 from tracecrf.detection.reasons import Reason
 from tracecrf.detection.spans import WeightedNgram
-from tracecrf.programs.lineage import ancestors, is_launch, lineage_of
-from tracecrf.traces import Process
+from tracecrf.rules.code import is_code
+from tracecrf.rules.workloads import Workload, ancestors, workload_of
+from tracecrf.traces import Object, Process
 
 QUIET_CALLS = 256
 """An episode is over once the level has stayed below the threshold for this many calls."""
@@ -16,11 +19,13 @@ QUIET_SECONDS = 2.0
 _ONE_ACT = 64
 """After so many calls, a new program or another kind of object is an incident of its own."""
 _LONGEST_SECONDS = 60.0
-"""Then it is raised anew, so that one that never ends cannot hide the next."""
 _HOLD_SECONDS = 0.25
 """A parent's unusual calls come just before the program that it starts, which says more."""
-_OBJECTS_NAMED = 10
-_REMEMBERED = 1 << 14
+_HOLD_LOG_SECONDS = 1.0
+"""The same on the log's clock, for a log that is read faster than it was written."""
+_FIRST_REMINDER, _LAST_REMINDER = 10.0, 3600.0
+_NAMES_PER_ALERT = 256
+_REMEMBERED = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -37,9 +42,50 @@ class Alert:
     priority: str = "Critical"
     incident: int = 0
     objects: tuple[str, ...] = ()
-    """The incident's first few unfamiliar ones."""
+    """The unfamiliar ones that this alert is the first to name, gravest first."""
     at_end: bool = False
     """Whether only the final score of a process raised it."""
+    recent: tuple[Object, ...] = ()
+    """The process's last objects, oldest first."""
+    repeats: int = 0
+    """How often the incident's objects have been used again since they were named."""
+    evidence: list[dict[str, Any]] = field(default_factory=list)
+    """All that `accept` needs."""
+    kind: str | None = None
+    """The kind of attack that it is like, or "" for none, if the model knows any."""
+
+    @property
+    def workload(self) -> str:
+        if not self.reason:
+            return ""
+        workload = workload_of(self.reason.process)
+        return workload.name or str(workload)
+
+
+class Charge(NamedTuple):
+    """What a rule, or the model, holds against a workload."""
+
+    workload: Workload
+    rule: str
+    action: str | None
+    names: list[str]
+
+    def as_json(self) -> dict[str, Any]:
+        who = dict(zip(("workload", "program", "user"), self.workload, strict=True))
+        return who | {"rule": self.rule, "action": self.action, "names": self.names}
+
+
+@dataclass(eq=False)
+class _Draft:
+    """An alert that is waiting for better reasons."""
+
+    due: float
+    began: float
+    rank: float = -1.0
+    alert: Alert | Callable[[], Alert] | None = None
+    objects: dict[str, tuple[bool, float]] = field(default_factory=dict)
+    charges: dict[tuple[Workload, str, str | None], dict[str, None]] = field(default_factory=dict)
+    size: int = 0
 
 
 @dataclass(eq=False)
@@ -49,79 +95,119 @@ class _Incident:
     latest: float
     rank: float = -1.0
     kinds: set[str] = field(default_factory=set)
-    names: dict[bool, list[str]] = field(default_factory=lambda: {True: [], False: []})
-
-    @property
-    def objects(self) -> tuple[str, ...]:
-        """Those of foreign programs come last."""
-        return tuple(dict.fromkeys(self.names[True] + self.names[False]))[:_OBJECTS_NAMED]
-
-    def name(self, name: str, is_own: bool) -> None:
-        if len(names := self.names[is_own]) < _OBJECTS_NAMED and name not in names:
-            names.append(name)
+    repeats: int = 0
+    told_repeats: int = 0
+    told_at: float = 0.0
+    pause: float = _FIRST_REMINDER
 
 
 class Incidents:
-    """An incident raises one alert, for its best reason. Only another kind of object raises a further one."""
+    """Each new object is named in one alert. Its repeats are counted, and told at ever longer intervals."""
 
-    def __init__(self) -> None:
-        self._count = 0
-        self._links: dict[str, tuple[_Incident, int]] = {}
+    def __init__(self, first_number: int = 1) -> None:
+        self.next_number = first_number
+        self._links: OrderedDict[str, tuple[_Incident, int]] = OrderedDict()
         """By PID: its incident, and how many calls it had made at its last part in that."""
-        self._foreign: dict[tuple[str, ...], _Incident] = {}
+        self._foreign: OrderedDict[tuple[str, ...], _Incident] = OrderedDict()
         """The programs that should never have been started. All that they and their children do belongs."""
-        self.held: dict[_Incident, float] = {}
-        """When each alert is due."""
-        self._unwritten: dict[_Incident, Callable[[], Alert]] = {}
-        self._alerts: dict[_Incident, Alert] = {}
+        self._named: OrderedDict[tuple, tuple[_Incident, str]] = OrderedDict()
+        """By workload, kind and name: its incident, and the instance of the service that last used it."""
+        self.held: dict[_Incident, _Draft] = {}
+        self._ready: list[Alert] = []
 
-    def alone(self, alert: Alert) -> Alert:
-        self._count += 1
-        return replace(alert, incident=self._count)
+    def alone(self, alert: Alert, charge: Charge) -> Alert:
+        return replace(alert, incident=self._new(0.0).number, evidence=[charge.as_json()])
 
     def add(
-        self, reason: Reason, time: float, calls_of: Callable[[str], int], alert: Callable[[], Alert]
+        self,
+        reason: Reason,
+        charge: Charge,
+        time: float,
+        uses: int,
+        calls_of: Callable[[str], int],
+        alert: Callable[[], Alert],
     ) -> None:
         """`calls_of` gives how many calls a process had made by then."""
-        process, starts = reason.process, reason.kind == "run"
-        foreign = self._foreign_incident(process, time)
-        # A child's first steps belong with its parent's, and one scan may be shared among workers.
-        pids = [
-            process.pid,
-            *([process.parent.pid] if process.parent and (starts or reason.rank < 1) else []),
-        ]
-        incident = foreign or next(
-            filter(None, (self._open(pid, reason, time, calls_of) for pid in pids)), None
-        )
-        if not incident:
-            self._count += 1
-            incident = _Incident(self._count, time, time)
-        incident.latest = time
-        # Weak evidence may be the start of the next act, which it must not tie to the last.
-        if reason.rank >= 1 or incident.rank < 1:
-            for pid in pids if reason.kind in ("run", "probing", "failures") else pids[:1]:
-                _remember(self._links, pid, (incident, calls_of(pid)))
-        if starts and not reason.failed and not is_launch(lineage_of(process)):
-            _remember(self._foreign, _identity(reason.outcome), incident)
-
-        is_news = reason.rank >= max(incident.rank, 1) and reason.kind not in incident.kinds and not foreign
-        if incident.rank < 0 or (reason.rank > incident.rank if incident in self.held else is_news):
-            self.held.setdefault(incident, monotonic() + _HOLD_SECONDS)
-            self._unwritten[incident], incident.rank = alert, reason.rank
-        if not foreign:
-            incident.kinds.add(reason.kind)
-        # A foreign program's every library is unfamiliar.
-        if reason.rank > 1 or (reason.rank == 1 and not foreign):
-            incident.name(reason.object.name, is_own=not foreign)
+        foreign, instance = self._foreign_incident(reason.process, time), _instance(reason.process)
+        has_name = charge.rule in ("new_object", "new_call", "bulk")
+        key = (charge.workload, charge.rule, charge.action, charge.names[-1], foreign) if has_name else ()
+        # Each start of a program is an act of its own.
+        if key in self._named and (foreign or reason.kind != "run"):
+            incident, earlier = self._named[key]
+            incident.repeats += uses
+            is_news = not foreign and (instance != earlier or abs(time - incident.told_at) >= incident.pause)
+            if is_news and instance == earlier:
+                incident.pause = min(4 * incident.pause, _LAST_REMINDER)
+        else:
+            incident = foreign or self._joined(reason, time, calls_of)
+            incident.repeats += (uses - 1) * has_name
+            is_news = has_name or (reason.kind not in incident.kinds and not foreign)
+            if not foreign:
+                incident.kinds.add(reason.kind)
+            if reason.kind == "run" and not reason.failed:
+                _remember(self._foreign, _identity(reason.outcome), incident)
+        if key:
+            _remember(self._named, key, (incident, instance))
+        draft = self.held.get(incident)
+        if draft and (abs(time - draft.began) > _HOLD_LOG_SECONDS or draft.size >= _NAMES_PER_ALERT):
+            self._ready.append(self._finished(incident))
+        if is_news and incident not in self.held:
+            self.held[incident], incident.told_at = _Draft(monotonic() + _HOLD_SECONDS, time), time
+        if draft := self.held.get(incident):
+            if reason.rank > draft.rank:
+                draft.rank, draft.alert = reason.rank, alert
+            if reason.rank >= 1:
+                draft.objects.setdefault(reason.object.name, (bool(foreign), reason.rank))
+            draft.charges.setdefault(charge[:3], {}).update(dict.fromkeys(charge.names))
+            draft.size += is_news
 
     def release(self, everything: bool) -> list[Alert]:
         """Call it after each batch of `add`, while the calls are still at hand."""
-        self._alerts |= {incident: write() for incident, write in self._unwritten.items()}
-        self._unwritten, now = {}, monotonic()
-        ready = [incident for incident, due in self.held.items() if everything or due <= now]
-        for incident in ready:
-            del self.held[incident]
-        return [replace(self._alerts.pop(one), incident=one.number, objects=one.objects) for one in ready]
+        for draft in self.held.values():
+            draft.alert = draft.alert() if callable(draft.alert) else draft.alert
+        due = [incident for incident, draft in self.held.items() if everything or draft.due <= monotonic()]
+        ready, self._ready = self._ready + [self._finished(incident) for incident in due], []
+        return ready
+
+    def unreported_repeats(self) -> list[str]:
+        incidents = dict.fromkeys(incident for incident, _ in self._named.values())
+        return [
+            f"Incident {one.number}: its objects were used again {one.repeats:,} times in all."
+            for one in incidents
+            if one.repeats > one.told_repeats
+        ]
+
+    def _new(self, time: float) -> _Incident:
+        self.next_number += 1
+        return _Incident(self.next_number - 1, time, time)
+
+    def _joined(self, reason: Reason, time: float, calls_of: Callable[[str], int]) -> _Incident:
+        # A child's first steps belong with its parent's, and one scan may be shared among workers.
+        process, is_shared = reason.process, reason.kind in ("run", "probing", "failures", "bulk")
+        pids = [
+            process.pid,
+            *([process.parent.pid] if process.parent and (is_shared or reason.rank < 1) else []),
+        ]
+        found = (self._open(pid, reason, time, calls_of) for pid in pids)
+        incident = next(filter(None, found), None) or self._new(time)
+        # Weak evidence may be the start of the next act, which it must not tie to the last.
+        if reason.rank >= 1 or incident.rank < 1:
+            for pid in pids if is_shared else pids[:1]:
+                _remember(self._links, pid, (incident, calls_of(pid)))
+        incident.latest, incident.rank = time, max(incident.rank, reason.rank)
+        return incident
+
+    def _finished(self, incident: _Incident) -> Alert:
+        draft, incident.told_repeats = self.held.pop(incident), incident.repeats
+        # A foreign program's every library is unfamiliar, so only the evidence lists those.
+        ranked = sorted(draft.objects, key=lambda name: (draft.objects[name][0], -draft.objects[name][1]))
+        names = [name for name in ranked if draft.objects[name] != (True, 1) or not is_code(name)] or ranked
+        evidence = [Charge(*key, list(own)).as_json() for key, own in draft.charges.items()]
+        alert = draft.alert() if callable(draft.alert) else draft.alert
+        assert alert
+        return replace(
+            alert, incident=incident.number, objects=tuple(names), repeats=incident.repeats, evidence=evidence
+        )
 
     def _foreign_incident(self, process: Process, time: float) -> _Incident | None:
         found = (self._foreign.get(_identity(member)) for member in (process, *ancestors(process)))
@@ -143,8 +229,13 @@ def _identity(process: Process) -> tuple[str, ...]:
     return process.pid, process.program, process.parent.pid if process.parent else ""
 
 
-def _remember(table: dict, key: object, value: object) -> None:
-    table.pop(key, None)
+def _instance(process: Process) -> str:
+    """The PID of a service's main process, which changes when it is restarted."""
+    return [member.pid for member in (process, *ancestors(process)) if member.program == process.program][-1]
+
+
+def _remember(table: OrderedDict, key: object, value: object) -> None:
     table[key] = value
+    table.move_to_end(key)
     if len(table) > _REMEMBERED:
-        del table[next(iter(table))]
+        table.popitem(last=False)

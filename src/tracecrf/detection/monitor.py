@@ -1,6 +1,7 @@
 """Scores many live processes, with a fixed amount of state for each."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from time import monotonic
@@ -8,10 +9,10 @@ from time import monotonic
 import numpy as np
 from numpy.typing import NDArray
 
-from tracecrf.detection.compatibility import is_blind, unknown_calls
+from tracecrf.detection.compatibility import is_blind
 from tracecrf.detection.detector import Detector
-from tracecrf.detection.incidents import QUIET_CALLS, QUIET_SECONDS, Alert, Incidents
-from tracecrf.detection.reasons import SEQUENCE, Reason
+from tracecrf.detection.incidents import QUIET_CALLS, QUIET_SECONDS, Alert, Charge, Incidents
+from tracecrf.detection.reasons import KINDS, SEQUENCE, Reason
 from tracecrf.detection.spans import (
     WeightedNgram,
     heaviest_ngrams,
@@ -21,13 +22,19 @@ from tracecrf.detection.spans import (
     scored_positions,
 )
 from tracecrf.jit import kernel
-from tracecrf.programs.profile import SCORES, STATE, Observation, alarm_score
+from tracecrf.rules.base import Evidence
+from tracecrf.rules.calls import History
+from tracecrf.rules.judge import Judge, Observation
+from tracecrf.rules.keys import as_text
+from tracecrf.rules.profile import Profile
+from tracecrf.rules.workloads import Workload
 from tracecrf.traces import Process, Traces
 
 _RECALLED_WINDOWS = 32
 _UNFAMILIAR_CALLS = 256
-_SAMPLED_CALLS = 64
-"""Of a flood of evidence, one call in so many is enough to keep its incident open."""
+_RECENT_OBJECTS = 8
+_ALARM_SCORE = 0.5
+_WARNINGS, _WARNING_SECONDS = 20, 60.0
 
 
 def _ledger_type(ngram: int) -> np.dtype:
@@ -53,6 +60,7 @@ def _ledger_type(ngram: int) -> np.dtype:
             ("time", np.float64),
             ("unfamiliar", np.bool_),
             ("suspect", np.bool_),
+            ("unjudged", np.bool_),
         ]
     )
 
@@ -62,6 +70,8 @@ class Advanced:
     alerts: list[Alert]
     unfamiliar: list[str]
     """The processes that, for the first time, could not be judged if they ended here."""
+    unjudged: list[tuple[str, str]]
+    """Processes that made a call which the rules could not judge, and why. Each cause comes once a minute."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +80,9 @@ class Ended:
     calls: NDArray[np.int64]
     scores: NDArray[np.float64]
     blind: NDArray[np.bool_]
-    """Whether the score is no verdict."""
+    """Whether the score is no verdict, since most of the calls are unknown."""
+    unjudged: NDArray[np.bool_]
+    """The same, since a call could not be judged."""
     alerts: list[Alert]
     """Among them, those of the intrusions that only showed at the end."""
 
@@ -78,7 +90,7 @@ class Ended:
 class Monitor:
     """Processes are known by the reader's serial numbers."""
 
-    def __init__(self, detector: Detector) -> None:
+    def __init__(self, detector: Detector, first_incident: int = 1) -> None:
         self.detector = detector
         self._vocabulary = detector.vocabulary
         self._slots: dict[int, int] = {}
@@ -86,10 +98,12 @@ class Monitor:
         self._processes: list[str] = []
         self._programs: list[Process | None] = []
         self._slot_of_pid: dict[str, int] = {}
-        self._incidents = Incidents()
-        self._states, self._profiles = np.zeros(0, detector.model.state_type), np.zeros(0, STATE)
+        self._incidents = Incidents(first_incident)
+        self._judge = Judge(detector.profile or Profile())
+        self._states = np.zeros(0, detector.model.state_type)
         self._ledger = np.zeros(0, _ledger_type(self._vocabulary.ngram))
         self._clock = 0
+        self._warned: dict[str, float] = {}
         self._names = Traces.from_calls([])
         self._incidental = np.zeros(0, bool)
 
@@ -101,6 +115,13 @@ class Monitor:
         """Whether some alerts are waiting for better reasons."""
         return bool(self._incidents.held)
 
+    @property
+    def next_incident(self) -> int:
+        return self._incidents.next_number
+
+    def unreported_repeats(self) -> list[str]:
+        return self._incidents.unreported_repeats()
+
     def release(self, everything: bool = False) -> list[Alert]:
         """Call it a few times a second, even if no calls come."""
         return self._incidents.release(everything)
@@ -108,12 +129,13 @@ class Monitor:
     def advance(self, traces: Traces, serials: NDArray[np.int64]) -> Advanced:
         """Takes the new calls of each process. Calls with no time are timed by their arrival."""
         detector, slots = self.detector, self._slots_of(serials.tolist(), traces)
-        states, profiles, ledger = self._states[slots], self._profiles[slots], self._ledger[slots]
-        tokens, seen = detector.observe(profiles, traces)
+        states, ledger = self._states[slots], self._ledger[slots]
+        seen = self._judge.advance(traces, slots)
+        tokens = detector.tokenised(seen.shown)
         levels = detector.model.advance(states, tokens)
         if traces.vocabulary != self._names.vocabulary:
             self._incidental = is_incidental(traces.vocabulary, self._vocabulary)
-        self._states[slots], self._profiles[slots], self._names = states, profiles, traces
+        self._states[slots], self._names = states, traces
 
         errors = np.zeros_like(traces.calls) if traces.errors is None else traces.errors
         times = np.full(len(levels), np.nan) if traces.times is None else traces.times
@@ -123,17 +145,34 @@ class Monitor:
         owner_of = partial(np.searchsorted, traces.offsets[1:], side="right")
         ledger["suspect"][owner_of(starts)] = True
 
-        def alert_at(position: int, score: float, new_calls: int = _RECALLED_WINDOWS) -> Alert:
+        def entry_at(position: int) -> np.void:
             trace = owner_of(position)
             then = ledger[trace : trace + 1].copy()
             _record(then, np.array([traces.offsets[trace], position + 1]), *columns)
-            return self._alert(slots[trace], then[0], score, new_calls, *place(traces, position))
+            return then[0]
 
-        episodes = list(zip(starts.tolist(), levels[starts] - detector.threshold, new_calls, strict=True))
-        if seen and detector.arguments:
+        def alert_at(position: int, score: float, new_calls: int = _RECALLED_WINDOWS) -> Alert:
+            alert = self._alert(
+                slots[owner_of(position)], entry_at(position), score, new_calls, *place(traces, position)
+            )
+            return replace(alert, recent=seen.calls.recent_objects(position)[-_RECENT_OBJECTS:])
+
+        episodes = [
+            (
+                start,
+                self._recent_windows(entry_at(start)),
+                partial(alert_at, start, levels[start] - detector.threshold, new),
+            )
+            for start, new in zip(starts.tolist(), new_calls, strict=True)
+        ]
+        if detector.arguments:
             alerts = self._join_incidents(seen, slots, ledger, episodes, alert_at)
         else:
-            alerts = [self._incidents.alone(alert_at(*episode)) for episode in episodes]
+            alerts = [
+                self._incidents.alone(write(), Charge(Workload(), "model", None, keys))
+                for _, keys, write in episodes
+            ]
+        unjudged = self._newly_unjudged(seen, ledger)
 
         _record(ledger, traces.offsets, *columns)
         self._clock += 1
@@ -142,34 +181,42 @@ class Monitor:
         ledger["time"] = times[traces.offsets[1:] - 1]
         unfamiliar = self._count_unknown(ledger, traces)
         self._ledger[slots] = ledger
-        return Advanced(alerts, [self._processes[slots[trace]] for trace in np.flatnonzero(unfamiliar)])
+        return Advanced(
+            alerts, [traces.processes[trace] for trace in np.flatnonzero(unfamiliar).tolist()], unjudged
+        )
 
     def end(self, serials: list[int]) -> Ended:
         slots = [self._slots.pop(serial) for serial in serials if serial in self._slots]
         self._free += slots
         ledger = self._ledger[slots]
         model_scores = self.detector.model.score(self._states[slots])
-        scores, alerts = self.detector.margins(model_scores, self._profiles[slots])[1], []
+        scores, alerts = self.detector.margins(model_scores, self._judge, slots)[1], []
         for at in np.flatnonzero((scores > 0) & ~ledger["suspect"]):
             line, time = int(ledger["line"][at]), float(ledger["time"][at])
             where = line or None, None if np.isnan(time) else time
             final = self._alert(slots[at], ledger[at], scores[at], _RECALLED_WINDOWS, *where)
-            alert = partial(replace, final, at_end=True)
-            if process := self._programs[slots[at]]:
+            history, process = self._judge.history, self._programs[slots[at]]
+            alert = partial(
+                replace, final, at_end=True, recent=history.objects.get(slots[at], ())[-_RECENT_OBJECTS:]
+            )
+            charge = Charge(Workload(), "model_verdict", None, as_text(history.whole_keys([slots[at]])))
+            if process:
                 reason = Reason(SEQUENCE, process, self._names.vocabulary[ledger["last_call"][at]])
-                self._suspect(reason, time, self._calls_of, alert)
+                self._suspect(reason, charge, time, 1, self._calls_of, alert)
             else:
-                alerts.append(self._incidents.alone(alert()))
+                alerts.append(self._incidents.alone(alert(), charge))
         for slot in slots:
             if process := self._programs[slot]:
                 self._programs[slot] = None
                 if self._slot_of_pid.get(process.pid) == slot:
                     del self._slot_of_pid[process.pid]
         alerts += self.release(everything=not self._slots)
-        for table in (self._states, self._profiles, self._ledger):
+        self._judge.forget(slots)
+        for table in (self._states, self._ledger):
             table[slots] = np.zeros((), table.dtype)
         blind = (scores <= 0) & is_blind(ledger["unknown"], ledger["outward"], ledger["calls"])
-        return Ended([self._processes[slot] for slot in slots], ledger["calls"], scores, blind, alerts)
+        processes = [self._processes[slot] for slot in slots]
+        return Ended(processes, ledger["calls"], scores, blind, (scores <= 0) & ledger["unjudged"], alerts)
 
     def idlest(self, count: int) -> list[int]:
         serials = np.array(list(self._slots), np.int64)
@@ -181,26 +228,42 @@ class Monitor:
         seen: Observation,
         slots: list[int],
         ledger: NDArray,
-        episodes: list[tuple[int, float, int]],
+        episodes: Sequence[tuple[int, list[str], Callable[[], Alert]]],
         alert_at: Callable[..., Alert],
     ) -> list[Alert]:
-        events, traces = seen.events, seen.events.traces
-        latest = events.stints.latest()
+        calls, traces = seen.calls, seen.calls.traces
+        latest = calls.segments.latest()
         for slot, process in zip(slots, latest, strict=True):
             self._programs[slot], self._slot_of_pid[process.pid] = process, slot
-        found: list[tuple[str, tuple]] = [(SEQUENCE, episode) for episode in episodes]
-        for kind, positions in seen.suspect_calls():
-            owners = events.owners(positions)
-            ledger["suspect"][owners] = True
-            if kind != "run":
-                seconds = np.zeros(len(owners)) if traces.times is None else traces.times[positions] // 1
-                marks = np.stack([owners, positions // _SAMPLED_CALLS, np.nan_to_num(seconds)])
-                kept = np.count_nonzero(np.diff(marks, prepend=-1), axis=0) > 0
-                kept[np.sort(np.unique(events.objects[positions], return_index=True)[1])[:_SAMPLED_CALLS]] = (
-                    True
+        found = [
+            (
+                position,
+                Reason.at(calls, position),
+                Charge(calls.workload_at(position), "model", None, keys),
+                1,
+                write,
+            )
+            for position, keys, write in episodes
+        ]
+        for evidence in seen.evidence:
+            ledger["suspect"][calls.owners(evidence.positions)] = True
+            score = max(KINDS[evidence.kind].rank, 1.0) if evidence.rule == "new_object" else _ALARM_SCORE
+            for position, name, uses in _without_repeats(seen, evidence):
+                charge = Charge(
+                    calls.workload_at(position),
+                    evidence.rule,
+                    evidence.action,
+                    evidence.names_at(position, name),
                 )
-                positions = positions[kept]
-            found += [(kind, (position, SCORES.get(kind, alarm_score(1)))) for position in positions.tolist()]
+                found.append(
+                    (
+                        position,
+                        Reason.at(calls, position, evidence, name),
+                        charge,
+                        uses,
+                        partial(alert_at, position, score),
+                    )
+                )
 
         lines = np.arange(len(traces.calls)) if traces.lines is None else traces.lines
         trace_of_pid = {process.pid: trace for trace, process in enumerate(latest)} if found else {}
@@ -208,23 +271,28 @@ class Monitor:
         def calls_of(line: int, pid: str) -> int:
             if (trace := trace_of_pid.get(pid)) is None:
                 return self._calls_of(pid)
-            own = lines[traces.offsets[trace] : traces.offsets[trace + 1]]
-            return self._calls_of(pid) + int(np.searchsorted(own, line))
+            return self._calls_of(pid) + int(
+                lines[traces.offsets[trace] : traces.offsets[trace + 1]].searchsorted(line)
+            )
 
-        for kind, (position, *rest) in sorted(found, key=lambda suspect: lines[suspect[1][0]]):
+        for position, reason, charge, uses, write in sorted(found, key=lambda suspect: lines[suspect[0]]):
             time = np.nan if traces.times is None else float(traces.times[position])
-            reason, alert = Reason.at(kind, events, position), partial(alert_at, position, *rest)
-            self._suspect(reason, time, partial(calls_of, lines[position]), alert)
+            self._suspect(reason, charge, time, uses, partial(calls_of, lines[position]), write)
         return self.release()
 
     def _suspect(
-        self, reason: Reason, time: float, calls_of: Callable[[str], int], alert: Callable[[], Alert]
+        self,
+        reason: Reason,
+        charge: Charge,
+        time: float,
+        uses: int,
+        calls_of: Callable[[str], int],
+        alert: Callable[[], Alert],
     ) -> None:
-        assert self.detector.profile
-        priority = reason.priority if "read" in self.detector.profile.actions else "Critical"
+        priority = KINDS[reason.kind].priority if "read" in self._judge.profile.actions else "Critical"
         time = monotonic() if np.isnan(time) else time
         self._incidents.add(
-            reason, time, calls_of, lambda: replace(alert(), reason=reason, priority=priority)
+            reason, charge, time, uses, calls_of, lambda: replace(alert(), reason=reason, priority=priority)
         )
 
     def _calls_of(self, pid: str) -> int:
@@ -234,9 +302,8 @@ class Monitor:
         newcomers = [at for at, serial in enumerate(serials) if serial not in self._slots]
         if (lacking := len(newcomers) - len(self._free)) > 0:
             size, added = len(self._states), max(lacking, len(self._states) // 2)
-            tables = (self._states, self._profiles, self._ledger)
-            self._states, self._profiles, self._ledger = (
-                np.append(t, np.zeros(added, t.dtype)) for t in tables
+            self._states, self._ledger = (
+                np.append(table, np.zeros(added, table.dtype)) for table in (self._states, self._ledger)
             )
             self._processes += [""] * added
             self._programs += [None] * added
@@ -246,9 +313,20 @@ class Monitor:
             self._slots[serials[at]], self._processes[slot] = slot, traces.processes[at]
         return [self._slots[serial] for serial in serials]
 
+    def _newly_unjudged(self, seen: Observation, ledger: NDArray) -> list[tuple[str, str]]:
+        """A log without objects would otherwise give a warning for each of its processes."""
+        ledger["unjudged"][list(seen.unjudged)] = True
+        self._warned = {why: until for why, until in self._warned.items() if until > monotonic()}
+        news = []
+        for trace, why in seen.unjudged.items():
+            if why not in self._warned and len(self._warned) < _WARNINGS:
+                self._warned[why] = monotonic() + _WARNING_SECONDS
+                news.append((seen.calls.traces.processes[trace], why))
+        return news
+
     def _count_unknown(self, ledger: NDArray, traces: Traces) -> NDArray[np.bool_]:
         """Gives the processes that have now made many calls, most of them unknown, and raised no alert."""
-        unknown, outward = unknown_calls(traces, self._vocabulary)
+        unknown, outward = self.detector.unknown_calls(traces)
         ledger["unknown"] += unknown
         ledger["outward"] += outward
         unfamiliar = is_blind(ledger["unknown"], ledger["outward"], ledger["calls"]) & ~ledger["unfamiliar"]
@@ -260,21 +338,31 @@ class Monitor:
         self, slot: int, entry: np.void, score: float, new_calls: int, line: int | None, time: float | None
     ) -> Alert:
         last_call = self._names.vocabulary[entry["last_call"]]
-        ngrams = self._recent_ngrams(entry, min(new_calls, _RECALLED_WINDOWS)) if entry["scored"] else []
+        recalled = self._recalled(entry)
+        ngrams = self._recent_ngrams(recalled, min(new_calls, _RECALLED_WINDOWS)) if entry["scored"] else []
         ngrams = ngrams or [WeightedNgram(ngram=last_call, weight=0.0)]
+        [kind] = self.detector.model.kinds(self.detector.tokenised(recalled)) or [None]  # type: ignore[list-item]
         return Alert(
-            self._processes[slot], float(score), int(entry["calls"]) - 1, line, time, last_call, ngrams
+            self._processes[slot],
+            float(score),
+            int(entry["calls"]) - 1,
+            line,
+            time,
+            last_call,
+            ngrams,
+            kind=kind,
         )
 
-    def _recent_ngrams(self, entry: np.void, windows: int) -> list[WeightedNgram]:
+    def _recalled(self, entry: np.void) -> Traces:
+        """A process's last calls."""
         count, size, names = int(entry["scored"]), len(entry["last_calls"]), self._names
-        n, longest_skip = self._vocabulary.ngram, self._vocabulary.longest_skip
+        longest_skip = self._vocabulary.longest_skip
         order = np.arange(max(count - size, 0), count) % size
         # An incidental call was scored only after those that were passed over, so these are put back.
         incidental = self._incidental[entry["last_calls"][order]]
         order = np.repeat(order, 1 + longest_skip * (incidental & np.diff(incidental, prepend=False)))
         calls = entry["last_calls"][order]
-        recalled = Traces(
+        return Traces(
             calls,
             np.array([0, len(order)]),
             names.vocabulary,
@@ -284,11 +372,37 @@ class Monitor:
             errors=entry["last_errors"][order],
             error_names=names.error_names,
         )
-        tokens = self.detector.tokenised(recalled)
+
+    def _recent_windows(self, entry: np.void) -> list[str]:
+        """The keys of those that the model blames. A call that it does not know stands for itself."""
+        recalled, model = self._recalled(entry), self.detector.model
+        calls = History().begin(recalled, [0])
+        is_known = np.array([name in model.vocabulary.calls for name in recalled.vocabulary])[recalled.calls]
+        keys, weights = (
+            np.where(is_known, calls.window_keys, calls.call_keys),
+            model.evidence(self.detector.tokenised(recalled)),
+        )
+        return as_text(np.unique(np.append(keys[weights > 0], keys[-1:])))
+
+    def _recent_ngrams(self, recalled: Traces, windows: int) -> list[WeightedNgram]:
+        tokens, n = self.detector.tokenised(recalled), self._vocabulary.ngram
         weights = self.detector.model.evidence(tokens)
-        scored = scored_positions(calls, self._incidental, longest_skip)
+        scored = scored_positions(recalled.calls, self._incidental, self._vocabulary.longest_skip)
         first = scored[max(len(scored) - windows, min(n, len(scored)) - 1)]
-        return heaviest_ngrams(tokens.calls, weights, scored, first, len(order) - 1, n, tokens.vocabulary)
+        return heaviest_ngrams(
+            tokens.calls, weights, scored, first, len(tokens.calls) - 1, n, tokens.vocabulary
+        )
+
+
+def _without_repeats(seen: Observation, evidence: Evidence) -> list[tuple[int, str, int]]:
+    """Of a process's uses of one name within a second: the first one's position, the name, and how many."""
+    positions, times = evidence.positions, seen.calls.traces.times
+    if not evidence.action or evidence.kind == "run":
+        return list(zip(positions.tolist(), evidence.names, [1] * len(positions), strict=True))
+    seconds = np.zeros(len(positions)) if times is None else np.nan_to_num(times[positions]) // 1
+    keys = list(zip(seen.calls.owners(positions).tolist(), seconds.tolist(), evidence.names, strict=True))
+    firsts = dict(zip(reversed(keys), reversed(positions.tolist()), strict=True))
+    return [(firsts[key], key[2], uses) for key, uses in Counter(keys).items()]
 
 
 @kernel

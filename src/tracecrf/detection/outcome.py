@@ -56,11 +56,11 @@ class Outcome:
         if self.failures:
             text += f" Some input could not be judged (errors: {self.failures:,}), so this is no all-clear."
         elif self.doubts:
-            text += " Some calls may have been missed, so this is no all-clear."
+            text += " Some calls may have been missed or were not judged, so this is no all-clear."
         return text
 
     def finish(self) -> int:
-        if not self.judged and not self.failures:
+        if not self.judged and not self.failures and not self.doubts:
             self.fail("the input holds no system calls")
         tell(self.summary)
         if self.failures or self.lost_output:

@@ -8,7 +8,7 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from tracecrf.detection.detector import Detector
-from tracecrf.detection.findings import Finding
+from tracecrf.detection.findings import Finding, Verdicts
 from tracecrf.detection.outcome import Outcome
 from tracecrf.detection.wording import describe_evidence, describe_span, strongest_span
 from tracecrf.escaping import printable
@@ -29,8 +29,11 @@ class _Node:
     children: dict[str, "_Node"] = field(default_factory=dict)
 
 
-def render_page(detector: Detector, flagged: Traces, findings: list[Finding], outcome: Outcome) -> str:
-    """`findings` come worst first, so the first of them are those of `flagged`."""
+def render_page(
+    detector: Detector, verdicts: Verdicts, chosen: np.ndarray, findings: list[Finding], outcome: Outcome
+) -> str:
+    """`findings` come worst first, so the first of them are those of the `chosen` traces."""
+    flagged = verdicts.traces.take(chosen)
     environment = Environment(
         loader=PackageLoader("tracecrf.detection", ""),
         autoescape=True,
@@ -41,7 +44,7 @@ def render_page(detector: Detector, flagged: Traces, findings: list[Finding], ou
     return environment.get_template("page.html.jinja").render(
         detector=detector,
         outcome=outcome,
-        flagged=zip(findings, _timelines(detector, flagged), strict=False),
+        flagged=zip(findings, _timelines(verdicts, chosen), strict=False),
         normal=findings[len(flagged) :],
         trees=_trees(flagged, findings),
         describe_span=describe_span,
@@ -67,9 +70,9 @@ def _trees(flagged: Traces, findings: list[Finding]) -> list[_Node]:
     return list(captures.values())
 
 
-def _timelines(detector: Detector, traces: Traces) -> Iterator[str]:
+def _timelines(verdicts: Verdicts, chosen: np.ndarray) -> Iterator[str]:
     """Per trace, an SVG path of the strongest evidence in each stretch of calls."""
-    for judged in detector.judgements(traces):
+    for judged in verdicts.details(chosen):
         evidence = judged.evidence().clip(min=0)
         for start, stop in pairwise(judged.tokens.offsets.tolist()):
             bars = np.maximum.reduceat(evidence[start:stop], np.arange(_BARS) * (stop - start) // _BARS)

@@ -1,33 +1,17 @@
 """Who did what to what: the evidence against a process, in words."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
-from tracecrf.programs.events import Events
-from tracecrf.programs.lineage import ancestors, is_launch, lineage_of
-from tracecrf.programs.profile import SCORES
-from tracecrf.traces import ACTIONS, NO_OBJECT, Object, Process
+from tracecrf.rules import judge
+from tracecrf.rules.base import Evidence, Kind
+from tracecrf.rules.calls import Calls
+from tracecrf.rules.workloads import ancestors
+from tracecrf.traces import NO_OBJECT, Object, Process
 
 SEQUENCE = "sequence"
-"""The kind of the model's own evidence. The others are the profile's actions and counts."""
-
-_VERBS = {
-    "read": ("read", "read"),
-    "write": ("wrote", "write"),
-    "remove": ("removed", "remove"),
-    "rename": ("renamed", "rename"),
-    "change": ("changed", "change"),
-    "run": ("started", "start"),
-    "connect": ("connected to", "connect to"),
-    "bind": ("bound", "bind"),
-}
-_PHRASES = {
-    SEQUENCE: "made a suspicious sequence of calls",
-    "order": "made calls in an order that it never does",
-    "call": "called {call}, which it never does",
-    "probing": "failed on one object after another, such as {name}",
-    "failures": "had a burst of failed calls, such as {call}",
-}
+"""The kind of the model's own evidence."""
+KINDS = judge.KINDS | {SEQUENCE: Kind(0.0, "Warning", "made a suspicious sequence of calls")}
 
 
 @dataclass(frozen=True)
@@ -40,29 +24,30 @@ class Reason:
     failed: bool = False
 
     @classmethod
-    def at(cls, kind: str, events: Events, position: int) -> "Reason":
-        traces = events.traces
-        item = traces.object_table[events.objects[position]] if kind in (*ACTIONS, "probing") else NO_OBJECT
+    def at(cls, calls: Calls, position: int, evidence: Evidence | None = None, name: str = "") -> "Reason":
+        """With no evidence, it is the model's."""
+        traces, kind = calls.traces, evidence.kind if evidence else SEQUENCE
+        item = traces.object_table[calls.objects[position]]
+        if evidence and evidence.action and kind != "rename":
+            # The name may be a folder, a link's source, or the file that was really opened.
+            item = Object(item.action, name)
+        elif kind not in ("rename", "probing"):
+            item = NO_OBJECT
         error = "" if traces.errors is None else traces.error_names[traces.errors[position]]
         call = traces.vocabulary[traces.calls[position]]
-        return cls(kind, events.stints.process_at(position), call, item, error not in ("", "EINPROGRESS"))
+        kind = "read" if evidence and evidence.action == "link" else kind
+        return cls(kind, calls.segments.process_at(position), call, item, error not in ("", "EINPROGRESS"))
 
     @property
     def rank(self) -> float:
-        return rank_of(self.kind)
-
-    @property
-    def priority(self) -> str:
-        """Falco's, for a detector that knows each program's objects."""
-        if self.rank >= SCORES["run"]:
-            return "Critical"
-        return "Error" if self.rank >= SCORES["write"] or self.kind == SEQUENCE else "Warning"
+        return KINDS[self.kind].rank
 
     @cached_property
     def outcome(self) -> Process:
         """The process after the call."""
-        started = self.kind == "run" and not self.failed
-        return replace(self.process, program=self.object.name) if started else self.process
+        return (
+            self.process.running(self.object.name) if self.kind == "run" and not self.failed else self.process
+        )
 
     @property
     def parents(self) -> list[Process]:
@@ -70,20 +55,15 @@ class Reason:
 
     @property
     def text(self) -> str:
-        who, item = file_name(self.process.program) or "the process", self.object
-        if self.kind not in _VERBS:
-            kind = "failures" if self.kind == "probing" and not item.name else self.kind
-            return f"{who} {_PHRASES[kind].format(call=self.call, name=item.name)}"
-        if self.kind == "run" and is_launch(lineage_of(self.process)):
-            return f"{item.name} was started, which is no program that the detector knows"
-        did, do = _VERBS[self.kind]
-        what = f"{item.old_name} to {item.name}" if item.old_name else item.name
-        return f"{who} {f'tried to {do}' if self.failed else did} {what}, which it never does"
-
-
-def rank_of(kind: str) -> float:
-    """Of two reasons, the higher says more."""
-    return SCORES.get(kind, {"probing": 0.8, "failures": 0.8, "call": 0.6}.get(kind, 0.0))
+        item = self.object
+        if self.kind == "run" and self.process.is_launch:
+            return f"{item.name} was started from outside, which it never is"
+        kind = KINDS["failures" if self.kind == "probing" and not item.name else self.kind]
+        name = f"{item.old_name} to {item.name}" if item.old_name else item.name
+        phrase = (self.failed and kind.failed_text) or kind.text
+        return (
+            f"{file_name(self.process.program) or 'the process'} {phrase.format(call=self.call, name=name)}"
+        )
 
 
 def file_name(path: str) -> str:

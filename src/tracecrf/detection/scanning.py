@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from tracecrf.atomic import require_no_input, require_ours, write_atomically
-from tracecrf.detection.compatibility import blind_reason, is_blind, unknown_calls
+from tracecrf.detection.compatibility import blind_reason, is_blind
 from tracecrf.detection.detector import Detector
 from tracecrf.detection.findings import Finding
 from tracecrf.detection.outcome import Outcome
@@ -18,6 +18,7 @@ from tracecrf.readers.reading import read_traces
 from tracecrf.terminal import write_lines
 
 _NORMAL_ROWS = 10
+_UNJUDGED_SHOWN = 20
 _PAGE_SIGNATURE = rb"<!doctype html>\n.*<title>tracecrf scan: "
 
 
@@ -49,11 +50,16 @@ def scan(
         for reason in reasons.values():
             outcome.fail(reason)
         traces = traces.take(~np.isin(traces.source_ids, list(reasons)))
-    findings = detector.scan(traces)
-    scores = np.array([finding["score"] for finding in findings])
-    blind = (scores <= 0) & is_blind(*unknown_calls(traces, detector.vocabulary), traces.lengths)
-    for trace in np.flatnonzero(blind):
+    verdicts = detector.judge(traces)
+    findings, scores = verdicts.findings(), verdicts.scores
+    blind = (scores <= 0) & is_blind(*detector.unknown_calls(traces), traces.lengths)
+    for trace in np.flatnonzero(blind).tolist():
         outcome.fail(blind_reason(findings[trace]["trace"]))
+    unjudged = verdicts.seen.unjudged if verdicts.seen else {}
+    for trace, why in list(unjudged.items())[:_UNJUDGED_SHOWN]:
+        outcome.doubt(f"cannot judge all of {traces.names[trace]}: {why}")
+    # An intrusion is one whatever else the process did.
+    blind[list(unjudged)] = scores[list(unjudged)] <= 0
     outcome.count(scores[~blind])
     order = [trace for trace in np.argsort(-scores, kind="stable").tolist() if not blind[trace]]
     findings = [findings[trace] for trace in order]
@@ -65,7 +71,7 @@ def scan(
     if html:
         from tracecrf.detection.page import render_page
 
-        page = render_page(detector, traces.take(order[: outcome.flagged]), findings, outcome)
+        page = render_page(detector, verdicts, np.array(order[: outcome.flagged], int), findings, outcome)
         write_atomically(html, page, private=detector.arguments)
     return outcome.finish()
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,6 +40,7 @@ class Span(TypedDict):
     weight: float
     ngrams: list[WeightedNgram]
     reasons: list[SpanReason]
+    kind: NotRequired[str]
 
 
 def find_spans(

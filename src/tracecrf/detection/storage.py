@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from tracecrf.atomic import write_atomically
-from tracecrf.detection.migrations import migrated
+from tracecrf.detection.legacy.migrations import migrated
 from tracecrf.errors import TracecrfError
 
 FORMAT_VERSION = 4
@@ -22,10 +22,10 @@ class DamagedError(TracecrfError):
         super().__init__(f"{path} is damaged, or is not a detector: {reason}")
 
 
-def write(path: Path, description: dict[str, Any], arrays: dict[str, NDArray]) -> None:
+def write(path: Path, description: dict[str, Any], arrays: dict[str, NDArray], private: bool = False) -> None:
     text = json.dumps(description)
     metadata = {"format_version": str(FORMAT_VERSION), "description": text, "sha256": _checksum(text, arrays)}
-    write_atomically(path, safetensors.numpy.save(arrays, metadata))
+    write_atomically(path, safetensors.numpy.save(arrays, metadata), private)
 
 
 def read(path: Path) -> tuple[dict[str, Any], dict[str, NDArray]]:

@@ -3,7 +3,7 @@
 from datetime import UTC, datetime, timedelta
 
 from tracecrf.detection.findings import Finding
-from tracecrf.detection.reasons import rank_of
+from tracecrf.detection.reasons import KINDS
 from tracecrf.detection.spans import Span
 
 _EPOCH_TIMES = (1e8, 1e11)
@@ -33,10 +33,15 @@ def describe_span(span: Span) -> str:
 
 def strongest_span(finding: Finding) -> Span:
     def strength(span: Span) -> tuple[float, float]:
-        return rank_of(span["reasons"][0]["kind"]) if span["reasons"] else -1, span["weight"]
+        return KINDS[span["reasons"][0]["kind"]].rank if span["reasons"] else -1, span["weight"]
 
     return max(finding["spans"], key=strength)
 
 
 def describe_evidence(span: Span) -> str:
-    return span["reasons"][0]["text"] if span["reasons"] else span["ngrams"][0]["ngram"]
+    text = span["reasons"][0]["text"] if span["reasons"] else span["ngrams"][0]["ngram"]
+    return f"{text} ({describe_kind(span['kind'])})" if "kind" in span else text
+
+
+def describe_kind(kind: str) -> str:
+    return f"like {kind or 'no known kind of attack'}"

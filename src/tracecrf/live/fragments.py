@@ -25,5 +25,6 @@ def end_fragments(monitor: Monitor, serials: list[int]) -> Ended:
         calls=ended.calls[is_kept],
         scores=ended.scores[is_kept],
         blind=ended.blind[is_kept],
+        unjudged=ended.unjudged[is_kept],
         alerts=[alert for alert in alerts if not (alert.at_end and alert.process in dropped)],
     )

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tracecrf.capture.selection import FORMAT_3_CALLS, ONLY_OBJECTS
+from tracecrf.capture.selection import FORMAT_3_CALLS, ONLY_OBJECTS, SELECTED_CALLS
 from tracecrf.capture.syntax import note
 from tracecrf.detection.detector import Detector
 from tracecrf.detection.monitor import Monitor
@@ -28,7 +28,9 @@ _REHEARSAL = (
 
 def selection_for(detector: Detector) -> frozenset[str] | None:
     """The calls that it was trained on, if not all."""
-    return FORMAT_3_CALLS if detector.only_objects else None
+    if not detector.only_objects:
+        return None
+    return FORMAT_3_CALLS if detector.first_format <= 3 else SELECTED_CALLS
 
 
 class Reloader:

@@ -7,7 +7,7 @@ import numpy as np
 
 from tracecrf.capture.chunks import Gap, Gone
 from tracecrf.detection.compatibility import blind_reason
-from tracecrf.detection.detector import finding
+from tracecrf.detection.findings import finding
 from tracecrf.detection.incidents import Alert
 from tracecrf.detection.monitor import Ended
 from tracecrf.detection.outcome import Outcome
@@ -44,7 +44,7 @@ class Reporter:
                 self._raise([gap_alert(reason, self._source, process)])
         if (unscored := np.isnan(ended.scores)).any():
             self.gap(Gap("the model scored some traces as NaN"))
-        judged = np.flatnonzero(~ended.blind & ~unscored)
+        judged = np.flatnonzero(~ended.blind & ~ended.unjudged & ~unscored)
         self.outcome.count(ended.scores[judged])
         if not self.is_quiet:
             self._delivery.verdicts(self._verdict(ended, at) for at in judged.tolist())
@@ -69,6 +69,11 @@ class Reporter:
             gap_alert(f"{blind_reason(trace_name(source, process))} so far", source, process)
             for process in processes
         )
+
+    def unjudged(self, processes: list[tuple[str, str]]) -> None:
+        for process, why in processes:
+            self.outcome.doubt(reason := f"cannot judge all of {trace_name(self._source, process)}: {why}")
+            self._raise([gap_alert(reason, self._source, process)])
 
     def losses(self, skipped: Iterable[Skipped]) -> None:
         """Takes a reader's running totals, and tells of the calls that were lost since the last time."""

@@ -14,11 +14,10 @@ from tracecrf.detection.wording import as_date
 from tracecrf.errors import TracecrfError
 from tracecrf.live.fragments import end_fragments
 from tracecrf.live.reporting import Reporter
-from tracecrf.models.base import batches
 from tracecrf.readers.pipeline.parser import CUT_OFF, SKIP_REASONS
 from tracecrf.readers.streaming import Piece, StreamReader
 from tracecrf.terminal import tell
-from tracecrf.traces import Traces
+from tracecrf.traces import Traces, batches
 
 _HOLD_SECONDS = 0.25
 _LOSS_SECONDS = 1.0
@@ -164,6 +163,7 @@ class Watcher:
             advanced = self._monitor.advance(piece.traces.part(part), piece.ids[part])
             self._reporter.intrusions(advanced.alerts)
             self._reporter.unfamiliar(advanced.unfamiliar)
+            self._reporter.unjudged(advanced.unjudged)
             self._end([serial for serial in piece.ids[part].tolist() if serial in ended])
         self._end(piece.ended.tolist())
         if (excess := len(self._monitor) - self._max_processes) > 0:

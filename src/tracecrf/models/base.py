@@ -12,13 +12,10 @@ from torch import Tensor, nn
 from tracecrf.errors import TracecrfError
 from tracecrf.features.vocabulary import Vocabulary
 from tracecrf.models.corpus import Corpus
-from tracecrf.traces import Traces
+from tracecrf.traces import Traces, batches
 
 INCIDENTAL_CALLS = ("brk", "futex", "sched_yield")
 """Where these fall depends on the heap's layout and on the scheduler, not on what a program is doing."""
-
-_TRACES_AT_ONCE = 2048
-_CALLS_AT_ONCE = 1 << 20
 
 
 class Solver(Protocol):
@@ -197,16 +194,6 @@ class WholeTraceModel(Model):
     def evidence(self, traces: Traces) -> NDArray[np.float64]:
         """Every call alike, so that the span is the whole trace."""
         return np.ones(len(traces.calls))
-
-
-def batches(offsets: NDArray[np.int64]) -> list[slice]:
-    """Runs of whole traces that are small enough to score at once."""
-    parts, first = [], 0
-    while first < len(offsets) - 1:
-        fitting = int(np.searchsorted(offsets, offsets[first] + _CALLS_AT_ONCE, side="right")) - 1
-        parts.append(slice(first, max(first + 1, min(fitting, first + _TRACES_AT_ONCE))))
-        first = parts[-1].stop
-    return parts
 
 
 def require_positive(option: str, value: Any, kind: type = float, most: float = np.inf) -> Any:

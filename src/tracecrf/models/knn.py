@@ -6,10 +6,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tracecrf.features.vocabulary import Vocabulary
-from tracecrf.models.base import Model, Solver, batches, require_positive
+from tracecrf.models.base import Model, Solver, require_positive
 from tracecrf.models.corpus import Corpus
 from tracecrf.models.landmarks import MOST_LANDMARKS, take_saved_lengths, unit_rows
-from tracecrf.traces import Traces
+from tracecrf.traces import Traces, batches
 
 _FLOOR = 1e-3
 """Added to the distance, which is 0 for a copy."""

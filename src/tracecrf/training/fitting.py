@@ -1,6 +1,6 @@
 """From labelled traces to a detector."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -10,24 +10,23 @@ import torch
 from numpy.typing import NDArray
 
 from tracecrf.datasets.labelled import LabelledTraces
+from tracecrf.detection.compatibility import recorded_alike
 from tracecrf.detection.detector import Detector
 from tracecrf.errors import TracecrfError
 from tracecrf.features.vocabulary import with_error_names
 from tracecrf.hashing import hash_values
 from tracecrf.models.base import Model
 from tracecrf.models.corpus import Corpus
-from tracecrf.models.tagger.model import Tagger
-from tracecrf.programs.profile import STRANGERS, Profile
+from tracecrf.rules.learning import TOLERATED, Learning
+from tracecrf.rules.profile import Profile
 from tracecrf.traces import Traces
 from tracecrf.training.context import FitContext
 from tracecrf.training.learner import Learner
-from tracecrf.training.profiles import fit_profile
 from tracecrf.training.thresholds import DEFAULT_BUDGET
 
 _CHECKED_CALLS = 500
 _MANY_PROGRAMS = 30
-_TOLERATED = {True: 0.05, False: 0.5}
-"""Of normal recordings, by one kind of the profile's evidence: with attacks to learn from, and without."""
+_TOLERATED_WITH_ATTACKS = 0.05
 
 
 class Fitter:
@@ -54,11 +53,8 @@ class Fitter:
         self.data, self.seed, self.device = data, seed, torch.device(device)
         self._is_recording = np.array([source.capture is not None for source in data.traces.sources])
 
-        if (
-            len({data.traces.sources[source].only_objects for source in np.unique(data.traces.source_ids)})
-            > 1
-        ):
-            raise TracecrfError("only some of the recordings were made with --only-objects: make all one way")
+        self._profile_notes: list[str] = []
+        recorded_alike([data.traces.sources[source] for source in np.unique(data.traces.source_ids)])
         if error_names:
             _require_error_names(data.traces)
         self.error_names = error_names
@@ -91,12 +87,10 @@ class Fitter:
         self.learner.check_classes(corpus.labels)
         if self._named_budget is None:
             self.alarm_budget = None if corpus.labels.any() else DEFAULT_BUDGET
-        profile = self._profile(chosen, bool(corpus.labels.any()), context.note)
+        profile = self._profile(chosen, bool(corpus.labels.any()))
         # Recordings of ever new programs are samples of a population, not runs of a service.
-        if is_population := bool(
-            profile and STRANGERS in profile.muted and corpus.groups.max() >= _MANY_PROGRAMS
-        ):
-            corpus = replace(corpus, recorded=False)
+        if profile and profile.unknown_programs == "ignored" and corpus.groups.max() >= _MANY_PROGRAMS:
+            corpus, profile = replace(corpus, recorded=False), profile.changed(hides_noise=False)
         model, threshold = self.learner.fit(corpus, context, self._named_budget)
         if threshold >= model.highest_score():
             raise TracecrfError(
@@ -106,22 +100,21 @@ class Fitter:
         sources = [
             self.data.traces.sources[source] for source in np.unique(self.data.traces.source_ids[chosen])
         ]
-        architectures = {name for source in sources for name in source.architectures}
-        is_free = self._named_budget is None and not corpus.labels.any() and not is_population
-        if is_free and isinstance(model, Tagger) and profile and profile.actions:
-            profile, threshold = replace(profile, hides_noise=True), _margin_beside_objects(model)
+        architectures, only_objects = recorded_alike(sources)
         return Detector(
             model,
             name=self.learner.name,
             options=model.saved_options(self.learner.options),
-            threshold=threshold,
+            threshold=threshold + (model.margin_beside_rules() if profile and profile.hides_noise else 0.0),
             error_names=self.error_names,
-            architectures=tuple(sorted(architectures)) if all(s.architectures for s in sources) else (),
-            only_objects=sources[0].only_objects,
+            architectures=architectures,
+            only_objects=only_objects,
             profile=profile,
         )
 
     def prepare_to_watch(self, detector: Detector, chosen: NDArray[np.int64]) -> None:
+        """For the detector of the last fit, which is the one to be saved."""
+        self.notes += self._profile_notes
         sample = self.data.traces.take(chosen[:: max(len(chosen) // 8, 1)])
         _check_streaming(detector.model, detector.tokenised(sample))
         if not detector.model.monotone:
@@ -129,16 +122,19 @@ class Fitter:
             _, distinct = np.unique(self.corpus.sequence_ids[normal], return_index=True)
             detector.alert_margin = detector.highest_on_the_way(self.data.traces.take(normal[distinct]))
 
-    def _profile(
-        self, chosen: NDArray[np.int64], supervised: bool, note: Callable[[str], None]
-    ) -> Profile | None:
+    def _profile(self, chosen: NDArray[np.int64], has_attacks: bool) -> Profile | None:
         if not self._actions or self.data.traces.process_table is None:
             return None
-        normal = chosen[self.data.labels[chosen] == 0]
-        tolerated = _TOLERATED[supervised] if self._named_budget is None else self._named_budget
-        return fit_profile(
-            self.data.traces.take(normal), self.data.captures[normal], self._actions, tolerated, note
+        normal = self.data.traces.take(chosen[self.data.labels[chosen] == 0])
+        # With no attacks to learn from, a model could only judge new windows a second time.
+        spares_model = "read" in self._actions and not has_attacks and self._named_budget is None
+        learning = Learning(self._actions, int(hash_values(normal.lengths)[:16], 16) | 1, spares_model)
+        learning.add(normal)
+        tolerated = _TOLERATED_WITH_ATTACKS if has_attacks else TOLERATED
+        profile, self._profile_notes = learning.profile(
+            tolerated if self._named_budget is None else self._named_budget
         )
+        return profile if profile.actions else profile.changed(hides_noise=False)
 
     def _training_corpus(self, chosen: NDArray[np.int64]) -> Corpus:
         normal = self.data.labels[chosen] == 0
@@ -149,15 +145,6 @@ class Fitter:
         innocent = self._is_recording[sources] & np.isin(sequences, sequences[normal])
         kept = normal | ~innocent
         return self.corpus.take(chosen[kept] if (kept > normal).any() else chosen)
-
-
-def _margin_beside_objects(tagger: Tagger) -> float:
-    """The profile judges each program's own calls and objects, so the tagger need not risk false alerts.
-
-    It must find twice the evidence, and more than a stray call gives, which spoils n windows. Its guard,
-    which scores below 1, leaves new calls to the profile.
-    """
-    return max(float(tagger.threshold) - tagger.transitions()[0, 1].item(), 2.0 * tagger.vocabulary.ngram)
 
 
 def _require_error_names(traces: Traces) -> None:

@@ -14,7 +14,7 @@ from tracecrf.features.history import extend, history_type, tokenise
 from tracecrf.features.ngrams import NgramIndex
 from tracecrf.features.statistics import NgramStatistics
 from tracecrf.features.vocabulary import Vocabulary
-from tracecrf.models.base import INCIDENTAL_CALLS, batches, require_positive
+from tracecrf.models.base import INCIDENTAL_CALLS, require_positive
 from tracecrf.models.corpus import Corpus
 from tracecrf.models.ngram_model import IndexedModel, checked_index
 from tracecrf.models.registry import ENCODERS, POOLINGS, portable_part
@@ -28,7 +28,7 @@ from tracecrf.models.stretches import (
 from tracecrf.models.tagger.guard import Guard
 from tracecrf.models.tagger.network import Network
 from tracecrf.models.tagger.poolings import AnyStretch
-from tracecrf.traces import ACTIONS, Traces
+from tracecrf.traces import ACTIONS, Traces, batches
 
 _LONGEST_FRAME = 1 << 15
 _TOKENS_AT_ONCE = 1 << 18

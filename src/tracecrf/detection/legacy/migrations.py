@@ -18,4 +18,8 @@ def migrated(description: dict[str, Any], version: int) -> dict[str, Any]:
         description = description | {"only_objects": False, "accepted_calls": [], "profile": None}
     if version < 4 and description["model"] == "crf":
         description = description | {"model": "ensemble"}
+    if version < 4:
+        description = description | {"first_format": version}
+    if version < 4 and (profile := description["profile"]):
+        description = description | {"profile": profile | {"salt": int(profile["salt"], 16), "format": 3}}
     return description

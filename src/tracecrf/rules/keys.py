@@ -1,4 +1,4 @@
-"""All that a profile knows is a set of 64-bit hashes, so that a detector file holds no readable name."""
+"""64-bit hashes of calls, windows and names."""
 
 from hashlib import blake2b
 
@@ -15,6 +15,15 @@ def key_of(parent: int, label: str) -> int:
 
 def failure_key(salt: int, name: str) -> int:
     return key_of(salt, "failed " + name)
+
+
+def no_keys() -> Keys:
+    return np.zeros(0, np.uint64)
+
+
+def as_text(keys: Keys) -> list[str]:
+    """As alerts and exceptions name a window."""
+    return [f"{key:016x}" for key in keys.tolist()]
 
 
 def contains(known: Keys, keys: Keys) -> NDArray[np.bool_]:

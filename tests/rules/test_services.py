@@ -91,7 +91,7 @@ def test_an_alert_has_falcos_fields_and_a_later_shell_is_another_incident(both, 
         "proc.ppid": 100,
     }
     assert first.items() >= (wanted | {"fd.name": "/bin/sh", "evt.type": "execve"}).items()
-    assert first["tracecrf.objects"] == ["/bin/sh", "/usr/bin/id", "/bin/uname"]
+    assert first["tracecrf.objects"] == ["/bin/sh", "/usr/bin/id", "/bin/uname", "/etc/passwd"]
     assert first["tracecrf.incident"] != second["tracecrf.incident"]
 
 
@@ -119,8 +119,8 @@ def test_scan_and_watch_agree_however_the_log_is_cut(both, tmp_path):
 
 
 def test_only_the_best_reason_is_raised_when_a_parents_calls_come_first(both, monkeypatch):
-    monkeypatch.setattr("tracecrf.detection.incidents._HOLD_SECONDS", 1e6)
-    before, call, after = service_log("web", 7, SHELL).partition("dup2(6, 1) = 1\n")
+    monkeypatch.setattr("tracecrf.detection.incidents.monotonic", lambda: 0.0)
+    before, call, after = service_log("web", 7, ["setuid(0) = 0", *SHELL]).partition("dup2(6, 1) = 1\n")
     reader, monitor = StreamReader("log", format="strace"), Monitor(Detector.load(both))
     for text in (before + call, after):
         piece = reader.feed(text.encode())
@@ -245,7 +245,7 @@ def test_where_every_capture_is_another_program_a_new_one_is_no_intrusion(model,
         return service_log("store", number, *calls, requests=20).replace("store", name)
 
     detector = fit_logs(tmp_path, [log(number) for number in range(40)], model)
-    assert detector.profile.muted == ("unknown programs",)
+    assert detector.profile.unknown_programs == "ignored"
     assert flags(detector, tmp_path, log(99), log(3), log(3, SHELL)) == [False, False, True]
 
 

@@ -1,0 +1,1 @@
+"""Scores what earlier formats stored. Nothing here learns, and none of it may change."""

@@ -1,0 +1,1 @@
+"""Named rules that judge each call by what its own workload normally does, and the profile they learn."""

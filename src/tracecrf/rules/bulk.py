@@ -1,0 +1,150 @@
+"""Reading, rewriting or removing far more files of one folder than the workload usually does.
+
+Among a workload's last 100 objects, and within a minute, it counts the different files that share a folder,
+up to three levels up.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracecrf.jit import kernel
+from tracecrf.rules.base import Evidence, Kind, Lesson, Rule
+from tracecrf.rules.calls import Calls, Positions, Stream
+from tracecrf.rules.code import is_code
+from tracecrf.rules.exceptions import Action
+from tracecrf.rules.folders import LIBRARY, folder_labels
+from tracecrf.rules.patterns import ANY_DEPTH, Patterns, literal, parts_of
+from tracecrf.rules.profile import Normal, Profile
+from tracecrf.rules.workloads import Workload
+from tracecrf.traces import Object
+
+_WINDOW, _SECONDS, _LEVELS = 100, 60, 3
+_HEADROOM, _MARGIN = 1.25, 12
+_LEAST_LIMIT = 24
+_USUAL = int((_LEAST_LIMIT - _MARGIN) / _HEADROOM)
+"""No lower count raises a limit."""
+_ACTIONS: dict[str, Action] = {
+    "read": "read",
+    "open": "read",
+    "write": "write",
+    "rename": "write",
+    "remove": "remove",
+}
+_UNCOUNTED = (0,) * _LEVELS
+
+
+class Bulk(Rule):
+    name = "bulk"
+    kinds: ClassVar = {
+        "bulk": Kind(0.9, "Warning", "went through far more files in {name} than it usually does")
+    }
+
+    def __init__(self, profile: Profile) -> None:
+        super().__init__(profile)
+        self._latest: dict[Stream, NDArray[np.int64]] = {}
+        self._peaks: dict[Workload, dict[tuple[Action, str], tuple[int, str]]] = defaultdict(dict)
+        """By action and pattern: the highest count, and a folder that had it."""
+        self._limit = lru_cache(4096)(self._find_limit)
+
+    def learn(self, calls: Calls) -> None:
+        for stream, _, action, folder, counts in self._counted(calls, _USUAL):
+            peaks, key = self._peaks[stream[1]], (action, _pattern(folder))
+            peaks[key] = max(peaks.get(key, (0, "")), (int(counts.max()), folder))
+
+    def conclude(self, lesson: Lesson) -> None:
+        """A limit holds for the folders that `new_object` has merged with this one, too."""
+        fullest: dict[Workload, int] = defaultdict(int)
+        for (_, workload), latest in self._latest.items():
+            fullest[workload] = max(fullest[workload], len(latest) + 1)
+        for workload, peaks in self._peaks.items():
+            headroom = _HEADROOM * _WINDOW / fullest[workload]  # Training may never have filled the window.
+            fields = lesson.fields[workload]
+            folders = {pattern.rpartition("/")[0] for own in fields["objects"].values() for pattern in own}
+            folders |= {folder.rsplit("/", up)[0] for folder in folders for up in range(1, _LEVELS)}
+            places = Patterns(folder for folder in folders if ANY_DEPTH not in folder)
+            for (action, pattern), (peak, folder) in peaks.items():
+                limits = fields["bulk"].setdefault(action, {})
+                for place in list(places.matching(folder)) or [pattern]:
+                    limits[place] = max(limits.get(place, 0), int(headroom * peak) + _MARGIN)
+
+    def advance(self, calls: Calls) -> Iterator[Evidence]:
+        if "read" not in self.profile.actions or self.profile.is_format_3:
+            return
+        for _, positions, action, folder, counts in self._counted(calls, _LEAST_LIMIT):
+            normal = self.profile.normal_for(calls.segments.actors[calls.actor_ids[positions[0]]])
+            if len(over := positions[counts > self._limit(normal, action, folder)]):
+                yield Evidence("bulk", over, [folder] * len(over), action)
+
+    def _find_limit(self, normal: Normal, action: Action, folder: str) -> int:
+        own = [one.bulk[action] for one in normal.behaviours if action in one.bulk]
+        found = (limits[place] for limits in own for place in self.profile.tree(limits).matching(folder))
+        return max(found, default=_LEAST_LIMIT)
+
+    def _counted(self, calls: Calls, least: int) -> Iterator[tuple[Stream, Positions, Action, str, NDArray]]:
+        """For each folder that gets above `least`, the calls at which it is, and their counts."""
+        positions = calls.with_found_objects
+        numbers, inverse = np.unique(calls.objects[positions], return_inverse=True)
+        items = [calls.traces.object_table[number] for number in numbers.tolist()]
+        rows = np.array([(hash(item), *_folder_keys(item), 0) for item in items], np.int64)[inverse]
+        if len(rows) and calls.traces.times is not None:
+            rows[:, -1] = np.nan_to_num(calls.traces.times[positions]).clip(-1e15, 1e15)
+        for stream, own in calls.by_stream(positions):
+            before = self._latest.pop(stream, rows[:0])
+            window = np.concatenate([before, rows[own]])
+            self._latest[stream] = window[1 - _WINDOW :].copy()
+            counts = _count_files(np.ascontiguousarray(window.T))[:, len(before) :]
+            for level in range(_LEVELS):
+                high = np.flatnonzero(counts[level] > least)
+                keys = window[len(before) + high, 1 + level]
+                order = np.argsort(keys, kind="stable")
+                for same in (
+                    np.split(high[order], np.flatnonzero(np.diff(keys[order])) + 1) if len(high) else ()
+                ):
+                    item = items[inverse[own[same[0]]]]
+                    folder = item.name.rsplit("/", level + 1)[0]
+                    yield stream, positions[own[same]], _ACTIONS[item.action], folder, counts[level, same]
+
+
+def _folder_keys(item: Object) -> tuple[int, ...]:
+    """Code does not count: a lazy import reads a whole package."""
+    if item.action not in _ACTIONS or (item.action == "read" and is_code(item.name)):
+        return _UNCOUNTED
+    return _keys_above(_ACTIONS[item.action], item.name.rpartition("/")[0])
+
+
+@lru_cache(4096)
+def _keys_above(action: str, folder: str) -> tuple[int, ...]:
+    parts = folder.split("/")
+    if action == "read" and any(map(LIBRARY.fullmatch, parts)):
+        return _UNCOUNTED
+    above = ("/".join(parts[: max(len(parts) - level, 0)]) for level in range(_LEVELS))
+    return tuple(hash((action, path)) if path else 0 for path in above)
+
+
+def _pattern(folder: str) -> str:
+    return "/".join(folder_labels(tuple(parts_of(literal(folder)))))
+
+
+@kernel
+def _count_files(keys: NDArray) -> NDArray:
+    """`keys` has a row for the files, one for each level of folders, and one for the seconds."""
+    counts = np.zeros((_LEVELS, keys.shape[1]), np.int32)
+    is_latest = np.ones(keys.shape[1], np.bool_)
+    start = 0
+    for at in range(keys.shape[1]):
+        while at - start >= _WINDOW or keys[-1, at] - keys[-1, start] > _SECONDS:
+            start += 1
+        files, latest, file = keys[0, start:at], is_latest[start:at], keys[0, at]
+        for other in range(len(files)):
+            latest[other] &= files[other] != file
+        for level in range(_LEVELS):
+            folders, folder, count = keys[1 + level, start:at], keys[1 + level, at], 1
+            for other in range(len(folders)):
+                count += latest[other] & (folders[other] == folder)
+            counts[level, at] = count if folder else 0
+    return counts

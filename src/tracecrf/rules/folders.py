@@ -1,0 +1,99 @@
+"""The paths that a workload has used, as a tree that says when each name first came."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache, reduce
+from typing import NamedTuple
+
+from tracecrf.rules.patterns import NUMBERED, folded, parts_of
+
+RECURRING = -1
+
+LIBRARY = re.compile(r"(site|dist)-packages|node_modules|vendor|gems|python\d\.\d+|zoneinfo|locale|gconv")
+"""Folders that a package manager fills."""
+_RELEASES = re.compile(r"releases?|deploy(s|ments)?|versions|builds")
+VERSION = re.compile(r"\d\.\d|\d{8}|\d{4}-\d\d-\d\d|(?<![a-z])(?=\d*[a-f])(?=[a-f]*\d)[\da-f]{7,}(?![a-z])")
+
+
+class Arrival(NamedTuple):
+    """When a name first came."""
+
+    recording: int
+    period: int
+    """Within that recording. `RECURRING` if a later recording has the name too."""
+
+    def joined(self, other: "Arrival") -> "Arrival":
+        first = min(self, other)
+        return first if self.recording == other.recording else Arrival(first.recording, RECURRING)
+
+
+class Name(NamedTuple):
+    example: str
+    """One of the names that differ only in their numbers."""
+    arrival: Arrival
+
+
+@dataclass(eq=False, slots=True)
+class Folder:
+    """Files and folders go by their part of a pattern."""
+
+    example: str
+    arrival: Arrival
+    files: dict[str, Name] = field(default_factory=dict)
+    folders: dict[str, "Folder"] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, paths: Iterable[Name]) -> "Folder":
+        root = cls("", Arrival(0, RECURRING))
+        for path, arrival in paths:
+            folder, (*above, last) = root, parts_of(path)
+            for name, label in zip(above, folder_labels(tuple(above)), strict=True):
+                if label not in folder.folders:
+                    folder.folders[label] = cls(name, arrival)
+                folder = folder.folders[label]
+                if folder.arrival != arrival:
+                    folder.arrival = folder.arrival.joined(arrival)
+            folder.add_file(folded(last), Name(last, arrival))
+        return root
+
+    def add_file(self, label: str, name: Name) -> None:
+        known = self.files.get(label)
+        self.files[label] = Name(known.example, known.arrival.joined(name.arrival)) if known else name
+
+    def absorb(self, other: "Folder") -> "Folder":
+        self.arrival = self.arrival.joined(other.arrival)
+        for label, name in other.files.items():
+            self.add_file(label, name)
+        for label, folder in other.folders.items():
+            self.folders[label] = self.folders[label].absorb(folder) if label in self.folders else folder
+        return self
+
+    def merge(self, labels: Iterable[str], into: str) -> None:
+        """Makes one subfolder of several, so that their contents are learned together."""
+        members = [
+            self.folders.pop(label) for label in dict.fromkeys([*labels, into]) if label in self.folders
+        ]
+        self.folders[into] = reduce(Folder.absorb, members)
+
+    def walk(self, depth: int = 0) -> Iterator[tuple[int, "Folder"]]:
+        yield depth, self
+        for folder in self.folders.values():
+            yield from folder.walk(depth + 1)
+
+
+Names = Mapping[str, Name | Folder]
+
+
+@lru_cache(4096)
+def folder_labels(names: tuple[str, ...]) -> list[str]:
+    """The parts of a folder's pattern. A release stands for the next, however that one is named."""
+    labels = []
+    for parent, name in zip(("", *names), names, strict=False):
+        if name.startswith(".") or LIBRARY.fullmatch(name):
+            labels.append(folded(name))
+        elif _RELEASES.fullmatch(parent):
+            labels.append("*")
+        else:
+            labels.append(NUMBERED if VERSION.search(name) else folded(name))
+    return labels

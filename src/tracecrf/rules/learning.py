@@ -1,0 +1,123 @@
+"""Learns a profile from normal calls, batch by batch, and says how far to trust it."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import count
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tracecrf.rules.base import Lesson
+from tracecrf.rules.calls import Calls, History
+from tracecrf.rules.judge import RULES
+from tracecrf.rules.keys import key_of
+from tracecrf.rules.new_object import NewObject
+from tracecrf.rules.new_order import SENSITIVE
+from tracecrf.rules.profile import Behaviour, Document, Profile
+from tracecrf.rules.trust import Trust
+from tracecrf.rules.workloads import Workload, with_user_name
+from tracecrf.traces import ACTIONS, Source, Traces
+
+TOLERATED = 0.5
+"""The share of normal recordings that may each bring something new, before that kind of evidence is muted."""
+
+
+class Learning:
+    """`actions` are those whose objects are to be judged. `salt` and `hides_noise` are as in `Profile`."""
+
+    def __init__(self, actions: tuple[str, ...] = ACTIONS, salt: int = 0, hides_noise: bool = False) -> None:
+        self._settings = Profile(actions=actions, salt=salt, hides_noise=hides_noise)
+        self._history, self._rules = History(), [rule(self._settings) for rule in RULES]
+        self._uids: dict[Workload, str] = {}
+        self._launched: set[Workload] = set()
+        self._follows_links = False
+        self._fresh_ids = count(-1, -1)
+        self.calls = 0
+        self.vocabulary: set[str] = set()
+        self.sources: set[Source] = set()
+
+    @property
+    def new_objects(self) -> int:
+        """How many objects so far were unlike all before them."""
+        return sum(rule.new_names for rule in self._rules if isinstance(rule, NewObject))
+
+    def add(self, traces: Traces, ids: ArrayLike | None = None) -> None:
+        """With `ids`, these are the next calls of the processes of those numbers. Without, they are whole."""
+        if not len(traces.calls):
+            return
+        numbers = (
+            [next(self._fresh_ids) for _ in range(len(traces))] if ids is None else np.asarray(ids).tolist()
+        )
+        self.sources.update(traces.sources[source] for source in np.unique(traces.source_ids).tolist())
+        self.vocabulary.update(traces.vocabulary[call] for call in np.flatnonzero(np.bincount(traces.calls)))
+        self.calls += len(traces.calls)
+        calls = self._history.begin(traces, numbers, SENSITIVE if self._actions else None)
+        self._meet(calls)
+        for rule in self._rules:
+            rule.learn(calls)
+        self._history.end(calls)
+        self.forget(numbers if ids is None else ())
+
+    def forget(self, ids: Iterable[int]) -> None:
+        self._history.forget(ids)
+
+    def profile(self, tolerated: float = TOLERATED) -> tuple[Profile, list[str]]:
+        """The profile so far, and notes on it."""
+        settings = self._settings.changed(actions=self._actions, follows_links=self._follows_links)
+        recordings = defaultdict(set)
+        for (recording, workload), calls in self._history.clocks.items():
+            recordings[workload].update([self._history.recordings[recording]] * bool(calls))
+        lesson = Lesson({workload: self._fields(workload) for workload in sorted(recordings)})
+        for rule in self._rules:
+            rule.profile = settings
+            rule.conclude(lesson)
+            rule.profile = self._settings
+        # Before a recording's first program, there is the tracer's own child, which does nothing.
+        kept = {
+            who: own
+            for who, own in lesson.fields.items()
+            if who.program or own["objects"] or who in self._launched
+        }
+        keys = {
+            name: np.unique(
+                np.array([key ^ self._id(who) for who, own in by_workload.items() for key in own], np.uint64)
+            )
+            for name, by_workload in lesson.keys.items()
+        }
+        trust = Trust(
+            lesson, {who: recordings[who] for who in kept}, list(self._history.recordings), tolerated
+        )
+        document = Document.model_construct(
+            unknown_programs="ignored" if trust.has_ever_new_programs else "judged",
+            workloads=[Behaviour.model_construct(**fields) for fields in kept.values()],
+            exceptions=trust.mutes,
+        )
+        return settings.changed(**keys).with_document(document), trust.notes(settings)
+
+    @property
+    def _actions(self) -> tuple[str, ...]:
+        return self._settings.actions if any(source.has_objects for source in self.sources) else ()
+
+    def _meet(self, calls: Calls) -> None:
+        self._follows_links = self._follows_links or any(item.real_name for item in calls.traces.object_table)
+        for actor in calls.segments.actors:
+            workload = with_user_name(actor.workload)
+            if actor.workload.user.isdecimal():
+                self._uids[workload] = actor.workload.user
+            if not actor.is_launch and not (actor.starter and actor.starter.program):
+                self._launched.add(workload)
+
+    def _id(self, workload: Workload) -> int:
+        return key_of(self._settings.salt, "\0".join(workload))
+
+    def _fields(self, workload: Workload) -> dict[str, Any]:
+        return {
+            "workload": workload.name,
+            "program": workload.program,
+            "user": workload.user,
+            "uid": self._uids.get(workload, ""),
+            "id": f"{self._id(workload):016x}",
+            "launched": workload in self._launched,
+            **{name: {} for name in ("objects", "bulk", "limits", "fades")},
+        }

@@ -1,0 +1,216 @@
+"""From names to patterns, by one rule: a place admits new names as far as training kept bringing them."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from itertools import takewhile
+from typing import TypeVar
+
+from tracecrf.rules.code import take_code
+from tracecrf.rules.folders import RECURRING, VERSION, Arrival, Folder, Name, Names
+from tracecrf.rules.patterns import (
+    DOCUMENT,
+    DOCUMENTS,
+    EPHEMERAL,
+    NUMBERED,
+    extension_of,
+    folded,
+    is_address,
+    is_ephemeral,
+    subnets_of,
+)
+
+_PERIODS = 3
+_FLOOD = 1000
+"""So many names need not come at different times."""
+_ALIKE_FOLDERS = 4
+_UNLIKE_FILES = 32
+"""A wildcard for files that have neither an extension nor a beginning in common admits any file at all."""
+_RANDOM_WIDTH = 5
+_MKSTEMP = re.compile(r"(?=.*[A-Z\d])(?=.*[a-z])\w{6,10}")
+_CLOSED = ("/", "/etc/")
+"""These hold everybody's secrets, so only names with a common beginning get a wildcard there."""
+_ALWAYS = Arrival(0, RECURRING)
+
+Learned = dict[str, Arrival]
+"""Patterns, each with the arrival of its name. A wildcard counts as recurring."""
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
+
+
+def keep_coming(names: Collection[Name | Folder], are_random: bool = False) -> bool:
+    """Whether they first came at three different times. For random names, two will do."""
+    arrivals = {name.arrival for name in names}
+    if are_random and sum(arrival.period != RECURRING for arrival in arrivals) > 1:
+        return True
+    return len(arrivals) >= _PERIODS or len(names) >= _FLOOD
+
+
+def learn_patterns(action: str, names: Iterable[Name], written: Collection[str] = ()) -> Learned:
+    """The names are literal patterns. `written` is as for `take_code`."""
+    kinds = _grouped(names, lambda name: is_address(name.example))
+    root = Folder.of(kinds[False])
+    code = list(take_code(root, written)) if action == "read" else []
+    return dict([*_addresses(kinds[True]), *_paths(root, "", action)]) | dict.fromkeys(code, _ALWAYS)
+
+
+def _paths(folder: Folder, path: str, action: str) -> Iterator[tuple[str, Arrival]]:
+    files = dict(folder.files)
+    if action == "run":
+        # A program never gets a wildcard for its name, but python3.11 stands for python3.12.
+        for label, (name, arrival) in files.items():
+            yield path + (label if re.fullmatch(r"\D+\d+(\.\d+)+", name) else name), arrival
+    else:
+        if action in ("read", "write"):  # A folder that patterns lead through may be listed or made.
+            files = {label: name for label, name in files.items() if not _is_way(folder, label, name)}
+        for wildcard, members in _file_wildcards(dict(files), action, path in _CLOSED):
+            yield path + wildcard, _ALWAYS
+            for label in members:
+                files.pop(label, None)
+        yield from ((path + label, name.arrival) for label, name in files.items())
+    for wildcard, members in list(_folder_wildcards(folder, action, path in (*_CLOSED, ""))):
+        folder.merge(members, wildcard)
+    for label, inner in folder.folders.items():
+        yield from _paths(inner, f"{path}{label}/", action)
+
+
+def _is_way(folder: Folder, label: str, name: Name) -> bool:
+    inner = folder.folders.get(label)
+    return bool(inner and not extension_of(name.example) and any(one.files for _, one in inner.walk()))
+
+
+def _file_wildcards(files: dict[str, Name], action: str, is_closed: bool) -> Iterator[tuple[str, list[str]]]:
+    """Each wildcard, with the names that it replaces."""
+    visible = [label for label in files if not label.startswith(".") and not is_closed]
+    kinds = _grouped(visible, lambda label: extension_of(files[label].example))
+    plain = kinds.pop("", [])
+    is_growing = keep_coming([files[label] for labels in kinds.values() for label in labels])
+    if len(kinds.keys() & DOCUMENTS) > 1 and (is_growing or any("#" in label for label in visible)):
+        yield (
+            DOCUMENT,
+            [label for kind in kinds.keys() & DOCUMENTS for label in kinds[kind] if files.pop(label)],
+        )
+        kinds = {kind: labels for kind, labels in kinds.items() if kind not in DOCUMENTS}
+    for kind, labels in kinds.items():
+        # The log does not say whether a link is ever used, so one source stands for others of its kind.
+        if (
+            keep_coming([files[label] for label in labels])
+            or (is_growing and len(labels) > 1)
+            or action == "link"
+        ):
+            yield f"{_common_words([files.pop(label).example for label in labels])}*{kind}", labels
+    yield from _templates(files, action, is_closed)
+    for label, (name, _) in files.items():
+        kind, (original, _, ending) = extension_of(name), name.rpartition(".")
+        if action == "read" and kind and not is_closed and label[0] != "." and VERSION.search(name):
+            yield NUMBERED + kind, [label]  # The next build names it differently.
+        elif action != "read" and folded(original) in files and _MKSTEMP.fullmatch(ending):
+            yield f"{original}.{'?' * len(ending)}", [label]  # It is about to replace the original.
+    plain = [label for label in plain if label in files]
+    new = [files[label] for label in plain if files[label].arrival != _ALWAYS]
+    if len(new) >= _UNLIKE_FILES and keep_coming(new):
+        yield "*", plain
+
+
+def _folder_wildcards(folder: Folder, action: str, is_closed: bool) -> Iterator[tuple[str, list[str]]]:
+    """Folders are merged if they have a name's shape in common, or if most keep getting one kind of file."""
+    others = {label: inner for label, inner in folder.folders.items() if "*" not in label and label}
+    yield from _templates(others, action, is_closed)
+    visible = [label for label in others if not label.startswith(".")]
+    if is_closed or len(visible) < _ALIKE_FOLDERS:
+        return
+    holders: dict[tuple[int, str], dict[str, list[Name]]] = defaultdict(lambda: defaultdict(list))
+    for label in visible:
+        for depth, inner in others[label].walk():
+            for own, name in inner.files.items():
+                kind = extension_of(name.example)
+                holders[depth, DOCUMENT if kind in DOCUMENTS else kind or own][label].append(name)
+    alike = {
+        label
+        for held in holders.values()
+        if len(held) >= _ALIKE_FOLDERS and keep_coming([name for names in held.values() for name in names])
+        for label in held
+    }
+    if 2 * len(alike) >= len(visible):
+        yield "*", sorted(alike)
+
+
+def _templates(
+    names: dict[str, Name] | dict[str, Folder], action: str, is_closed: bool
+) -> Iterator[tuple[str, list[str]]]:
+    """Wildcards for made-up names, such as tmp??????. It takes what they cover out of `names`."""
+    steps: list[Callable[[str], Hashable]] = [lambda text: (text[:3], len(text)), len, lambda text: text[:4]]
+    for step in steps:
+        for labels in _grouped(list(names), lambda label: step(names[label].example)).values():  # noqa: B023
+            if len(labels) > 1 and (template := _template({label: names[label] for label in labels}, action)):
+                is_bare = template.startswith(("?", "*"))
+                # Among many names, a few have a beginning or a length in common by chance.
+                share = len(labels) / len(names)
+                if (
+                    (not is_closed and "?" in template and share >= 1 / 2)
+                    if is_bare
+                    else ("?" in template or share >= 1 / 8)
+                ):
+                    yield template, [label for label in labels if names.pop(label)]
+
+
+def _template(names: Names, action: str) -> str | None:
+    texts = [name.example for name in names.values()]
+    start, widths = _common_start(texts), set(map(len, texts))
+    if "\\" in "".join(texts) or len(widths) > 1:
+        start = _common_words(texts)
+        is_plain = not any(map(extension_of, texts))
+        return f"{start}*" if start and is_plain and keep_coming(names.values()) else None
+    ending = re.sub(r"^[^-.]*", "", _common_start([text[len(start) :][::-1] for text in texts])[::-1])
+    # What follows a separator or a digit is the same only by chance.
+    start = (
+        _common_words(texts)
+        or re.sub(r"\d.*", "", start)[: max(min(widths) - len(ending) - _RANDOM_WIDTH - 1, 0)]
+    )
+    middles = [text[len(start) : len(text) - len(ending)] for text in texts]
+    if any("." in middle for middle in middles):
+        return None
+    # A workload makes up the names that it writes. Those that it reads may be words of the same length.
+    are_random = action != "read" and len(middles[0]) >= _RANDOM_WIDTH
+    if action == "read" and not start and len(texts) < 2 * _ALIKE_FOLDERS:
+        return None
+    return f"{start}{'?' * len(middles[0])}{ending}" if keep_coming(names.values(), are_random) else None
+
+
+def _common_start(texts: list[str]) -> str:
+    pairs = zip(min(texts), max(texts), strict=False)
+    return "".join(first for first, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+
+def _common_words(texts: list[str]) -> str:
+    """Their common beginning, up to a separator, and before any number."""
+    match = re.match(r"[^\d\\]*[-_.]", _common_start(texts))
+    return match[0] if match and len(texts) > 1 else ""
+
+
+def _addresses(names: list[Name]) -> Iterator[tuple[str, Arrival]]:
+    by_port = defaultdict(list)
+    for host, own in _grouped(names, lambda name: name.example.rpartition(":")[0]).items():
+        ports = [Name(address.rpartition(":")[2], arrival) for address, arrival in own]
+        high = [port for port in ports if is_ephemeral(port.example)]
+        varies = keep_coming(high, len({port.arrival.recording for port in high}) > 1)
+        for port, arrival in ports:
+            by_port[EPHEMERAL if varies and is_ephemeral(port) else port].append(Name(host, arrival))
+    for port, hosts in by_port.items():
+        subnets = _grouped(hosts, lambda host: subnets_of(host.example)[0])
+        firsts = [min(members, key=lambda host: host.arrival) for members in subnets.values()]
+        if len(subnets) >= 2 * _ALIKE_FOLDERS and keep_coming(firsts):
+            yield f"*:{port}", _ALWAYS
+            continue
+        for subnet, members in subnets.items():
+            if len({host.example for host in members}) > 1 and keep_coming(hosts):
+                yield f"{subnet}:{port}", _ALWAYS
+            else:
+                yield from ((f"{host}:{port}", _ALWAYS if port == EPHEMERAL else at) for host, at in members)
+
+
+def _grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
