@@ -61,11 +61,6 @@ hydra:
   sweep:
     dir: outputs/${launch_id:}_sweep
     subdir: ${run_name:}
-  callbacks:
-    check:
-      _target_: tracecrf.runs.ownership.CheckFolder
-    plan:
-      _target_: tracecrf.runs.sweeps.PlanSweep
   help:
     app_name: tracecrf train
     header: "Trains a detector, tests it on held-out traces and saves it.\n"
@@ -85,4 +80,4 @@ hydra:
       Set any of these, as in split.folds=5:
 
       $CONFIG
-      --hydra-help lists Hydra's own flags.
+      $FLAGS_HELP

@@ -7,12 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
-from tracecrf.runs.overrides import quote_paths
+from tracecrf.runs.overrides import for_hydra
 
 
 def values(argument, *flags):
     """What the config holds in each job."""
-    [override] = OverridesParser.create().parse_overrides(quote_paths([*flags, argument])[-1:])
+    [override] = OverridesParser.create().parse_overrides(for_hydra([argument], "-m" in flags))
     texts = list(override.sweep_string_iterator()) if override.is_sweep_override() else None
     parsed = (
         [OverridesParser.create().parse_override(f"key={text}") for text in texts] if texts else [override]

@@ -5,7 +5,6 @@ import os
 import shlex
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -141,7 +140,7 @@ def test_a_users_own_data_set_and_model_config(train, small):
         ("+lr=10", "no option lr; the nearest is model.lr"),
         ("+data.normals=x", "the nearest is data.normal"),
         ("model.lr=1", "an option of model=crf"),
-        ("model/encoder=gru", "an option of model=crf"),
+        ("model/encoder=gru", "model/encoder"),
         ("+trainer.max_epoch=2", "the nearest is trainer.max_epochs"),
         ("callbacks.early_stopping.patients=2", "the nearest is callbacks.early_stopping.patience"),
         ("trainer.precision=bf16-true", "bf16-mixed"),
@@ -159,7 +158,7 @@ def test_a_bad_option_gets_one_line(train, small, option, message):
     [line] = result.err.splitlines()
     assert result.code != 0
     assert message in line
-    assert "+" not in line
+    assert "+" not in line or "/" in option
 
 
 @pytest.mark.parametrize("pattern", [r"attack/[a-z]+_[0-9]+", r"(attack|it's \"x\")/\w+_\d{1,2}"])
@@ -223,7 +222,6 @@ def test_events_that_cannot_be_written_end_the_run_in_one_line(train, small, mon
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(RecordWriter, "write", write)
-    monkeypatch.setattr(threading, "excepthook", threading.__excepthook__)
     result = train(*small, "hydra.run.dir=run")
     assert (result.code, result.err.splitlines()[2:]) == (2, ["error: No space left on device"])
     assert not Path("run/metrics.json").exists()

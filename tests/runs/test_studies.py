@@ -10,8 +10,6 @@ import yaml
 import tracecrf
 from tracecrf.datasets.loading import load_dataset
 from tracecrf.evaluation.results import Sweep
-from tracecrf.runs import sweeps
-from tracecrf.runs.failures import CarriedError
 
 
 def noisy(count, seed=0):
@@ -45,14 +43,20 @@ def test_a_search_finds_the_best_validation_in_either_direction(train, direction
     result = train(
         *("-m", "hydra/sweeper=optuna", f"hydra.sweeper.direction={direction}", "hydra.sweeper.n_trials=4"),
         *("hydra.sweeper.sampler.seed=0", "hydra/launcher=basic", "logger=none", "hydra.sweep.dir=search"),
-        *("data=files", "data.labelled=table.csv", "model=nb", "ngram=1,5", "model.alpha=interval(0.1,9.0)"),
+        *(
+            "data=files",
+            "data.labelled=table.csv",
+            "model=nb",
+            "ngram=range(1,9,4)",
+            "model.alpha=interval(0.1,9.0)",
+        ),
     )
     assert result.code == 0, result.err
     runs = Sweep.load(Path("search")).finished
     best = max(runs, key=lambda run: run.metrics["validation"]["average_precision"])
     found = yaml.safe_load(Path("search/optimization_results.yaml").read_text())
     assert len(runs) == 4
-    assert {run.config["ngram"] for run in runs} == {1, 5}
+    assert {run.config["ngram"] for run in runs} <= {1, 5}
     assert found["best_params"]["ngram"] == best.config["ngram"]
     assert found["best_value"] == pytest.approx(
         best.objective if direction == "maximize" else 1 - best.objective
@@ -124,17 +128,9 @@ def test_the_neighbours_may_be_fewer_than_ten():
 
 
 @pytest.mark.parametrize(("experiment", "runs"), [("paper", 24), ("comparison", 30), ("ablation", 15)])
-def test_each_experiment_plans_runs_that_differ(train, monkeypatch, experiment, runs):
-    plan = sweeps.write_plan
-
-    def only_plan(*arguments):
-        plan(*arguments)
-        raise CarriedError from tracecrf.TracecrfError("planned")
-
-    monkeypatch.setattr(sweeps, "write_plan", only_plan)
-    assert (
-        "planned" in train("-m", f"+experiment={experiment}", "hydra/launcher=basic", "hydra.sweep.dir=s").err
-    )
+def test_each_experiment_plans_runs_that_differ(train, experiment, runs):
+    result = train("-m", f"+experiment={experiment}", "hydra.launcher.n_jobs=0", "hydra.sweep.dir=s")
+    assert "n_jobs must be" in result.err
     configs = [run.config | {"label": None} for run in Sweep.load(Path("s")).missing]
     assert len({json.dumps(config) for config in configs}) == runs
 

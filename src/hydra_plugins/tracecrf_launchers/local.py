@@ -2,10 +2,24 @@
 
 from collections.abc import Sequence
 
+from hydra._internal.core_plugins import basic_sweeper  # Hydra's own config names this class.
 from hydra.core.utils import JobReturn
 from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
+
+
+class BasicSweeper(basic_sweeper.BasicSweeper):
+    def validate_batch_is_legal(self, batch: Sequence[Sequence[str]]) -> None:
+        """The first batch plans them all."""
+        from tracecrf.runs.sweeps import plan
+
+        if self.batch_index == 1 and self.config and self.overrides and self.hydra_context:
+            plan(
+                self.config,
+                [job for jobs in self.overrides for job in jobs],
+                self.hydra_context.config_loader,
+            )
 
 
 class LocalLauncher(Launcher):

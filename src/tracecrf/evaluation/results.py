@@ -9,6 +9,8 @@ from typing import Any
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from tracecrf.atomic import write_atomically
+
 RECORD_FILE = "run.json"
 METRICS_FILE = "metrics.json"
 PREDICTIONS_FILE = "predictions.csv"
@@ -68,6 +70,11 @@ class Run:
 
 def to_json(value: Any) -> str:
     return json.dumps(value, indent=2) + "\n"
+
+
+def write_plan(folder: Path, runs: list[Run]) -> None:
+    plan = [{"name": run.name, "config": run.config, "overridden": run.overridden} for run in runs]
+    write_atomically(folder / PLAN_FILE, to_json(plan))
 
 
 def checksum(path: Path) -> int:

@@ -31,7 +31,7 @@ from tracecrf.runs.failures import describe_error, interrupts_as_such
 from tracecrf.runs.jobs import prepare
 from tracecrf.runs.options import plan_run
 from tracecrf.runs.outputs import Result
-from tracecrf.runs.overrides import for_hydra, quoted
+from tracecrf.runs.overrides import for_hydra, search_path
 from tracecrf.runs.ownership import LOCK_FILE, check_run_folder
 
 
@@ -115,7 +115,7 @@ def _plan(
         raise TracecrfError("give traces or the data option, not both")
     if (traces is not None or paths) and not {"data", "data.name"} & {*settings, *typed}:
         settings = {"data": "files"} | settings
-    folders = [f"hydra.searchpath=[{quoted(f'file://{Path(config_dir).absolute()}')}]"] if config_dir else []
+    folders = search_path(config_dir)
     try:
         with _own_hydra():
             choices = _take_choices(settings, folders)

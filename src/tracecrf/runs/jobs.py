@@ -1,14 +1,17 @@
 """One job: from its options to a finished folder, unless a sweep has that already."""
 
 import traceback
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from contextlib import chdir, suppress
+from dataclasses import replace
 from functools import cache
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
 
 from filelock import FileLock
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig
 
 from tracecrf.atomic import write_atomically
 from tracecrf.datasets.labelled import LabelledTraces
@@ -16,71 +19,68 @@ from tracecrf.datasets.loading import load_data
 from tracecrf.datasets.protocol import split_data
 from tracecrf.datasets.splits import Split
 from tracecrf.errors import TracecrfError
-from tracecrf.evaluation.results import FAILURE_FILE, Run, has_failed, load_finished, to_json
+from tracecrf.evaluation.results import FAILURE_FILE, Run, has_failed, load_finished, to_json, write_plan
 from tracecrf.hashing import hash_code, hash_file, hash_values
 from tracecrf.runs import display
-from tracecrf.runs.failures import carried_past_hydra, describe_error
-from tracecrf.runs.options import check_options
+from tracecrf.runs.failures import describe_error, interrupts_as_such
+from tracecrf.runs.options import check_options, is_search, plan_run
 from tracecrf.runs.ownership import LOCK_FILE, TRACEBACK_FILE, check_run_folder
-from tracecrf.runs.sweeps import write_plan
 from tracecrf.terminal import tell
 
 
-@dataclass(frozen=True)
-class Job:
-    run: Run
-    folder: Path
-    place: display.Place
-    plans_itself: bool
-    """A search cannot list its runs before it starts."""
+def run_job(config: DictConfig) -> float | Exception | None:
+    """Hydra's task. It gives a search the objective; or, if that minimises, how far it falls short of 1.
 
-    def execute(self) -> Run:
-        if not self.place.in_sweep:
-            with carried_past_hydra():
-                return self._train()
-        try:
-            return self._train()
-        except Exception as error:
-            tell(f"{self.run.name} failed: {describe_error(error)}")
-            failure = {self.run.name: describe_error(error)}
-            with suppress(TracecrfError):
-                self._check_folder()
-                write_atomically(self.folder / FAILURE_FILE, to_json(failure))
-                if not isinstance(error, TracecrfError):
-                    write_atomically(self.folder / TRACEBACK_FILE, traceback.format_exc())
-            raise
+    An error is returned, since Hydra would print a line of its own for one that is raised.
+    """
+    launch = HydraConfig.get()
+    in_sweep, folder = launch.mode == RunMode.MULTIRUN, Path(launch.runtime.output_dir)
+    place = display.Place(in_sweep, launch.launcher.get("worker", launch.job.num) if in_sweep else 0)
+    run = plan_run(config, launch.overrides.task)
+    is_ours = in_sweep and folder.name == run.name  # Then so is all that lies in it, however damaged.
+    try:
+        with chdir(launch.runtime.cwd), interrupts_as_such():
+            if not is_ours:
+                check_run_folder(folder, in_sweep)
+                is_ours = True
+            if is_search(launch):  # It cannot list its runs before it starts.
+                write_plan(folder, [run])
+            objective = _train(run, folder, place).objective
+    except Exception as error:
+        if not in_sweep:
+            return error
+        tell(f"{run.name} failed: {describe_error(error)}")
+        with suppress(TracecrfError):
+            if is_ours:
+                write_atomically(folder / FAILURE_FILE, to_json({run.name: describe_error(error)}))
+            if is_ours and not isinstance(error, TracecrfError):
+                write_atomically(folder / TRACEBACK_FILE, traceback.format_exc())
+        return TracecrfError(describe_error(error))
+    minimises = "minimize" in str(launch.sweeper.get("direction"))
+    return 1 - objective if objective is not None and minimises else objective
 
-    def _check_folder(self) -> None:
-        """All that lies in a sweep's folder of the run's own name is ours, however damaged."""
-        if not self.place.in_sweep or self.folder.name != self.run.name:
-            check_run_folder(self.folder, self.place.in_sweep)
 
-    def _train(self) -> Run:
-        self._check_folder()
-        if self.plans_itself:
-            write_plan(self.folder, [self.run])
-        run, data, split = prepare(self.run)
-
-        with FileLock(self.folder / LOCK_FILE):
-            earlier = load_finished(self.folder) if self.place.in_sweep else None
-            if earlier and earlier.fingerprint == run.fingerprint:
-                run, reused = earlier, True
-            else:
-                if earlier:
-                    outdated = {run.name: "its data or code has changed, and it was stopped while redone"}
-                    write_atomically(self.folder / FAILURE_FILE, to_json(outdated))
-                from tracecrf.runs.experiment import run_experiment
-
-                run, reused = run_experiment(run, data, split, self.folder, self.place).run, False
-            if has_failed(self.folder, run.name):
-                for name in (TRACEBACK_FILE, FAILURE_FILE):
-                    (self.folder / name).unlink(missing_ok=True)
-
-        if self.place.in_sweep:
-            display.show_job(run, reused)
+def _train(run: Run, folder: Path, place: display.Place) -> Run:
+    run, data, split = prepare(run)
+    with FileLock(folder / LOCK_FILE):
+        earlier = load_finished(folder) if place.in_sweep else None
+        if earlier and earlier.fingerprint == run.fingerprint:
+            run = earlier
         else:
-            display.show_results(run, self.folder)
-        return run
+            if earlier:
+                outdated = {run.name: "its data or code has changed, and it was stopped while redone"}
+                write_atomically(folder / FAILURE_FILE, to_json(outdated))
+            from tracecrf.runs.experiment import run_experiment
+
+            run = run_experiment(run, data, split, folder, place).run
+        if has_failed(folder, run.name):
+            for name in (TRACEBACK_FILE, FAILURE_FILE):
+                (folder / name).unlink(missing_ok=True)
+    if place.in_sweep:
+        display.show_job(run, reused=run is earlier)
+    else:
+        display.show_results(run, folder)
+    return run
 
 
 def prepare(run: Run, data: LabelledTraces | None = None) -> tuple[Run, LabelledTraces, Split]:

@@ -1,27 +1,28 @@
-"""The Hydra entry point of `train.py` and `tracecrf train`."""
+"""`python train.py` and `tracecrf train`: a command line, handed to Hydra."""
 
-import os
 import secrets
 import sys
-from contextlib import chdir
+import threading
+from argparse import ArgumentParser
 from datetime import datetime
 from pathlib import Path
 
 import hydra
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from tracecrf.errors import FAILED, TracecrfError
-from tracecrf.runs import sweeps
-from tracecrf.runs.display import Place
-from tracecrf.runs.failures import CarriedError, carried_past_hydra, describe_error, interrupts_as_such
-from tracecrf.runs.jobs import Job
-from tracecrf.runs.options import is_search, plan_run
-from tracecrf.runs.overrides import for_hydra
+from tracecrf.runs.failures import describe_error
+from tracecrf.runs.jobs import run_job
+from tracecrf.runs.options import plan_run
+from tracecrf.runs.overrides import for_hydra, search_path
+from tracecrf.runs.ownership import check_hydra_folder
+from tracecrf.runs.sweeps import run_sweep
 from tracecrf.terminal import tell
 
 _USERS_FAULTS = (TracecrfError, HydraException, OmegaConfBaseException, YAMLError, OSError, MemoryError)
@@ -30,8 +31,13 @@ _INTERRUPTED = 130
 
 def main(arguments: list[str]) -> None:
     """Exits non-zero, after one line, on a fault in the options, data or environment."""
+    threading.excepthook = _report_crash
+    launch_id = f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
+    OmegaConf.register_new_resolver("launch_id", lambda: launch_id, replace=True)
+    OmegaConf.register_new_resolver("run_name", lambda *, _root_: plan_run(_root_).name, replace=True)
     try:
-        _run_hydra(arguments)
+        with hydra.initialize_config_module("tracecrf.conf", "train", version_base="1.3"):
+            _run_command(arguments)
     except _USERS_FAULTS as error:
         tell(f"error: {describe_error(error)}")
         sys.exit(FAILED)
@@ -40,35 +46,41 @@ def main(arguments: list[str]) -> None:
         sys.exit(_INTERRUPTED)
 
 
-def _run_hydra(arguments: list[str]) -> None:
-    launch_id = f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
-    OmegaConf.register_new_resolver("launch_id", lambda: launch_id, replace=True)
-    OmegaConf.register_new_resolver("run_name", lambda *, _root_: plan_run(_root_).name, replace=True)
-    start = hydra.main("pkg://tracecrf.conf", "config", version_base="1.3")(_run_job)
-    # Hydra reads its arguments from sys.argv, and prints errors itself unless told to raise them.
-    os.environ["HYDRA_FULL_ERROR"] = "1"
-    command_line, sys.argv = sys.argv, ["tracecrf train", *for_hydra(arguments)]
-    try:
-        with sweeps.reported_at_end():
-            try:
-                start()
-            except CarriedError as carried:
-                raise carried.__cause__ or carried from None
-            except Exception as error:  # Our own are carried, so this is Hydra's word on the options.
-                raise TracecrfError(describe_error(error)) from error
-    finally:
-        sys.argv = command_line
+def _report_crash(crash: threading.ExceptHookArgs) -> None:
+    """On a full disk, TensorBoard's thread would print the error that it also passes on to the run."""
+    if not isinstance(crash.exc_value, OSError):
+        threading.__excepthook__(crash)
 
 
-def _run_job(config: DictConfig) -> float | None:
-    """Gives a search the objective; or, if the search minimises, how far that falls short of 1."""
-    launch = HydraConfig.get()
-    in_sweep = launch.mode == RunMode.MULTIRUN
-    with carried_past_hydra():
-        run = plan_run(config, launch.overrides.task)
-    turn = launch.launcher.get("worker", launch.job.num) if in_sweep else 0
-    job = Job(run, Path(launch.runtime.output_dir), Place(in_sweep, turn), plans_itself=is_search(launch))
-    with chdir(launch.runtime.cwd), interrupts_as_such():
-        objective = job.execute().objective
-    minimises = "minimize" in str(launch.sweeper.get("direction"))
-    return 1 - objective if objective is not None and minimises else objective
+def _flags() -> ArgumentParser:
+    parser = ArgumentParser("tracecrf train", add_help=False)
+    parser.add_argument("overrides", nargs="*", help="OPTION=VALUE")
+    parser.add_argument("--help", "-h", action="store_true", help="Show this")
+    parser.add_argument("--multirun", "-m", action="store_true", help="Make a run of each combination")
+    parser.add_argument("--config-dir", "-cd", help="A folder of your own configs")
+    parser.add_argument("--cfg", "-c", choices=["job", "hydra", "all"], help="Show the config, and stop")
+    parser.add_argument("--package", "-p", help="With --cfg, the part to show")
+    parser.add_argument("--resolve", action="store_true", help="With --cfg, fill in interpolations")
+    parser.add_argument("--info", "-i", nargs="?", const="all", help="Show where the configs come from")
+    return parser
+
+
+def _run_command(arguments: list[str]) -> None:
+    app, flags = GlobalHydra.instance().hydra, _flags().parse_intermixed_args(arguments)
+    assert app
+    sweeping = flags.multirun or "hydra.mode=MULTIRUN" in flags.overrides
+    flags.overrides = overrides = [*search_path(flags.config_dir), *for_hydra(flags.overrides, sweeping)]
+    if flags.help:
+        return app.app_help("config", _flags(), flags)
+    if flags.cfg:
+        return app.show_cfg("config", overrides, flags.cfg, flags.package, flags.resolve)
+    if flags.info:
+        return app.show_info(flags.info, "config", overrides)
+    config = app.compose_config("config", overrides, RunMode.MULTIRUN)
+    if sweeping or config.hydra.mode == RunMode.MULTIRUN:
+        return run_sweep(app, config, [*overrides, "hydra.mode=MULTIRUN"])
+    HydraConfig.instance().set_config(config)
+    check_hydra_folder(Path(config.hydra.run.dir), config.hydra.output_subdir)
+    if isinstance(outcome := app.run("config", run_job, overrides).return_value, Exception):
+        raise outcome
+    return None

@@ -5,23 +5,38 @@ from collections.abc import Mapping, Sequence
 from difflib import SequenceMatcher
 from functools import cache
 from importlib.resources import files
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
+from pydantic import Field, StrictFloat, StrictInt, StrictStr
 
+from tracecrf.datasets.options import Options, SplitOptions, Switch, checked
 from tracecrf.errors import TracecrfError
 from tracecrf.evaluation.results import Run
 from tracecrf.hashing import hash_values
 from tracecrf.packaged import dotted_keys, packaged_config
 
-_SPLITS = ("holdout", "cv", "paper", "given", "leave_kind_out")
-OBJECTIVES = (
+_OBJECTIVES = (
     *("average_precision", "auroc", "f1", "mcc", "accuracy", "precision"),
     *("detection_rate", "detection_rate_at_1pct_fpr", "best_f1"),
 )
-_ACCELERATORS = ("auto", "cpu", "gpu", "cuda")
+
+
+class _RunOptions(Options):
+    ngram: StrictInt = Field(ge=1, description="a whole number, 1 or more")
+    seed: StrictInt = Field(description="a whole number")
+    error_names: Switch
+    normal_only: Switch
+    arguments: Switch
+    alarm_budget: StrictFloat | None = Field(ge=0, lt=1, description="a fraction below 1, such as 0.01")
+    objective: Literal[*_OBJECTIVES] | None = Field(description=f"one of {', '.join(_OBJECTIVES)}")  # type: ignore[valid-type]
+    ckpt_path: StrictStr | None = Field(description="a path")
+
+
+class _TrainerOptions(Options):
+    accelerator: Literal["auto", "cpu", "gpu", "cuda"] = Field(description="auto, cpu or gpu")
 
 
 def plan_run(config: DictConfig, overrides: Sequence[str] = ()) -> Run:
@@ -38,7 +53,7 @@ def plan_run(config: DictConfig, overrides: Sequence[str] = ()) -> Run:
     _refuse_unread(options, OmegaConf.to_yaml(config))
     options |= {group: options.get(group) or {} for group in ("callbacks", "logger")}
     if HydraConfig.initialized() and is_search(HydraConfig.get()):
-        options["objective"] = options["objective"] or OBJECTIVES[0]
+        options["objective"] = options["objective"] or _OBJECTIVES[0]
     overridden = [override.partition("=")[0].lstrip("+").replace("/", ".") for override in overrides]
     return Run(_name(options), options, overridden)
 
@@ -96,28 +111,6 @@ def _name(options: Mapping[str, Any]) -> str:
 
 
 def check_options(options: Mapping[str, Any]) -> None:
-    def require(option: str, value: Any, valid: bool, expected: str) -> None:
-        if not valid:
-            raise TracecrfError(f"{option} must be {expected}, not {value!r}")
-
-    ngram, seed, budget = options["ngram"], options["seed"], options["alarm_budget"]
-    split, folds = options["split"]["name"], options["split"]["folds"]
-    accelerator = options["trainer"]["accelerator"]
-    require("ngram", ngram, type(ngram) is int and ngram >= 1, "a whole number, 1 or more")
-    require("seed", seed, type(seed) is int, "a whole number")
-    require("split.name", split, split in _SPLITS, f"one of {', '.join(_SPLITS)}")
-    require("split.folds", folds, type(folds) is int and folds >= 2, "a whole number, 2 or more")
-    require("trainer.accelerator", accelerator, accelerator in _ACCELERATORS, "auto, cpu or gpu")
-    for switch in ("error_names", "normal_only", "arguments"):
-        require(switch, options[switch], type(options[switch]) is bool, "true or false")
-    sample, objective = options["split"]["sample"], options["objective"]
-    require(
-        "split.sample", sample, sample is None or (type(sample) is int and sample > 0), "a number of traces"
-    )
-    padding = options["split"]["padding"]
-    require("split.padding", padding, type(padding) is int and padding >= 0, "a number of calls")
-    require("objective", objective, objective in (None, *OBJECTIVES), f"one of {', '.join(OBJECTIVES)}")
-    checkpoint = options["ckpt_path"]
-    require("ckpt_path", checkpoint, checkpoint is None or isinstance(checkpoint, str), "a path")
-    is_share = type(budget) in (int, float) and 0 <= budget < 1
-    require("alarm_budget", budget, budget is None or is_share, "a fraction below 1, such as 0.01")
+    checked(_RunOptions, options)
+    checked(SplitOptions, options["split"], "split.")
+    checked(_TrainerOptions, options["trainer"], "trainer.")

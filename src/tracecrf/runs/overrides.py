@@ -4,40 +4,32 @@ import glob
 import os
 import re
 from collections.abc import Sequence
-from itertools import pairwise
+from pathlib import Path
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
 from tracecrf.datasets.options import ROLE_LABELS
+from tracecrf.errors import TracecrfError
 
 _FILE_OPTIONS = {f"data.{role}" for role in ROLE_LABELS} | {"ckpt_path"}
 _FOLDER_OPTIONS = {"hydra.run.dir", "hydra.sweep.dir"}
-_FLAGS_WITH_A_VALUE = {
-    *("--cfg", "-c", "--package", "-p", "--config-path", "-cp", "--config-name", "-cn"),
-    *("--config-dir", "-cd", "--experimental-rerun"),
-}
 _OPEN_OPTION = re.compile(r"^\+*(?=(trainer|callbacks\.\w+|logger\.\w+|data\.members)\.\w+=)")
 
 
-def for_hydra(arguments: Sequence[str]) -> list[str]:
-    """Hydra wants all overrides in one run, as in `model=nb ngram=1,2 -m`.
+def for_hydra(overrides: Sequence[str], sweeping: bool = False) -> list[str]:
+    """Quotes paths, in which Hydra's grammar rejects `~`, `=`, commas and accents.
 
     Lightning's arguments that the config leaves out need no `+`: they are checked against its classes.
     """
-    overrides, flags = list[str](), list[str]()
-    for before, argument in pairwise(["", *quote_paths(arguments)]):
-        is_override = not argument.startswith("-") and ("=" in argument or argument.startswith("~"))
-        if is_override and before not in _FLAGS_WITH_A_VALUE:
-            overrides.append(_OPEN_OPTION.sub("++", argument))
-        else:
-            flags.append(argument)
-    return [*overrides, *flags]
+    return [_OPEN_OPTION.sub("++", _quote_argument(override, sweeping)) for override in overrides]
 
 
-def quote_paths(arguments: Sequence[str]) -> list[str]:
-    """Hydra's grammar rejects `~`, `=`, commas and accents."""
-    sweeping = not {"-m", "--multirun", "hydra.mode=MULTIRUN"}.isdisjoint(arguments)
-    return [_quote_argument(argument, sweeping) for argument in arguments]
+def search_path(config_dir: str | os.PathLike[str] | None) -> list[str]:
+    if config_dir is None:
+        return []
+    if not (folder := Path(config_dir).expanduser().absolute()).is_dir():
+        raise TracecrfError(f"there is no config folder {config_dir}")
+    return [f"hydra.searchpath=[{quoted(f'file://{folder}')}]"]
 
 
 def _quote_argument(argument: str, sweeping: bool) -> str:

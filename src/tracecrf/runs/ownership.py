@@ -1,10 +1,6 @@
 """Tells our files in a run's or a sweep's folder from the user's, which are never replaced."""
 
 from pathlib import Path
-from typing import Any
-
-from hydra.experimental.callback import Callback
-from omegaconf import DictConfig
 
 from tracecrf.atomic import is_stream, require_ours
 from tracecrf.errors import TracecrfError
@@ -19,7 +15,6 @@ from tracecrf.evaluation.results import (
     RECORD_FILE,
     REPORT_SIGNATURES,
 )
-from tracecrf.runs.failures import carried_past_hydra
 
 LOCK_FILE = ".lock"
 TRACEBACK_FILE = "traceback.txt"
@@ -54,22 +49,17 @@ def check_run_folder(folder: Path, in_sweep: bool) -> None:
     _check(folder, _RESULTS | _OF_A_JOB if in_sweep else _RESULTS)
 
 
-class CheckFolder(Callback):
-    """Hydra writes its own files before a job starts, and a sweep's report comes after all of them."""
+def check_hydra_folder(folder: Path, subfolder: str | None) -> None:
+    """Hydra writes its own files before a run starts."""
+    check_run_folder(folder, in_sweep=False)
+    if subfolder is not None:
+        _check(folder / subfolder, {"hydra.yaml": _HYDRA_CONFIG})
+        if not (folder / subfolder / "hydra.yaml").exists():
+            _check(folder / subfolder, dict.fromkeys(["config.yaml", "overrides.yaml"], _NOTHING))
 
-    def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
-        with carried_past_hydra():
-            folder = Path(config.hydra.run.dir)
-            check_run_folder(folder, in_sweep=False)
-            if config.hydra.output_subdir is not None:
-                folder /= config.hydra.output_subdir
-                _check(folder, {"hydra.yaml": _HYDRA_CONFIG})
-                if not (folder / "hydra.yaml").exists():
-                    _check(folder, dict.fromkeys(["config.yaml", "overrides.yaml"], _NOTHING))
 
-    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
-        with carried_past_hydra():
-            _check(Path(config.hydra.sweep.dir), _SWEEP)
+def check_sweep_folder(folder: Path) -> None:
+    _check(folder, _SWEEP)
 
 
 def _check(folder: Path, signatures: dict[str, bytes]) -> None:

@@ -1,33 +1,31 @@
-"""A sweep's jobs on this machine's cores. Each worker is a process that takes one job after another."""
+"""A sweep's jobs on this machine's cores, in a pool whose other workers go on when one is killed."""
 
+import io
 import multiprocessing
 import os
-from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from importlib import import_module
+import pickle
+import signal
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, as_completed
+from contextlib import redirect_stderr, suppress
 from multiprocessing import forkserver
-from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any, cast
+from threading import Thread
+from typing import Any
 
 import cloudpickle
 from hydra.core.singleton import Singleton
-from hydra.core.utils import JobReturn, JobStatus, env_override
+from hydra.core.utils import JobReturn, JobStatus, env_override, run_job
 from hydra.types import HydraContext, TaskFunction
 from joblib import cpu_count
-from omegaconf import DictConfig
+from omegaconf import DictConfig, open_dict, read_write
+from pebble import ProcessExpired, ProcessPool
 
 from tracecrf.errors import TracecrfError
 from tracecrf.evaluation.terminal import progress_bar
 from tracecrf.runs.display import tell_once
-from tracecrf.runs.failures import failed_job
 from tracecrf.terminal import tell
 
-_Ending = tuple[int, Any, str | None]
-"""A job's number, its value, and why it failed if it did."""
-
-_KILLED = "was killed"
 _BEFORE_FORKING = {
     "PYTHONSAFEPATH": "1",  # No module comes from the working directory.
     "OPENBLAS_NUM_THREADS": "1",
@@ -36,45 +34,68 @@ _BEFORE_FORKING = {
 _BYTES_PER_JOB = 2 << 30
 _MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
+composed: dict[tuple[str, ...], DictConfig] = {}
+"""The configs of the jobs that are planned, by their overrides. Composing one is slow."""
+_pools: list[ProcessPool] = []
+"""The one that is running. A search launches batch after batch on it."""
+_in_worker: dict[str, Any] = {}
 
-def start_early() -> None:
+
+def start_imports() -> None:
     """One clean process imports torch, while this one reads the configs. The workers are forked from it."""
     multiprocessing.set_forkserver_preload(["tracecrf.runs.preload"])
     with env_override(_BEFORE_FORKING):
         forkserver.ensure_running()
 
 
+def stop() -> None:
+    while _pools:
+        _pools[0].stop()
+        _pools.pop().join()
+
+
 def run_jobs(
     context: HydraContext,
     task: TaskFunction,
-    config: DictConfig,
-    overrides: Mapping[int, Sequence[str]],
+    sweep: DictConfig,
+    jobs: Mapping[int, Sequence[str]],
     n_jobs: int,
 ) -> list[JobReturn]:
     """A job that is killed, or runs out of memory, gets one more try once the others are done."""
     if type(n_jobs) is not int or n_jobs == 0 or n_jobs < -1:
         raise TracecrfError(f"hydra.launcher.n_jobs must be 1 or more, or -1 for all cores, not {n_jobs!r}")
-    start_early()
-    for module in ("report", "against_n"):  # There is time for these while the workers' own imports run.
-        import_module(f"tracecrf.evaluation.{module}")
-    sweep = cloudpickle.dumps((context, task, config, Singleton.get_state()))
-    results: dict[int, JobReturn] = {}
-    with progress_bar("Sweep", len(overrides)) as draw:
+    outcomes: dict[int, Any] = {}
+    with progress_bar("Sweep", len(jobs)) as draw:
         for width, may_retry in ((_room() if n_jobs == -1 else n_jobs, True), (1, False)):
-            left = {number: own for number, own in overrides.items() if number not in results}
-            for number, value, failure in _run(sweep, left, width):
-                job = f"job {number} ({' '.join(left[number])})"
-                if failure is None:
-                    results[number] = JobReturn(overrides=left[number], status=JobStatus.COMPLETED)
-                    results[number].return_value = value
-                elif may_retry and (failure == _KILLED or "out of memory" in failure):
+            if not (left := [number for number in jobs if number not in outcomes]):
+                break
+            if not may_retry:
+                stop()
+            _pools[:] = _pools or [_start_pool(min(width, len(left)), context, task, sweep)]
+            futures: dict[Future, int] = {
+                _pools[0].schedule(
+                    _work, [number, list(jobs[number]), composed.get(tuple(jobs[number]))]
+                ): number
+                for number in left
+            }
+            for future in as_completed(futures):
+                job = f"job {futures[future]} ({' '.join(jobs[futures[future]])})"
+                killed = isinstance(future.exception(), ProcessExpired)
+                outcome, messages = (TracecrfError(f"{job} was killed"), "") if killed else future.result()
+                for line in messages.splitlines():
+                    tell_once(line)
+                if may_retry and (killed or "out of memory" in str(outcome)):
                     tell(f"The {job} was stopped. It will go on by itself, after the others.")
                 else:
-                    results[number] = failed_job(
-                        left[number], f"{job} {failure}" if failure == _KILLED else failure
-                    )
-                draw(len(results), f"{len(results)} of {len(overrides)} runs")
-    return [results[number] for number in sorted(results)]
+                    outcomes[futures[future]] = outcome
+                draw(len(outcomes), f"{len(outcomes)} of {len(jobs)} runs")
+    return [job_return(jobs[number], outcomes[number]) for number in jobs]
+
+
+def job_return(overrides: Sequence[str], outcome: Any) -> JobReturn:
+    result = JobReturn(overrides=list(overrides), status=JobStatus.COMPLETED)
+    result.return_value = outcome
+    return result
 
 
 def _room() -> int:
@@ -85,65 +106,41 @@ def _room() -> int:
     return max(min(cpu_count(), memory // _BYTES_PER_JOB), 1)
 
 
-def _run(sweep: bytes, overrides: Mapping[int, Sequence[str]], width: int) -> Iterator[_Ending]:
-    waiting, width = deque(overrides), min(width, len(overrides))
-    workers = [_Worker(sweep, place, max(cpu_count() // width, 1)) for place in range(width)]
-    try:
-        while True:
-            for worker in workers:
-                if worker.job is None and waiting:
-                    worker.give(number := waiting.popleft(), overrides[number])
-                elif worker.job is None:
-                    worker.stop()
-            if not (busy := {worker.pipe: worker for worker in workers if worker.job is not None}):
-                return
-            yield from (busy[cast(Connection, pipe)].collect() for pipe in wait(list(busy)))
-    finally:
-        for worker in workers:
-            worker.stop()
+def _start_pool(width: int, *launch: Any) -> ProcessPool:
+    forking = multiprocessing.get_context("forkserver")
+    pickled = cloudpickle.dumps((launch, Singleton.get_state()))
+    setting = [pickled, dict(os.environ), max(cpu_count() // width, 1), forking.Value("i")]
+    return ProcessPool(width, initializer=_start_worker, initargs=setting, context=forking)
 
 
-class _Worker:
-    def __init__(self, sweep: bytes, place: int, threads: int) -> None:
-        self._setting = sweep, place, threads, dict(os.environ)
-        self._process: Any = None
-        self.job: int | None = None
+def _start_worker(pickled: bytes, environment: dict[str, str], threads: int, started: Any) -> None:
+    import torch
 
-    def give(self, number: int, overrides: Sequence[str]) -> None:
-        if self._process is None:
-            self.pipe, theirs = multiprocessing.Pipe()
-            process = multiprocessing.get_context("forkserver").Process(target=_serve, args=[theirs])
-            process.start()
-            self._process = process
-            theirs.close()
-            self._send(self._setting)
-        self.job = number
-        self._send((number, list(overrides)))
-
-    def collect(self) -> _Ending:
-        number, self.job = cast(int, self.job), None
-        try:
-            value, failure, messages = self.pipe.recv()
-        except (EOFError, OSError):
-            self.stop()
-            return number, None, _KILLED
-        for line in messages.splitlines():
-            tell_once(line)
-        return number, value, failure
-
-    def stop(self) -> None:
-        if self._process is not None:
-            self._process.kill()
-            self._process.join()
-            self.pipe.close()
-            self._process = None
-
-    def _send(self, message: object) -> None:
-        with suppress(OSError):  # It has been killed, as `collect` will find.
-            self.pipe.send(message)
+    Thread(target=_end_with_the_sweep, daemon=True).start()
+    os.environ.clear()
+    os.environ.update(environment)
+    if "OMP_NUM_THREADS" not in environment:
+        torch.set_num_threads(min(threads, torch.get_num_threads()))
+        os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
+    _in_worker["launch"], state = pickle.loads(pickled)
+    Singleton.set_state(state)
+    with started.get_lock():
+        _in_worker["number"], started.value = started.value, started.value + 1
 
 
-def _serve(pipe: Connection) -> None:
-    from tracecrf.runs.worker import serve
+def _work(number: int, overrides: list[str], config: DictConfig | None) -> tuple[Any, str]:
+    """A job's outcome, and what it had to say."""
+    context, task, sweep = _in_worker["launch"]
+    config = config or context.config_loader.load_sweep_config(sweep, overrides)
+    with open_dict(config), read_write(config.hydra):
+        config.hydra.job.id = config.hydra.job.num = number
+        config.hydra.launcher.worker = _in_worker["number"]
+    with redirect_stderr(io.StringIO()) as messages:
+        outcome = run_job(task, config, "hydra.sweep.dir", "hydra.sweep.subdir", context).return_value
+    return outcome, messages.getvalue()
 
-    serve(pipe)
+
+def _end_with_the_sweep() -> None:
+    if sweep := multiprocessing.parent_process():
+        sweep.join()
+        os.kill(os.getpid(), signal.SIGKILL)

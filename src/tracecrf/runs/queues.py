@@ -13,7 +13,8 @@ from hydra.core.singleton import Singleton
 from hydra.core.utils import JobReturn
 from hydra_plugins.hydra_submitit_launcher.config import BaseQueueConf
 
-from tracecrf.runs.failures import failed_job
+from tracecrf.errors import TracecrfError
+from tracecrf.runs.pool import job_return
 
 _LONGEST_PAUSE = 30
 _GRACE = 5
@@ -64,6 +65,5 @@ def _has_result(job: submitit.Job) -> bool:
 def _result(job: submitit.Job, overrides: Sequence[str]) -> JobReturn:
     if _has_result(job) and not job.exception():
         return job.results()[0]
-    return failed_job(
-        overrides, f"job {job.job_id} was cancelled or killed; its log is in {job.paths.folder}"
-    )
+    reason = f"job {job.job_id} was cancelled or killed; its log is in {job.paths.folder}"
+    return job_return(overrides, TracecrfError(reason))
