@@ -21,7 +21,7 @@ MAY_IMPORT = {
     "detection": {"traces", "readers", "features", "models", "rules", "evaluation"},
     "capture": {"readers"},
     "live": {"capture", "traces", "readers", "models", "detection"},
-    "evaluation": {"traces", "datasets"},
+    "evaluation": {"traces", "datasets", "detection"},
     "training": {"traces", "datasets", "features", "models", "rules", "detection"},
     "runs": {"traces", "readers", "datasets", "models", "detection", "training", "evaluation"},
     "cli": {"capture", "readers", "detection", "live", "evaluation", "runs"},

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy.stats import binomtest
 from sklearn import metrics as peer
 
-from tracecrf.evaluation.metrics import Predictions
+from tracecrf.evaluation.metrics import Predictions, naming_metrics
 from tracecrf.evaluation.tables import confidence_interval
 
 
@@ -35,6 +35,13 @@ def test_metrics_equal_scikit_learns_at_any_scale_and_with_ties(seed, scale, cou
     }
     assert {name: (ours.rates() | ranking)[name] for name in expected} == pytest.approx(expected, abs=1e-6)
     assert (curve["true_positives"][0], curve["true_positives"][-1]) == (0, labels.sum())
+
+
+def test_the_naming_of_kinds_is_scored_as_scikit_learn_does():
+    kinds, named = np.array(list("aaabbc")), np.array(list("aabbdc"))
+    found = naming_metrics(kinds, named)
+    assert found["macro_f1"] == pytest.approx(peer.f1_score(kinds, named, average="macro"))
+    assert (found["accuracy"], found["confusion"]["a"]) == (4 / 6, {"a": 2, "b": 1, "c": 0, "d": 0})
 
 
 def test_undefined_metrics_are_none():

@@ -30,7 +30,7 @@ def add_run(tmp_path):
         metrics |= (
             predictions.rates()
             | ranking
-            | {"per_distinct_sequence": predictions.rates(), "per_capture": None}
+            | {"per_distinct_sequence": predictions.metrics(), "per_capture": None}
         )
         config = {"model": {"name": model, **options}, "data": {"name": data}, "ngram": ngram, "seed": seed}
         config["split"] = {"name": split, "folds": 10}
@@ -79,12 +79,15 @@ def test_a_narrow_terminal_loses_only_the_intervals():
     assert table.narrowed_to(20).rows == [["a [b]", "97.27"]]
 
 
-def test_the_page_holds_three_plots_that_are_also_pdf_files(add_run, written, tmp_path):
-    add_run()
-    sources = re.findall(r'(?:src|href)="([^"]*)"', written()["html"])
+def test_the_page_holds_two_plots_before_its_tables_and_they_are_also_pdf_files(add_run, written, tmp_path):
+    for ngram in (1, 2):
+        add_run(ngram=ngram)
+    page = written()["html"]
+    assert page.rindex("<img") < page.index("<table")
+    sources = re.findall(r'(?:src|href)="([^"]*)"', page)
     pictures = [base64.b64decode(source.removeprefix("data:image/svg+xml;base64,")) for source in sources]
-    assert [ElementTree.fromstring(picture).tag[-3:] for picture in pictures] == ["svg"] * 3
-    assert [path.read_bytes()[:4] for path in tmp_path.glob("figures/lab_cv_*.pdf")] == [b"%PDF"] * 3
+    assert [ElementTree.fromstring(picture).tag[-3:] for picture in pictures] == ["svg"] * 2
+    assert [path.read_bytes()[:4] for path in tmp_path.glob("figures/lab_cv_*.pdf")] == [b"%PDF"] * 2
 
 
 def test_other_data_or_splits_are_never_pooled(add_run, written):
@@ -93,14 +96,16 @@ def test_other_data_or_splits_are_never_pooled(add_run, written):
     assert written()["md"].count("\n## lab, ") == 3
 
 
-def test_options_are_told_apart_and_gaps_are_missing(add_run, written):
+def test_options_are_told_apart_and_nothing_is_repeated(add_run, written):
     add_run(labels="hidden", steps=5)
     add_run(labels="copied", steps=5)
     add_run(model="nb", ngram=2, seed=1)
+    add_run(model="nb", ngram=6, seed=1)
     table = written()["md"]
-    assert "| crf labels=copied | missing | 2 + 1 |" in table
-    assert "| crf labels=hidden | missing | 2 + 1 |" in table
-    assert "| nb | 2 + 1 | missing |" in table
+    assert "| crf labels=copied |  | 2 + 1 |" in table
+    assert "| crf labels=hidden |  | 2 + 1 |" in table
+    assert "| nb | 2 + 1 | 2 + 1 |" in table
+    assert table.count("97.27 ") == 4  # Once a row, since no trace has a copy.
 
 
 def test_seeds_are_one_row_with_their_mean_and_deviation(add_run, written):
@@ -147,6 +152,6 @@ def test_a_report_needs_neither_torch_nor_training(add_run, tmp_path):
         "from tracecrf.evaluation.report import report; report(sys.argv[1])"
     )
     assert (
-        "2 + 1"
+        "2/100"
         in subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True).stdout
     )

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import average_precision_score, f1_score
 
-from tracecrf.evaluation.significance import Bootstrap
+from tracecrf.evaluation.significance import Bootstrap, per_sequence
 
 
 def runs(generator, skills, groups=150, copies=1):
@@ -40,6 +40,13 @@ def test_copies_and_repeated_seeds_are_no_evidence():
     first, second = runs(np.random.default_rng(1), [2, 1.5], copies=20)
     again = Bootstrap(dict(enumerate([first, second] * 2))).compare([(0, 1), (2, 3)])
     assert [found.p for found in again.values()] == pytest.approx([found.p for found in once.values()])
+
+
+def test_the_two_units_may_differ_in_sign():
+    sequences = np.array([0] * 10 + [1, 2, 3])
+    shared = {"group": sequences, "sequence": sequences, "label": (sequences < 3).astype(np.int8)}
+    pair = [shared | {"score": np.where(np.isin(sequences, caught), 1.0, -1.0)} for caught in ([0], [1, 2])]
+    assert compare(*pair)["f1"].value > 0 > compare(*map(per_sequence, pair))["f1"].value
 
 
 def test_a_few_groups_prove_nothing():

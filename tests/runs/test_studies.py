@@ -1,6 +1,7 @@
 """Searches, kinds of attack, peers and the experiments that come with the package."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -61,7 +62,10 @@ def test_a_search_finds_the_best_validation_in_either_direction(train, direction
     assert found["best_value"] == pytest.approx(
         best.objective if direction == "maximize" else 1 - best.objective
     )
-    assert f"Best on validation: search/{best.name}" in result.out
+    assert "missing" not in result.out
+    assert any(
+        f"validation: search/{run.name}" in result.out for run in runs if run.objective == best.objective
+    )
 
 
 def test_an_objective_needs_intrusions_to_validate_on(train, small):
@@ -149,3 +153,39 @@ def test_padding_changes_the_scores_and_not_what_is_counted(model):
     )
     assert (amid.predictions["score"] != bare.predictions["score"]).any()
     assert amid.predictions["score"][:12] == pytest.approx(amid.predictions["score"][12:], abs=1e-6)
+
+
+def test_samples_of_different_seeds_number_their_groups_alike():
+    data = load_dataset("sample")
+    for seed in (0, 1):
+        rows = tracecrf.train(model="nb", seed=seed, split={"sample": 100}).predictions
+        assert rows["group"].tolist() == [
+            data.groups[data.traces.names.index(name)] for name in rows["trace"]
+        ]
+
+
+def test_a_row_is_not_named_by_options_that_its_model_ignores(train, small):
+    options = ["model=nb,peer/linear_svm", "trainer.max_epochs=3", "logger=none", "hydra/launcher=basic"]
+    result = train("-m", *small[1:], *options)
+    assert (result.code, "max_epochs" in result.out) == (0, False)
+
+
+def test_labelled_calls_are_measured_against_the_spans_and_alerts():
+    generator = np.random.default_rng(0)
+    normal = [list(generator.choice(["read", "write"], 40)) for _ in range(60)]
+    traces = tracecrf.Traces.from_calls(
+        normal[:40] + [[*each[:20], *["kill"] * 8, *each[20:]] for each in normal[40:]]
+    )
+    tags = np.int8(traces.calls == traces.vocabulary.index("kill"))
+    traces = replace(traces, tags=tags, times=np.arange(len(tags)) / 2)
+    result = tracecrf.train(traces, [0] * 40 + [1] * 20, model="nb", ngram=1)
+    tested = traces.take(result.predictions["index"])
+    spans = [span for found in result.detector.scan(tested) for span in found["spans"]]
+    flagged = sum(span["last_call"] - span["first_call"] + 1 for span in spans)
+    expected = {"calls": len(tested.calls), "precision": 32 / flagged, "recall": 1, "f1": 64 / (32 + flagged)}
+    assert result.metrics["per_call"] == pytest.approx(expected)
+    delay = result.metrics["delay"]
+    assert (delay["traces"], delay["alerted"], delay["median_seconds"]) == (4, 4, delay["median_calls"] / 2)
+    assert delay["median_calls"] < 8
+    amid = tracecrf.train(traces, [0] * 40 + [1] * 20, model="nb", ngram=1, split={"padding": 10}).metrics
+    assert (amid["per_call"]["calls"], amid["per_call"]["recall"]) == (len(tested.calls) + 120, 1)

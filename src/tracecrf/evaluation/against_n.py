@@ -8,7 +8,6 @@ from tensorboard.summary import Writer
 
 from tracecrf.evaluation.results import BOARD_METRICS
 from tracecrf.evaluation.sections import Section
-from tracecrf.evaluation.tables import mean_of
 from tracecrf.hashing import hash_values
 
 _LONGEST_NAME = 120
@@ -18,7 +17,7 @@ def write_curves(sections: list[Section], folder: Path) -> None:
     """TensorBoard draws a curve per folder, so each model that has several n gets one. Seeds are averaged."""
     for section in sections:
         curves = defaultdict(list)
-        for row in section.finished:
+        for row in () if section.trials else section.finished:
             if row.finished[0].config["logger"].get("tensorboard"):
                 curves[row.series].append(row)
         for series, rows in curves.items():
@@ -32,6 +31,6 @@ def write_curves(sections: list[Section], folder: Path) -> None:
             writer = Writer(str(place))
             for row in rows:
                 for metric in BOARD_METRICS:
-                    if (mean := mean_of(row.metrics, metric)) is not None:
+                    if (mean := row.mean(metric)) is not None:
                         writer.add_scalar(f"against_n/{metric}", mean, row.ngram)
             writer.close()

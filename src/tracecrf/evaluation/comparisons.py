@@ -1,12 +1,12 @@
 """The table of paired tests: which of a section's models differ."""
 
 from collections.abc import Callable, Iterator
-from itertools import combinations
+from itertools import combinations, product
 
 from tracecrf.evaluation.results import Run
 from tracecrf.evaluation.sections import Row, Section
-from tracecrf.evaluation.significance import Bootstrap, Difference, HeldOut, on_same_folds
-from tracecrf.evaluation.tables import Table, mean_of
+from tracecrf.evaluation.significance import Bootstrap, Difference, HeldOut, on_same_folds, per_sequence
+from tracecrf.evaluation.tables import Table
 
 _ALL_PAIRS_UP_TO = 4
 _LEVEL = 0.05
@@ -16,15 +16,24 @@ def paired_tests(section: Section, load: Callable[[Run], HeldOut | None]) -> lis
     """Of the rows that share their n, a seed and its folds. The trials of a search are not compared."""
     contests = list(_contests([row for row in section.finished if row.finished[0].objective is None]))
     runs = {run.name: run for contest in contests for row in contest for run in row.finished if run.curve}
-    held_out = {name: found for name, run in runs.items() if (found := load(run))}
-    if not held_out:
-        return []
-    bootstrap, rows = Bootstrap(held_out), []
+    per_trace = {name: found for name, run in runs.items() if (found := load(run))}
+    distinct = {name: per_sequence(each) for name, each in per_trace.items() if "sequence" in each}
+    units = {"per distinct sequence": distinct, "per trace": per_trace}
+    if all(
+        len(each["score"]) == len(distinct.get(name, {}).get("score", ())) for name, each in per_trace.items()
+    ):
+        units = {"per distinct sequence and per trace": per_trace}
+    header = ["models", "n", "F1 difference", "p", "AP difference", "p", "differ"]
+    tested = {unit: list(_rows(contests, held_out)) for unit, held_out in units.items() if held_out}
+    return [Table(f"Paired tests {unit}", header, rows) for unit, rows in tested.items() if rows]
+
+
+def _rows(contests: list[tuple[Row, Row]], held_out: dict[str, HeldOut]) -> Iterator[list[str]]:
+    bootstrap = Bootstrap(held_out)
     for first, second in contests:
         pairs = [
             (one.name, other.name)
-            for one in first.finished
-            for other in second.finished
+            for one, other in product(first.finished, second.finished)
             if one.config["seed"] == other.config["seed"]
             and {one.name, other.name} <= held_out.keys()
             and on_same_folds(held_out[one.name], held_out[other.name])
@@ -33,9 +42,7 @@ def paired_tests(section: Section, load: Callable[[Run], HeldOut | None]) -> lis
             f1, ranking = bootstrap.compare(pairs).values()
             differing = [name for name, found in (("F1", f1), ("AP", ranking)) if found.p < _LEVEL]
             cells = [*_cells(f1), *_cells(ranking), ", ".join(differing) or "no"]
-            rows.append([f"{first.series} - {second.series}", str(first.ngram), *cells])
-    header = ["models", "n", "F1 difference", "p", "AP difference", "p", "differ"]
-    return [Table("Paired tests", header, rows)] if rows else []
+            yield [f"{first.series} - {second.series}", str(first.ngram), *cells]
 
 
 def _contests(rows: list[Row]) -> Iterator[tuple[Row, Row]]:
@@ -45,12 +52,8 @@ def _contests(rows: list[Row]) -> Iterator[tuple[Row, Row]]:
         if len(rivals) <= _ALL_PAIRS_UP_TO:
             yield from combinations(rivals, 2)
         else:
-            best = max(rivals, key=_standing)
+            best = max(rivals, key=lambda row: (row.runs[0].config.get("label") == "default", row.standing()))
             yield from ((best, row) for row in rivals if row is not best)
-
-
-def _standing(row: Row) -> tuple[bool, float]:
-    return row.runs[0].config.get("label") == "default", mean_of(row.metrics, "f1") or 0
 
 
 def _cells(found: Difference) -> list[str]:

@@ -13,19 +13,19 @@ from rich import box
 from rich.text import Text
 
 from tracecrf.escaping import printable, spreadsheet_cell
-from tracecrf.evaluation.paper import paper_figures
+from tracecrf.evaluation.paper import follows_paper, paper_figures
 from tracecrf.evaluation.results import Run
 from tracecrf.evaluation.sections import Row, Section
 from tracecrf.evaluation.tables import (
     BASELINE,
     MISSING,
-    UNITS,
     Table,
     all_normal,
     confidence_interval,
     fractions,
 )
 
+_PARTS = ("per_distinct_sequence", "per_capture", "per_call", "delay", "kinds", "validation")
 _LATEX_ESCAPES = str.maketrans(
     {char: f"\\{char}" for char in "#$%&_{}"}
     | {char: f"{{{char}}}" for char in "[]*"}  # After \\, LaTeX would read these as its arguments.
@@ -141,20 +141,19 @@ def _place(run: Run) -> dict[str, Any]:
 def _figures(run: Run) -> dict[str, float | None]:
     """The run's numbers, flat."""
     metrics = run.metrics
-    parts = {f"{unit}_": metrics.get(unit) or {} for unit in (*UNITS, "validation")}
+    parts = {f"{unit}_": metrics.get(unit) or {} for unit in _PARTS}
     parts |= {f"kind_{kind}_": counts for kind, counts in (metrics.get("per_kind") or {}).items()}
     return {
         f"{prefix}{key}": value
         for prefix, part in ({"": metrics} | parts).items()
         for key, value in part.items()
         if isinstance(value, int | float | None)
-        and key not in ("ngram", "seed", "padding", "per_kind", *UNITS)
+        and key not in ("ngram", "seed", "padding", "per_kind", *_PARTS)
     }
 
 
 def _records(section: Section) -> list[dict[str, Any]]:
     records, baselines = [], {}
-    beside_paper = section.beside_paper
     for row, run in [(each, own) for each in section.rows for own in each.runs]:
         record = _about(row, seed=run.config["seed"]) | _place(run)
         record |= {"status": "finished" if run.metrics else MISSING, "run": run.name}
@@ -164,7 +163,7 @@ def _records(section: Section) -> list[dict[str, Any]]:
             baselines[str(counts)] = (
                 {"model": BASELINE, "status": "baseline"} | _place(run) | counts | _rates(counts)
             )
-        if beside_paper and (figures := paper_figures(run)):
+        if run.metrics and follows_paper(run) and (figures := paper_figures(run)):
             record["paper_accuracy"], record["paper_false_positive_rate"] = (
                 round(f / 100, 4) for f in figures
             )

@@ -1,38 +1,23 @@
-"""Metrics over pooled held-out predictions. A score above 0 is an intrusion."""
+"""Metrics over pooled held-out predictions. A score above 0 is an intrusion.
+
+They are a few sums, and importing a library for them would take longer than a baseline's whole run.
+"""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torchmetrics.functional import classification
 
 _CURVE_POINTS = 127  # TensorBoard's own limit for a precision-recall curve.
-
-
-@contextmanager
-def _one_thread() -> Iterator[None]:
-    """On a busy machine, waking torch's threads takes far longer than this work."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
+_RANKING = ("auroc", "average_precision", "detection_rate_at_1pct_fpr", "best_f1")
 
 
 @dataclass(frozen=True)
 class Predictions:
     labels: NDArray[np.int8]
     scores: NDArray[np.float64]
-
-    @property
-    def verdicts(self) -> NDArray[np.bool_]:
-        return self.scores > 0
 
     def per_sequence(self, sequence_ids: NDArray[np.int64]) -> "Predictions":
         """One prediction per distinct sequence and label: that of the copy which fared worst."""
@@ -49,24 +34,23 @@ class Predictions:
 
     def rates(self) -> dict[str, Any]:
         """The counts, and the rates that follow from them; None where undefined."""
-        verdicts, labels = torch.from_numpy(self.verdicts).long(), torch.tensor(self.labels).long()
-        counts = [0] * 5
-        if len(labels):
-            counts = classification.binary_stat_scores(verdicts, labels, validate_args=False).tolist()
-        hits, false_alarms, passes, misses, intrusions = counts
-        normals, alarms, traces = false_alarms + passes, hits + false_alarms, len(labels)
+        passes, false_alarms, misses, hits = np.bincount(
+            2 * self.labels + (self.scores > 0), minlength=4
+        ).tolist()
+        normals, intrusions, alarms = false_alarms + passes, hits + misses, hits + false_alarms
+        traces = len(self.labels)
         return {
             "traces": traces,
             "true_positives": hits,
             "false_positives": false_alarms,
             "true_negatives": passes,
             "false_negatives": misses,
-            "accuracy": _ratio(hits + passes, traces),
-            "false_positive_rate": _ratio(false_alarms, normals),
-            "detection_rate": _ratio(hits, intrusions),
-            "precision": _ratio(hits, alarms),
-            "f1": _ratio(2 * hits, alarms + intrusions),
-            "mcc": _ratio(
+            "accuracy": ratio(hits + passes, traces),
+            "false_positive_rate": ratio(false_alarms, normals),
+            "detection_rate": ratio(hits, intrusions),
+            "precision": ratio(hits, alarms),
+            "f1": ratio(2 * hits, alarms + intrusions),
+            "mcc": ratio(
                 hits * passes - false_alarms * misses,
                 math.sqrt(alarms * (traces - alarms) * intrusions * normals),
             ),
@@ -75,32 +59,24 @@ class Predictions:
     def metrics(self) -> dict[str, Any]:
         return self.rates() | self.ranking()[0]
 
-    @_one_thread()
     def ranking(self) -> tuple[dict[str, float | None], dict[str, list[int]] | None]:
         """The metrics that need no threshold, and the counts at thresholds from high to low."""
-        intrusions = int(self.labels.sum())
-        normals = len(self.labels) - intrusions
-        if not intrusions or not normals:
-            return dict.fromkeys(
-                ["auroc", "average_precision", "detection_rate_at_1pct_fpr", "best_f1"]
-            ), None
-        # Given anything outside [0, 1], torchmetrics applies a sigmoid, under which large scores tie.
-        distinct, ranks = np.unique(self.scores, return_inverse=True)
-        pair = torch.from_numpy(ranks / len(distinct)), torch.tensor(self.labels).long()
-        false_alarm_rates, detection_rates, _ = classification.binary_roc(*pair, validate_args=False)
-        false_alarms = (false_alarm_rates.double() * normals).round().long().numpy()
-        hits = (detection_rates.double() * intrusions).round().long().numpy()
-        metrics: dict[str, float | None] = {
-            "auroc": float(classification.binary_auroc(*pair, validate_args=False)),
-            "average_precision": float(classification.binary_average_precision(*pair, validate_args=False)),
-            "detection_rate_at_1pct_fpr": int(hits[100 * false_alarms <= normals].max()) / intrusions,
-            "best_f1": float(np.max(2 * hits / (hits + false_alarms + intrusions))),
-        }
+        if self.labels.all() or not self.labels.any():
+            return dict.fromkeys(_RANKING), None
+        levels = np.unique(-self.scores, return_inverse=True)[1] + 1  # At level 0, nothing is flagged.
+        false_alarms, hits = (
+            np.bincount(levels, self.labels == label).cumsum().astype(int) for label in (0, 1)
+        )
+        normals, intrusions = false_alarms[-1], hits[-1]
+        values = (
+            np.trapezoid(hits, false_alarms) / (normals * intrusions),
+            np.diff(hits) @ (hits[1:] / (hits + false_alarms)[1:]) / intrusions,
+            hits[100 * false_alarms <= normals].max() / intrusions,
+            np.max(2 * hits / (hits + false_alarms + intrusions)),
+        )
         kept = _thin_curve(false_alarms, hits)
-        return metrics, {
-            "false_positives": false_alarms[kept].tolist(),
-            "true_positives": hits[kept].tolist(),
-        }
+        curve = {"false_positives": false_alarms[kept].tolist(), "true_positives": hits[kept].tolist()}
+        return dict(zip(_RANKING, map(float, values), strict=True)), curve
 
 
 def _thin_curve(false_alarms: NDArray[np.int64], hits: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -110,5 +86,19 @@ def _thin_curve(false_alarms: NDArray[np.int64], hits: NDArray[np.int64]) -> NDA
     return np.union1d(reached, np.maximum(reached - 1, 0))  # Both ends of a long step, to keep its corner.
 
 
-def _ratio(part: float, whole: float) -> float | None:
+def naming_metrics(kinds: NDArray[np.str_], named: NDArray[np.str_]) -> dict[str, Any]:
+    """How well attacks of these `kinds` were `named`. The confusion matrix has a row per true kind."""
+    names, numbers = np.unique([kinds, named], return_inverse=True)
+    matrix = np.zeros((len(names), len(names)), int)
+    np.add.at(matrix, tuple(numbers.reshape(2, -1)), 1)
+    rows = (dict(zip(names.tolist(), row, strict=True)) for row in matrix.tolist())
+    return {
+        "traces": len(kinds),
+        "accuracy": float(np.mean(kinds == named)),
+        "macro_f1": float(np.mean(2 * matrix.diagonal() / (matrix.sum(0) + matrix.sum(1)))),
+        "confusion": dict(zip(names.tolist(), rows, strict=True)),
+    }
+
+
+def ratio(part: float, whole: float) -> float | None:
     return part / whole if whole else None

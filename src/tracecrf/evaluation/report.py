@@ -25,8 +25,8 @@ from tracecrf.evaluation.sections import Section, sections_of
 from tracecrf.evaluation.tables import LEGEND, MISSING, Table, tables_of
 from tracecrf.evaluation.terminal import Terminal, show
 
-_PDF_OF_MATPLOTLIB = rb"%PDF-1\.4\n%\xac\xdc \xab\xba\n"
-_Parts = Sequence[tuple[Section, list[Table]]]
+_FIGURE_SIGNATURES = {"pdf": rb"%PDF-1\.4\n%\xac\xdc \xab\xba\n", "svg": rb"<\?xml .*<dc:title>Matplotlib "}
+_Parts = Sequence[tuple[Section, dict[str, Plot], list[Table]]]
 
 
 def report(sweep_dir: Path) -> None:
@@ -44,13 +44,20 @@ def write_report(sweep: Sweep, folder: Path) -> list[Section]:
     for name, signature in REPORT_SIGNATURES.items():
         require_ours(folder / name, signature)
     sections = sections_of(sweep)
-    parts = [(section, [*tables_of(section), *paired_tests(section, sweep.held_out)]) for section in sections]
-    for section, tables in parts:
+    parts = [
+        (each, plots_of(each), [*tables_of(each), *paired_tests(each, sweep.held_out)]) for each in sections
+    ]
+    for section, plots, tables in parts:
         show(section.title)
         show()
         for table in tables:
             show(for_terminal(table.narrowed_to(Terminal().width)))
             show()
+        for title, plot in plots.items():
+            (folder / "figures").mkdir(exist_ok=True)
+            for suffix, signature in _FIGURE_SIGNATURES.items():
+                require_ours(path := folder / _figure_file(section, title, suffix), signature)
+                write_atomically(path, getattr(plot, suffix))
     show(LEGEND)
     for name, reason in sweep.reasons.items():
         show(f"Missing: {name}: {reason}")
@@ -58,16 +65,17 @@ def write_report(sweep: Sweep, folder: Path) -> list[Section]:
     write_atomically(folder / "report.csv", csv_report(sections))
     write_atomically(folder / "report-means.csv", csv_means(sections))
     write_atomically(folder / "report.tex", _latex(parts))
-    plots = [plots_of(section) for section in sections]
-    write_atomically(folder / "report.html", _html(parts, plots, sweep.reasons))
-    for section, own in zip(sections, plots, strict=True):
-        for title, plot in own.items():
-            path = folder / "figures" / f"{section.name}_{title.lower().replace(' ', '_')}.pdf"
-            path.parent.mkdir(exist_ok=True)
-            require_ours(path, _PDF_OF_MATPLOTLIB)
-            write_atomically(path, plot.pdf)
-    show(f"Report: {folder / 'report.html'} (also .md, .csv, .tex, and PDF in figures/)")
+    write_atomically(folder / "report.html", _html(parts, sweep.reasons))
+    show(f"Report: {folder / 'report.html'} (also .md, .csv, .tex, and figures/)")
+    for trials in filter(None, (section.trials for section in sections)):
+        best, equals = trials[0].finished[0], sum(row.standing() == trials[0].standing() for row in trials)
+        tie = f", one of {equals} that tie" * (equals > 1)
+        show(f"Best on validation: {sweep.folders[best.name, best.data_hash]}{tie}")
     return sections
+
+
+def _figure_file(section: Section, title: str, suffix: str) -> str:
+    return f"figures/{section.name}_{title.lower().replace(' ', '_')}.{suffix}"
 
 
 def _markdown(parts: _Parts, reasons: dict[str, str]) -> str:
@@ -75,30 +83,26 @@ def _markdown(parts: _Parts, reasons: dict[str, str]) -> str:
     if reasons:
         items = "".join(f"- {markdown_text(f'{name}: {reason}')}\n" for name, reason in reasons.items())
         blocks += ["## Missing runs\n", items]
-    for section, tables in parts:
+    for section, plots, tables in parts:
         blocks.append(f"## {markdown_text(section.title)}\n")
-        blocks += [f"### {table.title}\n\n{markdown_table(table)}" for table in tables]
+        blocks += [f"![{title}]({_figure_file(section, title, 'svg')})\n" for title in plots]
+        blocks += [f"### {markdown_text(table.title)}\n\n{markdown_table(table)}" for table in tables]
     return "\n".join(blocks)
 
 
 def _latex(parts: _Parts) -> str:
     blocks = [
         latex_table(table, f"{table.title}: {section.title}.")
-        for section, tables in parts
+        for section, _, tables in parts
         for table in tables
     ]
     return "\n".join([f"% Needs \\usepackage{{booktabs,graphicx}}.\n% {LEGEND}\n", *blocks])
 
 
-def _html(parts: _Parts, plots: Sequence[dict[str, Plot]], reasons: dict[str, str]) -> str:
+def _html(parts: _Parts, reasons: dict[str, str]) -> str:
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, finalize=lambda value: printable(str(value))
     )
     environment.filters["base64"] = lambda content: b64encode(content).decode()
     template = environment.from_string(files("tracecrf.evaluation").joinpath("report.html.jinja").read_text())
-    return template.render(
-        parts=[(*part, own) for part, own in zip(parts, plots, strict=True)],
-        reasons=reasons,
-        legend=LEGEND,
-        missing=MISSING,
-    )
+    return template.render(parts=parts, reasons=reasons, legend=LEGEND, missing=MISSING)

@@ -16,7 +16,7 @@ METRICS_FILE = "metrics.json"
 PREDICTIONS_FILE = "predictions.csv"
 DETECTOR_FILE = "detector.safetensors"
 HELD_OUT_FILE = "held_out.safetensors"
-HELD_OUT_COLUMNS = ("index", "fold", "group", "label", "score")
+HELD_OUT_COLUMNS = ("index", "fold", "group", "sequence", "label", "score")
 PROJECTOR_FILE = "projector_config.pbtxt"
 FAILURE_FILE = "failure.json"
 PLAN_FILE = "sweep.json"
@@ -29,8 +29,8 @@ REPORT_SIGNATURES = {
 }
 """How each file of a report starts."""
 BOARD_METRICS = (
-    *("false_positives", "false_negatives", "accuracy", "false_positive_rate", "detection_rate"),
-    *("precision", "f1", "mcc", "auroc", "average_precision", "detection_rate_at_1pct_fpr"),
+    *("f1", "average_precision", "auroc", "detection_rate", "false_positive_rate", "accuracy"),
+    *("false_positives", "false_negatives"),
 )
 
 
@@ -49,6 +49,10 @@ class Run:
     versions: dict[str, str] = field(default_factory=dict)
     seconds: float = 0.0
     notes: list[str] = field(default_factory=list)
+    fitted: dict[str, Any] = field(default_factory=dict)
+    """What the saved detector's model really holds."""
+    unused: list[str] = field(default_factory=list)
+    """The options, or groups of them, that this model takes no notice of."""
     metrics: dict[str, Any] = field(default_factory=dict)
     curve: dict[str, list[int]] | None = None
     checksums: dict[str, int] = field(default_factory=dict)

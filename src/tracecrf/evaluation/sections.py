@@ -3,15 +3,14 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
-from tracecrf.evaluation.paper import follows_paper
 from tracecrf.evaluation.results import Run, Sweep
 
-_SHOWN_ELSEWHERE = ("data", "split", "ngram", "seed", "label", "model.name", "model.encoder.name")
-_PARTS = ("model.encoder.", "model.pooling.", "callbacks.", "logger.")
+_SHOWN_ELSEWHERE = ("data", "split", "ngram", "seed", "label")
 
 
 @dataclass(frozen=True)
@@ -38,6 +37,15 @@ class Row:
     def metrics(self) -> list[dict[str, Any]]:
         return [run.metrics for run in self.finished]
 
+    def mean(self, key: str) -> float | None:
+        values: list[Any] = [metrics.get(key) for metrics in self.metrics]
+        return None if None in values or not values else fmean(values)
+
+    def standing(self) -> float:
+        """On validation if it has that, so that a search is never judged by held-out results."""
+        objectives = [run.objective for run in self.finished if run.objective is not None]
+        return fmean(objectives) if objectives else self.mean("f1") or 0
+
 
 @dataclass(frozen=True)
 class Section:
@@ -60,8 +68,10 @@ class Section:
         return any(len(row.runs) > 1 for row in self.rows)
 
     @property
-    def beside_paper(self) -> bool:
-        return any(follows_paper(row.finished[0]) for row in self.finished)
+    def trials(self) -> list[Row]:
+        """The rows that were validated, best first."""
+        validated = [row for row in self.finished if row.finished[0].objective is not None]
+        return sorted(validated, key=Row.standing, reverse=True)
 
 
 def sections_of(sweep: Sweep) -> list[Section]:
@@ -90,8 +100,10 @@ def _rows(runs: Sequence[Run]) -> list[Row]:
         families[run.model, str(run.config.get("label") or "")].append(run)
     rows = defaultdict[tuple, dict[str, Run]](dict)
     for (model, label), family in families.items():
-        options = [dict(flat_options(run.config)) for run in family]
-        overridden = {key for run in family for key in run.overridden} - {"logger"}
+        # A run that is missing cannot say what it ignores, and takes what the others agree on.
+        said = [set(run.unused) for run in family if run.metrics] or [set()]
+        options = [_in_use(run, run.unused if run.metrics else set.intersection(*said)) for run in family]
+        overridden = {key for run in family for key in run.overridden}
         shown = {key for own in options for key in own if key in overridden or _differs(key, options)}
         for run, own in zip(family, options, strict=True):
             words = [f"{key.removeprefix('model.')}={_text(own[key])}" for key in own if key in shown]
@@ -103,9 +115,15 @@ def _rows(runs: Sequence[Run]) -> list[Row]:
     ]
 
 
+def _in_use(run: Run, unused: Iterable[str]) -> dict[str, Any]:
+    ignored = tuple(f"{key}." for key in (*unused, "logger"))
+    return {key: value for key, value in flat_options(run.config) if not f"{key}.".startswith(ignored)}
+
+
 def _differs(key: str, options: Sequence[Mapping[str, Any]]) -> bool:
     """A part's own options are not named just because other runs have another part."""
-    return len({_text(own.get(key)) for own in options if key in own or not key.startswith(_PARTS)}) > 1
+    is_of_part = key.count(".") > 1
+    return len({_text(own.get(key)) for own in options if key in own or not is_of_part}) > 1
 
 
 def _text(value: Any) -> str:
@@ -122,9 +140,15 @@ def in_order(value: Any) -> tuple[float, str]:
 def flat_options(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in config.items():
         key = f"{prefix}{name}"
-        if key in _SHOWN_ELSEWHERE or (name == "_target_" and not key.startswith("model.peer.")):
+        is_identity = name in ("name", "_target_") and not key.startswith("model.peer.")
+        if key in _SHOWN_ELSEWHERE or is_identity:
             continue
-        if key == "model.encoder" and isinstance(value, Mapping):
+        if (
+            prefix == "model."
+            and name != "peer"
+            and isinstance(value, Mapping)
+            and value.keys() & {"name", "_target_"}
+        ):
             yield key, str(value.get("name") or value.get("_target_")).rpartition(".")[2]
         if key in ("model.pooling", "callbacks", "logger") and isinstance(value, Mapping):
             yield key, "+".join(value) or "none"

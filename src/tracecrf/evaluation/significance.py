@@ -7,12 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
+from tracecrf.evaluation.metrics import Predictions
+
 RESAMPLES = 2000
 METRICS = ("f1", "average_precision")
 _CELLS_AT_ONCE = 1 << 22
 
 HeldOut = Mapping[str, NDArray]
-"""A run's `index`, `fold`, `group`, `label` and `score` for each held-out trace."""
+"""A run's `index`, `fold`, `group`, `sequence`, `label` and `score` for each held-out trace."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,13 @@ class Difference:
 
 def on_same_folds(first: HeldOut, second: HeldOut) -> bool:
     return all(np.array_equal(first[key], second[key]) for key in ("index", "fold", "group", "label"))
+
+
+def per_sequence(run: HeldOut) -> HeldOut:
+    """Each distinct sequence once, in the group of its first copy, with the score of its worst."""
+    first = np.unique(2 * run["sequence"] + run["label"], return_index=True)[1]
+    worst = Predictions(run["label"], run["score"]).per_sequence(run["sequence"])
+    return {key: column[first] for key, column in run.items()} | {"score": worst.scores}
 
 
 class Bootstrap:

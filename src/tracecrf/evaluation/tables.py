@@ -1,30 +1,47 @@
 """The tables of a report, as plain text cells."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import compress, product
 from statistics import fmean, stdev
-from typing import Any, cast
+from typing import Any
 
 from scipy.special import betaincinv
 
-from tracecrf.evaluation.paper import paper_figures
+from tracecrf.evaluation.paper import follows_paper, paper_figures
 from tracecrf.evaluation.sections import Row, Section, in_order
 
 MISSING = "missing"
 UNDEFINED = "n/a"
 NONE_HELD_OUT = "none held out"
 BASELINE = "everything is normal"
-RATES = {"accuracy": "accuracy", "false_positive_rate": "false positives", "detection_rate": "detected"}
-UNITS = {"per_distinct_sequence": "Per distinct sequence", "per_capture": "Per capture"}
-"""The counts that metrics hold besides those per trace."""
-RATE_HEADER = [*(f"{title} %" for title in RATES.values()), "false alarms", "misses"]
+RATES = {"detection_rate": "detected", "false_positive_rate": "false positives", "accuracy": "accuracy"}
+UNITS = {"per_distinct_sequence": "Per distinct sequence", "": "Per trace", "per_capture": "Per capture"}
+"""By their keys in the metrics. Those per trace lie at the top."""
 LEGEND = (
     "Figures are over the pooled held-out predictions. Brackets hold 95% confidence intervals, and several "
     "seeds give a mean ± standard deviation. AP is average precision. Paired tests resample whole groups."
 )
 _SCORES = {"f1": "F1", "average_precision": "average precision", "auroc": "AUROC"}
+_HEADER = [*_SCORES.values(), "false alarms", "misses", *(f"{title} %" for title in RATES.values())]
+_EXTRAS = {
+    "Per call": {
+        "precision": ("per_call", "precision", 4),
+        "recall": ("per_call", "recall", 4),
+        "F1": ("per_call", "f1", 4),
+    },
+    "Delay to the first alert": {
+        "attacks": ("delay", "traces", 0),
+        "alerted": ("delay", "alerted", 0),
+        "median calls": ("delay", "median_calls", 1),
+        "median seconds": ("delay", "median_seconds", 3),
+    },
+    "Naming the kind of attack": {"accuracy": ("kinds", "accuracy", 4), "macro F1": ("kinds", "macro_f1", 4)},
+}
+"""Tables that only some runs have. A column has its place in the metrics, and its decimals."""
+_DETAIL = r" \[.*|/\d+$| (?=[+±])|(?<=[+±]) "
 _KIND_HEADER = ["detected %", "misses", "AUROC"]
 _LEAST_COLUMN = len("positives")
 
@@ -37,19 +54,28 @@ class Table:
     title: str
     header: list[str]
     rows: list[list[str]]
+    """A row may stop short."""
+    spare: tuple[str, ...] = ()
+    """The columns that a narrow terminal can do without."""
+
+    def __post_init__(self) -> None:
+        for row in self.rows:
+            row += [""] * (len(self.header) - len(row))
 
     def narrowed_to(self, width: int) -> "Table":
-        """Without its confidence intervals, totals and spaces, if the rows are wider than that."""
-        needed = sum(max(*map(len, cells), _LEAST_COLUMN) + 2 for cells in zip(*self.rows, strict=True))
-        if needed <= width:
+        """Without its confidence intervals, totals and spaces, and then its spare columns, until it fits."""
+        if self._width() <= width:
             return self
-        return replace(
-            self,
-            rows=[
-                [name, *(re.sub(r" \[.*|/\d+$| (?=[+±])|(?<=[+±]) ", "", cell) for cell in rest)]
-                for name, *rest in self.rows
-            ],
+        brief = [[name, *(re.sub(_DETAIL, "", cell) for cell in rest)] for name, *rest in self.rows]
+        if (table := replace(self, rows=brief))._width() <= width:
+            return table
+        kept = [title not in self.spare for title in self.header]
+        return Table(
+            self.title, list(compress(self.header, kept)), [list(compress(row, kept)) for row in brief]
         )
+
+    def _width(self) -> int:
+        return sum(max(*map(len, cells), _LEAST_COLUMN) + 2 for cells in zip(*self.rows, strict=True))
 
 
 def fractions(counts: Mapping[str, Any]) -> dict[str, tuple[int, int]]:
@@ -83,11 +109,6 @@ def all_normal(counts: Mapping[str, Any]) -> dict[str, int]:
     }
 
 
-def mean_of(seeds: Counts, key: str) -> float | None:
-    values = [counts.get(key) for counts in seeds]
-    return None if None in values else fmean(cast(list[float], values))
-
-
 def decimal(value: float | None, digits: int = 4) -> str:
     return UNDEFINED if value is None else f"{value:.{digits}f}"
 
@@ -111,14 +132,12 @@ def _count(seeds: Sequence[tuple[int, int]]) -> str:
     return _spread([part for part, _ in seeds], 1) if seeds[1:] else "{}/{}".format(*seeds[0])
 
 
-def _rate_cells(seeds: Counts) -> list[str]:
+def _cells(seeds: Counts) -> list[str]:
+    """Under `_HEADER`."""
     rates = {name: [fractions(counts)[name] for counts in seeds] for name in RATES}
     misses = [(whole - part, whole) for part, whole in rates["detection_rate"]]
-    return [*map(_percent, rates.values()), _count(rates["false_positive_rate"]), _count(misses)]
-
-
-def _score_cells(seeds: Counts) -> list[str]:
-    return [_spread([counts.get(key) for counts in seeds]) for key in _SCORES]
+    scores = [_spread([counts.get(key) for counts in seeds]) for key in _SCORES]
+    return [*scores, _count(rates["false_positive_rate"]), _count(misses), *map(_percent, rates.values())]
 
 
 def _lead(section: Section, row: Row | None = None, done: int | None = None) -> list[str]:
@@ -130,50 +149,87 @@ def _lead(section: Section, row: Row | None = None, done: int | None = None) -> 
     return [row.series, str(row.ngram), *[seeds] * section.has_seeds]
 
 
-def overview(section: Section) -> Table:
+def overview(section: Section) -> list[Table]:
+    """Of a sweep over n."""
     cells = {}
-    for row in section.finished:
-        means = (mean_of(row.metrics, key) for key in ("false_positives", "false_negatives"))
-        cells[row.series, str(row.ngram)] = " + ".join(
-            decimal(mean, int(section.has_seeds)) for mean in means
-        )
-    ngrams = list(dict.fromkeys(map(str, sorted((row.ngram for row in section.rows), key=in_order))))
-    rows = [
-        [series, *(cells.get((series, ngram), MISSING) for ngram in ngrams)]
-        for series in dict.fromkeys(row.series for row in section.rows)
-    ]
-    return Table("False alarms + misses", ["model", *(f"n={ngram}" for ngram in ngrams)], rows)
-
-
-def scores(section: Section, unit: str | None = None) -> Table:
-    """Per trace, or per one of `UNITS`."""
-    rows = []
     for row in section.rows:
-        seeds = [metrics[unit] if unit else metrics for metrics in row.metrics]
-        rows.append([*_lead(section, row), *(_score_cells(seeds) if seeds else [MISSING])])
-    title = f"F1 and average precision {UNITS[unit].lower() if unit else 'per trace'}"
-    return _padded(title, [*_lead(section), *_SCORES.values()], rows)
+        means = (row.mean(key) for key in ("false_positives", "false_negatives"))
+        errors = " + ".join(decimal(mean, int(section.has_seeds)) for mean in means)
+        cells[row.series, f"n={row.ngram}"] = errors if row.finished else MISSING
+    ngrams = [f"n={ngram}" for ngram in sorted({row.ngram for row in section.rows}, key=in_order)]
+    names = dict.fromkeys(row.series for row in section.rows)
+    rows = [[series, *(cells.get((series, ngram), "") for ngram in ngrams)] for series in names]
+    return [Table("False alarms + misses", ["model", *ngrams], rows)] if len(cells) > len(names) else []
 
 
-def details(section: Section, unit: str | None = None) -> Table:
-    """Per trace, or per one of `UNITS`."""
-    beside_paper = unit is None and section.beside_paper
-    header = [*_lead(section), *RATE_HEADER, *["paper accuracy %", "paper false positives %"] * beside_paper]
-    rows, baselines = [], dict[str, Mapping[str, Any]]()
-    for row in section.rows:
-        cells = [MISSING, *[""] * (len(RATE_HEADER) - 1)]
-        if seeds := [metrics[unit] if unit else metrics for metrics in row.metrics]:
-            cells = _rate_cells(seeds)
+def by_unit(section: Section) -> list[Table]:
+    """Units that give the same table share it."""
+    tables: list[Table] = []
+    for unit, title in UNITS.items():
+        counts = [[metrics[unit] if unit else metrics for metrics in row.metrics] for row in section.rows]
+        if not all(each for seeds in counts for each in seeds):
+            continue
+        rows, baselines = [], dict[str, Mapping[str, Any]]()
+        for row, seeds in zip(section.rows, counts, strict=True):
+            rows.append([*_lead(section, row), *(_cells(seeds) if seeds else [MISSING])])
             baselines |= {
                 str(run.config["seed"]): all_normal(each)
                 for run, each in zip(row.finished, seeds, strict=True)
             }
-        if beside_paper:
-            cells += [decimal(figure, 2) for figure in paper_figures(row.runs[0]) or (None, None)]
-        rows.append([*_lead(section, row), *cells])
-    if baselines:
-        rows.append([BASELINE, *[""] * (len(_lead(section)) - 1), *_rate_cells(list(baselines.values()))])
-    return _padded(UNITS[unit] if unit else "Per trace", header, rows)
+        if baselines:
+            blanks = len(_lead(section)) - 1 + len(_SCORES)
+            rows.append([BASELINE, *[""] * blanks, *_cells(list(baselines.values()))[len(_SCORES) :]])
+        table = Table(title, [*_lead(section), *_HEADER], rows, ("AUROC", *_HEADER[-len(RATES) :]))
+        if tables and tables[-1].rows == table.rows:
+            table = replace(table, title=f"{tables.pop().title.replace(' and ', ', ')} and {title.lower()}")
+        tables.append(table)
+    return tables
+
+
+def beside_paper(section: Section) -> list[Table]:
+    rows = []
+    for row in section.finished:
+        if follows_paper(row.finished[0]) and (figures := paper_figures(row.finished[0])):
+            ours = (
+                _spread([100 * each[key] for each in row.metrics], 2)
+                for key in ("accuracy", "false_positive_rate")
+            )
+            rows.append([*_lead(section, row), *ours, *(decimal(figure, 2) for figure in figures)])
+    header = ["accuracy %", "false positives %", "paper accuracy %", "paper false positives %"]
+    return [Table("Beside the paper, per trace", [*_lead(section), *header], rows)] if rows else []
+
+
+def extras(section: Section) -> Iterator[Table]:
+    for title, columns in _EXTRAS.items():
+        rows = [
+            [*_lead(section, row), *cells]
+            for row in section.finished
+            if (cells := _extra_cells(row.metrics, columns))
+        ]
+        if rows:
+            yield Table(title, [*_lead(section), *columns], rows)
+
+
+def _extra_cells(seeds: Counts, columns: Mapping[str, tuple[str, str, int]]) -> list[str]:
+    if not all(metrics.get(part) for metrics in seeds for part, _, _ in columns.values()):
+        return []
+    return [
+        _spread([metrics[part][key] for metrics in seeds], digits) for part, key, digits in columns.values()
+    ]
+
+
+def confusion(seeds: Counts, name: str) -> list[Table]:
+    """Summed over the seeds."""
+    counts = Counter[tuple[str, str]]()
+    for matrix in (metrics["kinds"]["confusion"] for metrics in seeds if metrics.get("kinds")):
+        counts.update({(kind, named): count for kind, row in matrix.items() for named, count in row.items()})
+    kinds = sorted({kind for kind, _ in counts})
+    # Columns are numbered, so that the matrix fits a page.
+    rows = [
+        [f"{at}. {kind}", *(str(counts[kind, named]) for named in kinds)] for at, kind in enumerate(kinds, 1)
+    ]
+    header = ["true kind, named as:", *map(str, range(1, len(kinds) + 1))]
+    return [Table(f"Confusion matrix of {name}", header, rows)] if rows else []
 
 
 def by_kind(section: Section) -> list[Table]:
@@ -186,7 +242,7 @@ def by_kind(section: Section) -> list[Table]:
         found = [(metrics.get("per_kind") or {}).get(kind) for metrics in row.metrics]
         seeds = [counts for counts in found if counts and counts["traces"]]
         rows.append([f"{row.series}: {kind}", *_lead(section, row, len(seeds))[1:], *_kind_cells(seeds)])
-    return [_padded("Per kind of attack", [*_lead(section), *_KIND_HEADER], rows)] if rows else []
+    return [Table("Per kind of attack", [*_lead(section), *_KIND_HEADER], rows)] if rows else []
 
 
 def _kind_cells(seeds: Counts) -> list[str]:
@@ -197,46 +253,56 @@ def _kind_cells(seeds: Counts) -> list[str]:
     return [detected, misses, _spread([counts["auroc"] for counts in seeds])]
 
 
-def validation(section: Section) -> list[Table]:
-    """Best first."""
-    means = [
-        ([run.objective for run in row.finished], row)
-        for row in section.finished
-        if row.finished[0].objective is not None
-    ]
+def trials(section: Section) -> Table:
+    """Best first. Their held-out results are in the CSV files alone, so that nobody picks by them."""
     rows = [
-        [*_lead(section, row), row.finished[0].config["objective"], _spread(values)]
-        for values, row in sorted(means, key=lambda pair: -fmean(cast(list[float], pair[0])))
+        [*_lead(section, row), _spread([run.objective for run in row.finished])] for row in section.trials
     ]
-    header = [*_lead(section), "objective", "value"]
-    return [Table("Validation, within the training data", header, rows)] if rows else []
-
-
-def _padded(title: str, header: list[str], rows: list[list[str]]) -> Table:
-    return Table(title, header, [[*row, *[""] * (len(header) - len(row))] for row in rows])
+    rows += [[*_lead(section, row), MISSING] for row in section.rows if not row.finished]
+    objective = section.trials[0].finished[0].config["objective"].replace("_", " ")
+    return Table("Validation, within the training data", [*_lead(section), objective], rows)
 
 
 def tables_of(section: Section) -> list[Table]:
-    finished = [metrics for row in section.rows for metrics in row.metrics]
-    units = [unit for unit in UNITS if finished and all(metrics[unit] for metrics in finished)]
-    by_unit = [table(section, unit) for table in (scores, details) for unit in (None, *units)]
-    return [*validation(section), overview(section), *by_unit, *by_kind(section)]
+    """Of a search, only the best trial's held-out results are shown."""
+    tables = []
+    if section.trials:
+        tables = [trials(section)]
+        others = [row for row in section.finished if row.finished[0].objective is None]
+        section = replace(section, rows=[section.trials[0], *others])
+    tables += [
+        *overview(section),
+        *by_unit(section),
+        *beside_paper(section),
+        *extras(section),
+        *by_kind(section),
+    ]
+    return tables + [
+        each for row in section.finished for each in confusion(row.metrics, f"{row.series}, n={row.ngram}")
+    ]
 
 
 def summaries(metrics: Mapping[str, Any], title: str) -> list[Table]:
-    """Of one run: a column for each unit, and then the kinds of attack. With one class, only its errors."""
+    """Of one run: a column for each unit, and then the rest. With one class, only its errors."""
     if not metrics["traces"]:
         return []
-    columns = {"Per trace": metrics} | {UNITS[unit]: metrics[unit] for unit in UNITS if metrics[unit]}
-    cells = [[*_rate_cells([counts]), *_score_cells([counts])] for counts in columns.values()]
-    rows = [list(row) for row in zip([*RATE_HEADER, *_SCORES.values()], *cells, strict=True)]
+    columns = {
+        name.lower(): counts for unit, name in UNITS.items() if (counts := metrics[unit] if unit else metrics)
+    }
+    rows = [
+        list(row) for row in zip(_HEADER, *(_cells([counts]) for counts in columns.values()), strict=True)
+    ]
     if not metrics["true_positives"] + metrics["false_negatives"]:
         rows = [row for row in rows if row[0] in ("false positives %", "false alarms")]
     elif not metrics["true_negatives"] + metrics["false_positives"]:
         rows = [row for row in rows if row[0] in ("detected %", "misses")]
-    kinds = [
-        [kind, *_kind_cells([counts] if counts["traces"] else [])]
-        for kind, counts in (metrics["per_kind"] or {}).items()
+    tables = [Table(title, ["", *columns], rows)]
+    tables += [
+        Table(name, list(own), [cells])
+        for name, own in _EXTRAS.items()
+        if (cells := _extra_cells([metrics], own))
     ]
-    tables = [Table(title, ["", *(unit.lower() for unit in columns)], rows)]
-    return [*tables, _padded("Per kind of attack", ["", *_KIND_HEADER], kinds)] if kinds else tables
+    if kinds := metrics["per_kind"]:
+        rows = [[kind, *_kind_cells([counts] if counts["traces"] else [])] for kind, counts in kinds.items()]
+        tables.append(Table("Per kind of attack", ["", *_KIND_HEADER], rows))
+    return tables + confusion([metrics], "the kinds of attack")

@@ -1,30 +1,27 @@
-"""A run's curves and results, written through its Lightning loggers."""
+"""A run's curves and results, for TensorBoard and any other of Lightning's loggers."""
 
 import secrets
-import threading
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import filterfalse, product
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
-from matplotlib.figure import Figure
-from numpy.typing import NDArray
-from pytorch_lightning.loggers import Logger, TensorBoardLogger
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from torch.utils.tensorboard import SummaryWriter
-from torchmetrics.utilities.plot import plot_confusion_matrix
 
 from tracecrf.datasets.splits import CLASS_NAMES
 from tracecrf.detection.detector import Detector
 from tracecrf.escaping import printable
 from tracecrf.evaluation.formats import markdown_table
+from tracecrf.evaluation.plots import matrix_figure
 from tracecrf.evaluation.results import BOARD_METRICS, PROJECTOR_FILE, Run
 from tracecrf.evaluation.sections import flat_options
 from tracecrf.evaluation.tables import Table
-from tracecrf.training.loggers import FitLogger, build_each
+from tracecrf.packaged import packaged_config
 
 _MAIN_SETTINGS = ("model", "ngram", "data", "split", "seed")
 _EVENTS = "events.out.tfevents.*.tracecrf-*"
@@ -32,35 +29,52 @@ _TELLING_NGRAMS = 20
 
 
 class Board:
-    """One TensorBoard run per job. The saved detector's fit has the plain tags, and the others their own."""
+    """One TensorBoard run per job. The saved detector's fit has the plain tags, and the others their own.
+
+    Lightning takes longer to import than a baseline takes to run. So the default logger is only built for a
+    fit that asks for it, and until then a plain writer stands in.
+    """
 
     def __init__(self, folder: Path, run: Run) -> None:
         self._folder, self._suffix = folder, f".tracecrf-{secrets.token_hex(4)}"
-        own = {"save_dir": str(folder), "filename_suffix": self._suffix}
-        self._loggers: list[Logger] = list(build_each("logger", run.config["logger"], own))
+        self._config, self._loggers = run.config["logger"], list[Any]()
+        self._writers: list[SummaryWriter] = []
+        if self._config != packaged_config("logger", "tensorboard"):
+            self.loggers()
+
+    def loggers(self) -> list[Any]:
+        from tracecrf.training.loggers import build_each
+
+        if not self._loggers:
+            own = {"save_dir": str(self._folder), "filename_suffix": self._suffix}
+            self._loggers += build_each("logger", self._config, own)
+            self._close_writers()
+        return self._loggers
+
+    def _tensorboards(self) -> list[SummaryWriter]:
+        if self._loggers:
+            return [each.experiment for each in self._loggers if _is_tensorboard(each)]
+        self._writers = self._writers or [
+            SummaryWriter(self._folder, flush_secs=10, filename_suffix=self._suffix)
+        ]
+        return self._writers
+
+    def scalars(self, values: Mapping[str, float | None], step: int) -> None:
+        known = {tag: value for tag, value in values.items() if value is not None}
+        for writer, (tag, value) in product(self._tensorboards(), known.items()):
+            writer.add_scalar(tag, value, step)
+        for logger in filterfalse(_is_tensorboard, self._loggers):
+            logger.log_metrics(known, step)
 
     @contextmanager
     def opened(self) -> Iterator[None]:
-        """On a full disk, TensorBoard's thread would print the error that it also passes on to us."""
-        usual = threading.excepthook
-        threading.excepthook = lambda fault: None if isinstance(fault.exc_value, OSError) else usual(fault)
         try:
             yield
         except ValueError as error:  # Lightning's word for any failure to log a number.
-            if isinstance(error.__cause__, OSError):
-                raise error.__cause__ from None
-            raise
+            raise error.__cause__ if isinstance(error.__cause__, OSError) else error from None
         finally:
             with suppress(OSError):
                 self._close("failed")
-            threading.excepthook = usual
-
-    def for_fit(self, tag: str) -> list[Logger]:
-        return [FitLogger(logger, tag) for logger in self._loggers]
-
-    def scalars(self, values: Mapping[str, float | None], step: int) -> None:
-        for logger in self._loggers:
-            logger.log_metrics({tag: value for tag, value in values.items() if value is not None}, step)
 
     @contextmanager
     def summarised(self, run: Run, detector: Detector | None, resumed: bool) -> Iterator[None]:
@@ -78,27 +92,30 @@ class Board:
         if not resumed:
             self._remove_events(own=False)
 
+    def _close_writers(self) -> None:
+        while self._writers:
+            self._writers.pop().close()
+
     def _close(self, status: str) -> None:
+        self._close_writers()
         while self._loggers:
             logger = self._loggers.pop()
             # Told of success, TensorBoard's would add an empty hparams.yaml.
-            logger.finalize("closed" if isinstance(logger, TensorBoardLogger) else status)
+            logger.finalize("closed" if _is_tensorboard(logger) else status)
 
     def _summarise(self, run: Run, detector: Detector | None) -> None:
-        metrics, settings = run.metrics, _settings(run)
-        results = {f"held_out/{name}": metrics[name] for name in BOARD_METRICS}
-        if validation := metrics.get("validation"):
-            results[f"objective/{validation['objective']}"] = validation[validation["objective"]]
-        self.scalars(results, metrics["ngram"])
-        for logger in self._loggers:
-            if not isinstance(logger, TensorBoardLogger):
-                logger.log_hyperparams(settings)
-                continue
-            writer = logger.experiment
-            # `log_hyperparams` also names the columns, and TensorBoard would show those of one run alone.
-            writer.file_writer.add_summary(hparams_pb(settings, trial_id=f"{run.name}_{run.data_hash[:8]}"))
+        results, settings = {f"held_out/{name}": run.metrics[name] for name in BOARD_METRICS}, _settings(run)
+        if run.objective is not None:
+            results[f"objective/{run.config['objective']}"] = run.objective
+        self.scalars(results, run.metrics["ngram"])
+        for logger in filterfalse(_is_tensorboard, self._loggers):
+            logger.log_hyperparams(settings)
+        for writer in self._tensorboards():
+            # `add_hparams` also names the columns, and TensorBoard would show those of one run alone.
+            summary = hparams_pb(settings, trial_id=f"{run.name}_{run.data_hash[:8]}")
+            cast(Any, writer.file_writer).add_summary(summary)
             _add_predictions(writer, run)
-            (Path(logger.log_dir) / PROJECTOR_FILE).unlink(missing_ok=True)
+            (Path(writer.log_dir) / PROJECTOR_FILE).unlink(missing_ok=True)
             if detector:
                 _add_model(writer, detector)
 
@@ -106,6 +123,23 @@ class Board:
         for path in list(self._folder.glob(_EVENTS)):
             if path.name.endswith(self._suffix) == own:
                 path.unlink()
+
+
+@dataclass(frozen=True)
+class FitLoggers:
+    """A fit's view of the board's loggers, which are built when it first goes through them."""
+
+    board: Board
+    tag: str
+
+    def __iter__(self) -> Iterator[Any]:
+        from tracecrf.training.loggers import FitLogger
+
+        return (FitLogger(logger, self.tag) for logger in self.board.loggers())
+
+
+def _is_tensorboard(logger: Any) -> bool:
+    return isinstance(getattr(logger, "experiment", None), SummaryWriter)
 
 
 def _settings(run: Run) -> dict[str, Any]:
@@ -119,8 +153,14 @@ def _settings(run: Run) -> dict[str, Any]:
 
 
 def _add_predictions(writer: SummaryWriter, run: Run) -> None:
-    counts = [["true_negatives", "false_positives"], ["false_negatives", "true_positives"]]
-    _add_matrix(writer, "confusion_matrix", np.array([[run.metrics[key] for key in row] for row in counts]))
+    keys = [["true_negatives", "false_positives"], ["false_negatives", "true_positives"]]
+    counts = [[run.metrics[key] for key in row] for row in keys]
+    writer.add_figure(
+        "confusion_matrix", matrix_figure(counts, CLASS_NAMES, "True", "Predicted"), close=False
+    )
+    if kinds := (run.metrics["kinds"] or {}).get("confusion"):
+        counts = [list(row.values()) for row in kinds.values()]
+        writer.add_figure("kinds", matrix_figure(counts, list(kinds), "True", "Named"), close=False)
     if run.curve:
         # TensorBoard wants rising thresholds, spread over 0 to 1; ours are ranks of the scores.
         hits, alarms = (np.array(run.curve[key][:0:-1]) for key in ("true_positives", "false_positives"))
@@ -131,31 +171,19 @@ def _add_predictions(writer: SummaryWriter, run: Run) -> None:
 def _add_model(writer: SummaryWriter, detector: Detector) -> None:
     model, names = detector.model, detector.model.vocabulary.names
     if (transitions := model.transitions()) is not None:
-        _add_matrix(writer, "transitions", np.maximum(transitions, -50), xlabel="To", ylabel="From")
+        tags = CLASS_NAMES if len(transitions) == 2 else [f"tag {tag}" for tag in range(len(transitions))]
+        figure = matrix_figure(np.maximum(transitions, -50).tolist(), tags, "From", "To")
+        writer.add_figure("transitions", figure, close=False)
     if ngrams := model.telling_ngrams(_TELLING_NGRAMS):
         rows = [[ngram, f"{weight:+.3g}"] for ngram, weight in ngrams]
         writer.add_text("telling_ngrams", markdown_table(Table("", ["n-gram", "weight"], rows)))
-    for layer in model.modules():
-        if (
-            isinstance(layer, torch.nn.Embedding)
-            and layer.embedding_dim > 1
-            and len(layer.weight) >= len(names)
-        ):
-            folder = Path(writer.log_dir, "00000", "calls")
-            for name in ("tensors.tsv", "metadata.tsv"):
-                (folder / name).unlink(missing_ok=True)
-            if folder.is_dir() and not any(folder.iterdir()):  # Or the writer prints a warning.
-                folder.rmdir()
-            writer.add_embedding(
-                layer.weight[: len(names)].detach(), list(map(printable, names)), tag="calls"
-            )
-            break
-
-
-def _add_matrix(writer: SummaryWriter, tag: str, matrix: NDArray, **labels: str) -> None:
-    figure = Figure(figsize=(4.4, 4), dpi=80)
-    axes = figure.add_axes((0.25, 0.26, 0.72, 0.72))
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # matplotlib's, on tensors.
-        plot_confusion_matrix(torch.as_tensor(matrix), axes, labels=list(CLASS_NAMES), cmap="Blues")
-    axes.set(**labels)
-    writer.add_figure(tag, figure, close=False)
+    tables = (layer.weight for layer in model.modules() if isinstance(layer, torch.nn.Embedding))
+    if (
+        calls := next((each for each in tables if each.shape[1] > 1 and len(each) >= len(names)), None)
+    ) is not None:
+        folder = Path(writer.log_dir, "00000", "calls")
+        for name in ("tensors.tsv", "metadata.tsv"):
+            (folder / name).unlink(missing_ok=True)
+        with suppress(OSError):  # Or the writer prints a warning.
+            folder.rmdir()
+        writer.add_embedding(calls[: len(names)].detach(), list(map(printable, names)), tag="calls")

@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tracecrf.datasets.labelled import LabelledTraces
 from tracecrf.evaluation.results import DETECTOR_FILE, METRICS_FILE, PREDICTIONS_FILE, Run
+from tracecrf.evaluation.sections import describe_split
 from tracecrf.evaluation.terminal import progress_bar, show
 from tracecrf.readers.summary import describe_skipped
 from tracecrf.terminal import tell
@@ -72,7 +75,7 @@ def _objective(run: Run) -> str:
 
 
 def show_metrics(metrics: Mapping[str, Any], title: str) -> None:
-    from tracecrf.evaluation.formats import for_terminal
+    from tracecrf.evaluation.formats import for_terminal  # They load scipy, and --help must be quick.
     from tracecrf.evaluation.tables import summaries
 
     for table in summaries(metrics, title):
@@ -80,14 +83,26 @@ def show_metrics(metrics: Mapping[str, Any], title: str) -> None:
         show(for_terminal(table))
 
 
-def show_results(run: Run, folder: Path) -> None:
-    from tracecrf.evaluation.sections import describe_split
+def _in_words(value: Any) -> str:
+    if isinstance(value, dict):
+        parts = ((key.replace("_", " "), each) for key, each in value.items() if each not in ([], {}, None))
+        return ", ".join(
+            f"{key} {_in_words(each)}" if np.isscalar(each) else f"{key} ({_in_words(each)})"
+            for key, each in parts
+        )
+    if isinstance(value, list):
+        return ", ".join(map(_in_words, value))
+    return f"{value:.3g}" if isinstance(value, float) else str(value)
 
+
+def show_results(run: Run, folder: Path) -> None:
     for note in run.notes:
         tell(f"Note: {note}")
     title = "{model}, n={ngram}, on held-out traces of {data}, ".format(**run.metrics)
     show_metrics(run.metrics, title + describe_split(run.config["split"]))
     show()
+    if run.fitted:
+        show(f"Model: {_in_words(run.fitted)}")
     if (budget := run.metrics["alarm_budget"]) is not None:
         reached = run.metrics["false_positive_rate"]
         outcome = "no normal traces were held out" if reached is None else f"{reached:.2%} on held-out traces"

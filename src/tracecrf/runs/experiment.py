@@ -3,7 +3,7 @@
 import platform
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
 from importlib.metadata import version
@@ -21,11 +21,12 @@ from tracecrf.datasets.protocol import validation_split
 from tracecrf.datasets.splits import NEVER_HELD_OUT, Split
 from tracecrf.detection.detector import Detector
 from tracecrf.errors import TracecrfError
-from tracecrf.evaluation.measuring import measure
+from tracecrf.evaluation.measuring import Outcomes, measure
 from tracecrf.evaluation.metrics import Predictions
 from tracecrf.evaluation.results import Run
 from tracecrf.models.registry import check_names
 from tracecrf.runs import display
+from tracecrf.runs.board import Board
 from tracecrf.runs.folds import Fit, Folds
 from tracecrf.runs.outputs import Result, prediction_table, save_outputs
 from tracecrf.runs.progress import Progress
@@ -41,63 +42,74 @@ def run_experiment(
 ) -> Result:
     """Returns once all is in `folder`. With no folder, it writes nothing."""
     started, options = time.perf_counter(), run.config
-    kinds = data.kinds
-    fits = _plan_fits(options, data, split)
-    progress, board = Progress(folder, run) if folder else None, None
-    with ExitStack() as stack:
-        if folder and any(options["logger"].values()):
-            from tracecrf.runs.board import Board
-
-            board = Board(folder, run)
-            stack.enter_context(board.opened())
-        detector: Detector | None = None
+    fits, progress = _plan_fits(options, data, split), Progress(folder, run) if folder else None
+    board = Board(folder, run) if folder and any(options["logger"].values()) else None
+    with board.opened() if board else nullcontext():
         if "peer" in options["model"]:
-            peer = _peer_of(options)
+            peer, detector, budget = _peer_of(options), None, None
             with display.progress(run, data, len(fits), place) as update:
-                all_scores = _run_peer(peer, data, fits, update, options)
-            device, notes, budget = torch.device("cpu"), [], None
+                outcomes = _run_peer(peer, data, fits, update, options)
+            run = replace(run, device="cpu", unused=["trainer", "callbacks"])
         else:
             folds = Folds(run, data, place.turn, progress, board)
             owner = folds.owner_of_checkpoint(fits)
             with display.progress(run, data, len(fits), place) as update:
-                all_scores, detector = folds.run(fits, owner, split.is_given, update)
-            device, notes, budget = folds.fitter.device, folds.fitter.notes, folds.fitter.alarm_budget
+                outcomes, detector = folds.run(fits, owner, split.is_given, update)
+            run, budget = _with_fit(run, folds, detector), folds.fitter.alarm_budget
 
-        held_out, scores = np.flatnonzero(split.fold_of_trace != NEVER_HELD_OUT), np.empty(len(data.labels))
-        for fit, part in zip(fits, all_scores, strict=True):
-            if fit.fold is not None:
-                scores[fit.test] = part
+        held_out, pooled = _pooled(fits, outcomes)
         about = {"model": run.model, "ngram": options["ngram"], "data": options["data"]["name"]}
         about |= {"split": options["split"]["name"], "seed": options["seed"]}
-        metrics, curve = measure(about, data, held_out, scores[held_out], kinds, budget)
-        metrics["padding"] = options["split"]["padding"]
+        metrics, curve = measure(about, data, held_out, pooled)
+        metrics |= {"alarm_budget": budget, "padding": options["split"]["padding"]}
         if objective := options["objective"]:
-            validated = Predictions(data.labels[fits[0].test], all_scores[0])
+            validated = Predictions(data.labels[fits[0].test], outcomes[0]["score"])
             metrics["validation"] = {"objective": objective, **validated.metrics()}
         run = replace(
             run,
-            device=f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "cpu",
             versions=_versions(),
-            notes=list(dict.fromkeys([*run.notes, *notes, *_notes(metrics, split)])),
+            notes=list(dict.fromkeys([*run.notes, *_notes(metrics, split)])),
             metrics=metrics,
             curve=curve,
             seconds=round(time.perf_counter() - started, 3),
         )
-        table = prediction_table(data, held_out, split.fold_of_trace[held_out], scores[held_out], kinds)
-        result = Result(run, table, detector, folder)
-        if not progress:
-            return result
-        resumed = progress.resumed or bool(options["ckpt_path"])
-        with board.summarised(run, detector, resumed) if board else nullcontext():
-            result = save_outputs(result)
-        progress.clear()
+        result = Result(run, prediction_table(data, held_out, split, pooled["score"]), detector, folder)
+        if progress:
+            resumed = progress.resumed or bool(options["ckpt_path"])
+            with board.summarised(run, detector, resumed) if board else nullcontext():
+                result = save_outputs(result)
+            progress.clear()
         return result
+
+
+def _with_fit(run: Run, folds: Folds, detector: Detector) -> Run:
+    fitted, device = detector.model.describe(), folds.fitter.device
+    unused = [f"model.{option}" for option in fitted.get("unused", ())]
+    if not folds.fitter.learner.settings:
+        unused += ["callbacks", *(f"trainer.{key}" for key in run.config["trainer"] if key != "accelerator")]
+    name = f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "cpu"
+    return replace(run, fitted=fitted, unused=unused, device=name, notes=[*run.notes, *folds.fitter.notes])
+
+
+def _pooled(fits: list[Fit], outcomes: list[Outcomes]) -> tuple[NDArray[np.int64], Outcomes]:
+    """The held-out traces in order, and their outcomes. A fold whose model knew no kinds names none."""
+    parts = [
+        (fit.test, part) for fit, part in zip(fits, outcomes, strict=True) if fit.fold is not None and part
+    ]
+    if not parts:
+        return np.zeros(0, np.int64), {"score": np.zeros(0)}
+    held_out = np.concatenate([test for test, _ in parts])
+    columns = {
+        name: np.concatenate([part.get(name, [""] * len(test)) for test, part in parts])[np.argsort(held_out)]
+        for name in {name for _, part in parts for name in part}
+    }
+    return np.sort(held_out), columns
 
 
 def _plan_fits(options: dict[str, Any], data: LabelledTraces, split: Split) -> list[Fit]:
     """The one that validates comes first, and the one whose detector is kept comes last."""
     fits = [
-        Fit(f"fold {fold}", split.training(fold), np.flatnonzero(split.fold_of_trace == fold), fold)
+        Fit(f"fold {fold}", split.training(fold), split.held_out(fold), fold)
         for fold in range(split.fold_count)
     ]
     if split.refit or (split.fold_of_trace != NEVER_HELD_OUT).all():
@@ -129,14 +141,14 @@ def _run_peer(
     fits: list[Fit],
     update: Callable[[int, str, str], None],
     options: dict[str, Any],
-) -> list[NDArray[np.float64]]:
-    all_scores = []
+) -> list[Outcomes]:
+    outcomes: list[Outcomes] = []
     for done, fit in enumerate(fits):
         update(done, fit.name, "")
         train = fit.train[data.labels[fit.train] == 0] if options["normal_only"] else fit.train
         test = padded(data, fit.test, options["split"]["padding"], options["seed"])
-        all_scores.append(peer(data, train, test) if len(fit.test) else np.zeros(0))
-    return all_scores
+        outcomes.append({"score": peer(data, train, test)} if len(test) else {})
+    return outcomes
 
 
 def _notes(metrics: dict[str, Any], split: Split) -> list[str]:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,16 +14,15 @@ from tracecrf.datasets.labelled import LabelledTraces
 from tracecrf.datasets.padding import padded
 from tracecrf.detection.detector import Detector
 from tracecrf.errors import TracecrfError
+from tracecrf.evaluation.measuring import Outcomes, outcomes_of
 from tracecrf.evaluation.metrics import Predictions
 from tracecrf.evaluation.results import Run
+from tracecrf.runs.board import Board, FitLoggers
 from tracecrf.runs.progress import Progress
 from tracecrf.training.checkpoints import fingerprint_of
 from tracecrf.training.context import FitContext
 from tracecrf.training.devices import choose_device
 from tracecrf.training.fitting import Fitter
-
-if TYPE_CHECKING:
-    from tracecrf.runs.board import Board
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,7 @@ class Folds:
     """With no `progress` and no `board`, it writes nothing."""
 
     def __init__(
-        self, run: Run, data: LabelledTraces, turn: int, progress: Progress | None, board: "Board | None"
+        self, run: Run, data: LabelledTraces, turn: int, progress: Progress | None, board: Board | None
     ) -> None:
         options = run.config
         self.data, self.progress, self.board = data, progress, board
@@ -90,36 +88,36 @@ class Folds:
 
     def run(
         self, fits: list[Fit], owner: Fit | None, check: bool, update: Callable[[int, str, str], None]
-    ) -> tuple[list[NDArray[np.float64]], Detector]:
-        """The scores of each fit's test traces, and the last fit's detector."""
-        all_scores = []
+    ) -> tuple[list[Outcomes], Detector]:
+        """The outcomes of each fit's test traces, and the last fit's detector."""
+        all_outcomes = []
         for done, fit in enumerate(fits):
             is_last = fit is fits[-1]
             if self.progress and not is_last and (earlier := self.progress.finished(fit.name)):
-                all_scores.append(earlier[0])
+                all_outcomes.append(earlier[0])
                 self.fitter.notes += earlier[1]
                 continue
             update(done, fit.name, "")
             context = self._context(fit, is_last, fit is owner, partial(update, done, fit.name))
-            detector, scores = self.fitter.fit(fit.train, context), np.zeros(0)
+            detector, outcomes = self.fitter.fit(fit.train, context), {}
             if len(fit.test):
-                scores = detector.score(padded(self.data, fit.test, *self._padding), check=check)
-            if self.board and fit.fold is not None:
-                rates = Predictions(self.data.labels[fit.test], scores).rates()
+                outcomes = outcomes_of(detector, padded(self.data, fit.test, *self._padding), check)
+            if self.board and fit.fold is not None and outcomes and not is_last:
+                rates = Predictions(self.data.labels[fit.test], outcomes["score"]).rates()
                 keys = ("false_positives", "false_negatives")
                 self.board.scalars({f"per_fold/{key}": rates[key] for key in keys}, fit.fold)
             if self.progress and not is_last:
-                self.progress.finish(fit.name, scores, self.fitter.notes)
-            all_scores.append(scores)
+                self.progress.finish(fit.name, outcomes, self.fitter.notes)
+            all_outcomes.append(outcomes)
         self.fitter.prepare_to_watch(detector, fit.train)
-        return all_scores, detector
+        return all_outcomes, detector
 
     def _context(self, fit: Fit, is_last: bool, resumes: bool, report: Callable[[str], None]) -> FitContext:
         tag = "{}" if is_last else "search/{}" if fit.fold is None else f"per_fold/{{}}/{fit.fold}"
         context = replace(
             self.context,
             checkpoint=self.checkpoint if resumes else None,
-            loggers=self.board.for_fit(tag) if self.board else (),
+            loggers=FitLoggers(self.board, tag) if self.board else (),
             on_loss=partial(self._log_loss, tag.format("loss"), report, count()),
             on_epoch=report,
         )

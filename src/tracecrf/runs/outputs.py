@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from tracecrf.atomic import replacing, write_through
 from tracecrf.datasets.labelled import LabelledTraces
+from tracecrf.datasets.splits import Split
 from tracecrf.detection.detector import Detector
 from tracecrf.escaping import spreadsheet_cell
 from tracecrf.evaluation.formats import csv_text
@@ -35,7 +36,7 @@ class Result:
     """The contents of `run.json`: the config, versions and notes."""
     predictions: np.recarray
     """A row per held-out trace: the columns of `predictions.csv`, then `index` (its place in the data),
-    `group` and `kind`."""
+    `group`, `kind` and `sequence`."""
     detector: Detector | None
     """A peer has none."""
     folder: Path | None
@@ -49,13 +50,19 @@ class Result:
         return f"<Result of {self.run.name}: {errors.format(**self.metrics)}>"
 
 
-def prediction_table(
-    data: LabelledTraces, held_out: NDArray, folds: NDArray, scores: NDArray, kinds: NDArray[np.object_]
-) -> np.recarray:
-    columns = [np.array(data.traces.names, object)[held_out], folds, data.labels[held_out], scores]
-    columns += [(scores > 0).astype(np.int8), held_out, data.groups[held_out], kinds[held_out]]
-    names = [*_CSV_COLUMNS, "index", "group", "kind"]
-    return np.rec.fromarrays(columns, [(name, each.dtype) for name, each in zip(names, columns, strict=True)])
+def prediction_table(data: LabelledTraces, held_out: NDArray, split: Split, scores: NDArray) -> np.recarray:
+    columns = {
+        "trace": np.array(data.traces.names, object)[held_out],
+        "fold": split.fold_of_trace[held_out],
+        "label": data.labels[held_out],
+        "score": scores,
+        "verdict": (scores > 0).astype(np.int8),
+        "index": held_out,
+        "group": data.groups[held_out],
+        "kind": data.kinds[held_out],
+        "sequence": data.sequence_ids[held_out],
+    }
+    return np.rec.fromarrays(list(columns.values()), [(name, each.dtype) for name, each in columns.items()])
 
 
 def predictions_csv(table: np.recarray) -> str:

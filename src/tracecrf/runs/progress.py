@@ -3,6 +3,7 @@
 import shutil
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 from zipfile import BadZipFile
 
 import numpy as np
@@ -35,16 +36,16 @@ class Progress:
         started.touch()
         return None
 
-    def finish(self, fit: str, scores: NDArray[np.float64], notes: list[str]) -> None:
-        np.savez(self._own / f"{fit}.npz", scores=scores, notes=np.array(notes, str))
+    def finish(self, fit: str, outcomes: dict[str, Any], notes: list[str]) -> None:
+        np.savez(self._own / f"{fit}.npz", **outcomes, notes=np.array(notes, str))
 
-    def finished(self, fit: str) -> tuple[NDArray[np.float64], list[str]] | None:
-        """The held-out scores, and the notes so far."""
+    def finished(self, fit: str) -> tuple[dict[str, NDArray], list[str]] | None:
+        """The outcomes of the held-out traces, and the notes so far."""
         with (
             suppress(OSError, ValueError, EOFError, KeyError, BadZipFile),
             np.load(self._own / f"{fit}.npz") as saved,
         ):
-            return saved["scores"], saved["notes"].tolist()
+            return {name: saved[name] for name in saved if name != "notes"}, saved["notes"].tolist()
         return None
 
     def clear(self) -> None:

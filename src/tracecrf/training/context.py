@@ -1,6 +1,6 @@
 """Where and how one model is fitted."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ class FitContext:
     callbacks: Mapping[str, Any] = field(
         default_factory=lambda: packaged_config("callbacks", "early_stopping")
     )
-    loggers: Sequence[Any] = ()
+    loggers: Iterable[Any] = ()
     """Lightning's."""
     folder: Path | None = None
     """For checkpoints. With none, there are none."""

@@ -34,7 +34,7 @@ def build_each(group: str, configs: Mapping[str, Any], own: Mapping[str, str]) -
 class FitLogger(Logger):
     """Writes one fit's curves into its run's logger, by epoch, and leaves that logger open for the next.
 
-    `tag` is a template for the names of metrics, such as `per_fold/{}/3`.
+    `tag` is a template for the names of metrics, such as `per_fold/{}/3`. Such a fit logs only its losses.
     """
 
     def __init__(self, logger: Logger, tag: str) -> None:
@@ -54,7 +54,8 @@ class FitLogger(Logger):
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        named = {self.tag.format(name): value for name, value in metrics.items() if name != "epoch"}
+        kept = metrics.keys() - {"epoch"} if self.tag == "{}" else metrics.keys() & {"train/loss", "val/loss"}
+        named = {self.tag.format(name): metrics[name] for name in kept}
         self.logger.log_metrics(named, int(metrics["epoch"]) if "epoch" in metrics else step)
 
     def log_hyperparams(self, *arguments: Any, **options: Any) -> None:
