@@ -79,6 +79,8 @@ class Process:
     """Whether it is known to be a thread other than the main one."""
     is_launch: bool = False
     """Whether the tracer itself started it, and it has yet to run the command."""
+    later_users: tuple[tuple[int, str], ...] = ()
+    """Each user that it takes on within its trace, after the number of calls that come before."""
 
     @property
     def leader(self) -> "Process":

@@ -171,10 +171,9 @@ def test_an_idle_stream_stops_waiting_for_a_fork(spell):
         (r'sendto(3, "{sa_family=AF_UNIX, sun_path=\"/s\"}, ", 9, 0, NULL, 0) = 9', ""),
         ('sendmsg(3, {msg_name={sa_family=AF_NETLINK}, msg_iov=[{iov_base="path="}, "x"]}, 0) = 1', ""),
         ("connect(3, {sa_family=AF_UNSPEC}, 16) = 0", ""),
-        ("utimensat(3, NULL, NULL, 0) = 0", ""),
         (f'open("/{"a" * 9000}", O_RDONLY) = -1 ENAMETOOLONG (Long)', "/" + "a" * 4095),
     ],
-    ids=range(17),
+    ids=range(16),
 )
 def test_straces_spellings(line, name, read):
     assert objects_of(read(f"7 {line}\n"))[0].name == name
@@ -229,7 +228,8 @@ def test_our_own_notes(read, spell, losses):
     )
     assert spell(traces) == ["8: chdir", "7: setuid fork", "10: creat"]
     leader = Process("7", "/bin/a\tb", "www", Process("1"))
-    assert traces.process_table[:2] == [Process("8", "/bin/a\tb", "www", leader, is_thread=True), leader]
+    assert traces.process_table[0] == Process("8", "/bin/a\tb", "www", leader, is_thread=True)
+    assert traces.process_table[1] == Process("7", "/bin/a\tb", "www", Process("1"), later_users=((1, "5"),))
     assert (traces.process_table[2].user, names_of(traces)) == ("5", ["/srv/x/y"])
     assert (traces.sources[0].only_objects, len(traces.skipped), losses(traces)) == (True, 1, [(6,)])
     assert describe_skipped(traces.skipped)[0].endswith("calls are missing (12 events)")

@@ -445,3 +445,17 @@ def test_inspect_says_how_each_file_was_understood(logs, capsys):
     facts = json.loads(capsys.readouterr().out)
     assert facts["forms"] == [{"format": "sequence", "form": "one trace", "columns": {}, "files": paths[1:]}]
     assert read_traces(paths[1], format="sequence").lengths.tolist() == [17]
+
+
+@pytest.mark.parametrize(
+    ("text", "tags", "labels"),
+    [
+        ("pid,call,foreign\n1,read,0\n1,open,1\n2,read,0\n2,read,\n", [0, 1, 0, -1], [1, 0]),
+        ("pid,call,label,foreign\n1,read,1,0\n2,read,0,0\n1,open,1,1\n", [0, 1, 0], [1, 0]),
+        ("pid,call,label\n1,read,normal\n1,open,Adduser\n2,read,normal\n", [0, 1, 0], [1, 0]),
+        ("pid,call,label,tag\n1,read,1,web\n1,open,1,web\n2,read,0,db\n", None, [1, 0]),
+    ],
+)
+def test_a_label_for_each_call(text, tags, labels, engine, read):
+    traces = read(text, positions=False)
+    assert (traces.tags if tags is None else traces.tags.tolist(), traces.labels.tolist()) == (tags, labels)

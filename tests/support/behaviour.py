@@ -248,6 +248,23 @@ def laurel():
         yield json.dumps(event | {"PROCTITLE": {"ARGV": ["SECRET"]}})
 
 
+def auditbeat():
+    for serial, step, parent, cwd, program in _situations():
+        data = {"arch": "x86_64", "syscall": step.call, "exit": ERRORS.get(step.result, str(step.result))}
+        data |= {f"a{place}": register for place, register in enumerate(step.registers.split())}
+        data |= {"socket": {"saddr": step.address[0].hex()}} if step.address else {}
+        paths = [{"name": path.partition(" ")[2], "nametype": path.split()[0]} for path in step.paths]
+        audit = {"sequence": serial, "result": "fail" if step.result < 0 else "success", "data": data}
+        process = {
+            "pid": step.pid,
+            "parent": {"pid": parent},
+            "executable": program,
+            "working_directory": cwd,
+        }
+        event = {"@timestamp": f"2023-11-14T22:13:20.{serial:03}Z", "auditd": audit | {"paths": paths}}
+        yield json.dumps(event | {"process": process | {"title": "SECRET"}, "user": {"id": "33"}})
+
+
 def _sysdig_events():
     names = {100: "sh"}
     for _, step, _, _, program in _situations():
@@ -301,6 +318,7 @@ LOGS = {
         "ausearch -i": ausearch(),
         "journald": journald(),
         "laurel": laurel(),
+        "Auditbeat": auditbeat(),
         "sysdig": sysdig(),
         "LID-DS": lid_ds(),
         "sysdig -j": sysdig_json(),

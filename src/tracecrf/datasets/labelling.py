@@ -159,7 +159,7 @@ def _concatenate(parts: Sequence[Traces]) -> Traces:
         offsets=offsets_of(np.concatenate([part.lengths for part in parts])),
         vocabulary=tuple(vocabulary),
         error_names=tuple(error_names),
-        object_table=tuple(objects),
+        object_table=objects.objects(),
         sources=tuple(source for part in parts for source in part.sources),
         source_ids=np.concatenate([part.source_ids + first_sources[i] for i, part in enumerate(parts)]),
         processes=[process for part in parts for process in part.processes],

@@ -14,7 +14,7 @@ from tracecrf.detection.wording import as_date
 from tracecrf.errors import TracecrfError
 from tracecrf.live.fragments import end_fragments
 from tracecrf.live.reporting import Reporter
-from tracecrf.readers.pipeline.parser import CUT_OFF, SKIP_REASONS
+from tracecrf.readers.pipeline.events import CUT_OFF, SKIP_REASONS
 from tracecrf.readers.streaming import Piece, StreamReader
 from tracecrf.terminal import tell
 from tracecrf.traces import Traces, batches

@@ -13,28 +13,10 @@ from tracecrf.readers.formats.foreign import MAGIC_SIZE, refuse_binary
 from tracecrf.readers.formats.forms import Maker
 from tracecrf.readers.formats.recognition import Recogniser, undecorate
 from tracecrf.readers.options import Options
-from tracecrf.readers.pipeline.assembler import Assembler, Batch
-from tracecrf.readers.pipeline.parser import (
-    ACTION,
-    BLOCK_SIZE,
-    COMMENT,
-    CUT_OFF,
-    DAMAGED,
-    DROPPED,
-    EVENTS_LOST,
-    LINE,
-    LINES_READ,
-    LOSSES,
-    MAX_LINE_LENGTH,
-    NO_EVENTS,
-    SIGNATURE,
-    SKIP_REASONS,
-    UNFOLLOWED,
-    UNTERMINATED,
-    Events,
-    Parser,
-    Vocabulary,
-)
+from tracecrf.readers.pipeline import events as ev
+from tracecrf.readers.pipeline.assembler import Assembler, Fragments
+from tracecrf.readers.pipeline.events import Events
+from tracecrf.readers.pipeline.parser import BLOCK_SIZE, MAX_LINE_LENGTH, SIGNATURE, Parser, Vocabulary
 from tracecrf.readers.pipeline.tasks import Family
 from tracecrf.traces import Skipped, Source
 
@@ -44,11 +26,13 @@ LINES_TO_ATTACH = 20
 
 def _skipped(path: str, reason: int, count: int, lines: Iterable[int], lost: int = 0) -> Skipped:
     shown = tuple(islice(lines, LINES_SHOWN))
-    return Skipped(path, SKIP_REASONS[reason], count, shown, reason in LOSSES, lost * (reason == DROPPED))
+    return Skipped(
+        path, ev.SKIP_REASONS[reason], count, shown, reason in ev.LOSSES, lost * (reason == ev.DROPPED)
+    )
 
 
 def unfollowed(path: str, children: dict[int, int]) -> Skipped:
-    return _skipped(path, UNFOLLOWED, len(children), children.values())
+    return _skipped(path, ev.UNFOLLOWED, len(children), children.values())
 
 
 class Text:
@@ -98,7 +82,7 @@ class CaptureReader:
         self._tail = bytearray()
         self._skips: dict[int, tuple[int, list[int]]] = {}
 
-    def feed(self, data: bytes, final: bool = False) -> Iterator[Batch]:
+    def feed(self, data: bytes, final: bool = False) -> Iterator[Fragments]:
         text = self._text.convert(data, final)
         if self.assembler:
             yield from self._parse(self.assembler, text)
@@ -107,7 +91,7 @@ class CaptureReader:
         else:
             self._check_length(self._recogniser.unfinished)
 
-    def release(self, final: bool, broken: bool = False) -> Iterator[Batch]:
+    def release(self, final: bool, broken: bool = False) -> Iterator[Fragments]:
         """What was held back, now that the input is idle or, if `final`, over: perhaps `broken` off."""
         if final:
             yield from self.feed(b"", final=True)
@@ -119,25 +103,25 @@ class CaptureReader:
         if broken:
             self._drop_tail(parser)
         if final and self._tail:
-            parser.state[UNTERMINATED] = 1
+            parser.state[ev.UNTERMINATED] = 1
             yield from self._assemble(self.assembler, parser.blocks(undecorate(bytes(self._tail)) + b"\n"))
             self._tail.clear()
         yield from self._assemble(self.assembler, parser.released_blocks(final))
         resolver = self.assembler.resolver
         if resolver and len(resolver.held) and (final or parser.stayed_idle()):
-            yield self._batch(self.assembler, NO_EVENTS, patient=False)
-        if final and len(self.assembler.waiting):
-            yield self.assembler.assemble(NO_EVENTS, final=True)[0]
-        parser.released_at = int(parser.state[LINES_READ])
+            yield self._batch(self.assembler, ev.NO_EVENTS, patient=False)
+        if (final or (parser.longest_wait and parser.stayed_idle())) and len(self.assembler.waiting):
+            yield self.assembler.assemble(ev.NO_EVENTS, final=True)[0]
+        parser.released_at = int(parser.state[ev.LINES_READ])
 
-    def read_parquet(self, file: IO[bytes], charge: Callable[[int], None]) -> Iterator[Batch]:
+    def read_parquet(self, file: IO[bytes], charge: Callable[[int], None]) -> Iterator[Fragments]:
         from tracecrf.readers.formats.tables.parquet import Parquet
 
         parser = Parquet(self._vocabulary, file, charge, self._options)
         self.assembler = Assembler(parser, self._options.positions, self._first_serial)
         yield from self._assemble(self.assembler, parser.read())
 
-    def restart(self) -> Iterator[Batch]:
+    def restart(self) -> Iterator[Fragments]:
         """Goes on in a new file, with the same format and processes."""
         yield from self.release(final=False)
         self._text = Text(padding=b"\0")  # A log that was truncated under its writer starts with a hole.
@@ -148,7 +132,7 @@ class CaptureReader:
 
     def _drop_tail(self, parser: Parser) -> None:
         if self._tail.strip():
-            self._skip(CUT_OFF, [int(parser.state[LINES_READ]) + 1])
+            self._skip(ev.CUT_OFF, [int(parser.state[ev.LINES_READ]) + 1])
         self._tail.clear()
 
     @property
@@ -170,23 +154,23 @@ class CaptureReader:
 
     @property
     def skipped_lines(self) -> list[Skipped]:
-        lost = self.assembler.parser.state.item(EVENTS_LOST) if self.assembler else 0
+        lost = self.assembler.parser.state.item(ev.EVENTS_LOST) if self.assembler else 0
         return [_skipped(self.path, reason, *where, lost) for reason, where in sorted(self._skips.items())]
 
     @property
     def skipped(self) -> list[Skipped]:
         """With the children that were not followed, as if no other file could hold them."""
         skips = self.skipped_lines
-        if self.assembler and (children := self.assembler.parser.seam.unfollowed):
+        if self.assembler and (children := self.assembler.parser.continuity.unfollowed):
             parser = self.assembler.parser
             # Under -f, a few more of the parent's lines may come before the first sign of the child.
             if next(iter(children.values())) <= max(
-                parser.released_at, parser.state[LINES_READ] - LINES_TO_ATTACH
+                parser.released_at, parser.state[ev.LINES_READ] - LINES_TO_ATTACH
             ):
                 skips.append(unfollowed(self.path, children))
         return skips
 
-    def _begin(self, make: Maker) -> Iterator[Batch]:
+    def _begin(self, make: Maker) -> Iterator[Fragments]:
         parser = make(self._vocabulary)
         self.assembler = Assembler(parser, self._options.positions, self._first_serial)
         if self.assembler.resolver and parser.kind == "strace":
@@ -195,14 +179,14 @@ class CaptureReader:
         self._recogniser.text.clear()
         if start:
             preamble = text[: start - 1].split(b"\n")
-            parser.state[LINES_READ] = len(preamble)
+            parser.state[ev.LINES_READ] = len(preamble)
             for number, line in enumerate(preamble, 1):
                 if line.strip(b' \t,;-"') not in (b"", SIGNATURE):
                     is_title = line.startswith(b"#") or not parser.fragment.search(line.strip())
-                    self._skip(COMMENT if is_title else DAMAGED, [number])
+                    self._skip(ev.COMMENT if is_title else ev.DAMAGED, [number])
         yield from self._parse(self.assembler, text[start:])
 
-    def _parse(self, assembler: Assembler, text: bytes) -> Iterator[Batch]:
+    def _parse(self, assembler: Assembler, text: bytes) -> Iterator[Fragments]:
         parser = assembler.parser
         for start in range(0, len(text), BLOCK_SIZE):
             block = text[start : start + BLOCK_SIZE]
@@ -214,13 +198,13 @@ class CaptureReader:
             self._tail += block[cut:]
             self._check_length(len(self._tail))
 
-    def _assemble(self, assembler: Assembler, blocks: Iterable[Events]) -> Iterator[Batch]:
+    def _assemble(self, assembler: Assembler, blocks: Iterable[Events]) -> Iterator[Fragments]:
         return (self._batch(assembler, events) for events in blocks if len(events))
 
-    def _batch(self, assembler: Assembler, events: Events, patient: bool = True) -> Batch:
+    def _batch(self, assembler: Assembler, events: Events, patient: bool = True) -> Fragments:
         batch, skips = assembler.assemble(events, final=False, patient=patient)
-        for reason in np.unique(skips[:, ACTION]).tolist() if len(skips) else ():
-            self._skip(reason, skips[skips[:, ACTION] == reason, LINE].tolist())
+        for reason in np.unique(skips[:, ev.ACTION]).tolist() if len(skips) else ():
+            self._skip(reason, skips[skips[:, ev.ACTION] == reason, ev.LINE].tolist())
         return batch
 
     def _skip(self, reason: int, lines: list[int]) -> None:

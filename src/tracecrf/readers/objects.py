@@ -1,31 +1,44 @@
-"""Which argument of a call is its object, and how objects are spelled, whatever the format."""
+"""Which argument of a call is its object, and how objects are spelled, whatever the format.
 
+A format only picks the arguments out of its text. The functions here make a `Detail` of them.
+"""
+
+import gc
 import ipaddress
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import lru_cache
+from itertools import compress, count, repeat
+from typing import Any, NamedTuple
 
-from tracecrf.traces import NO_OBJECT, Object
+from tracecrf.traces import ACTIONS, NO_OBJECT, Object
 
 AT_FDCWD = -100
+UNKNOWN_FOLDER = -1
 BESIDE = -101
 """In place of a descriptor: the target of a symbolic link starts from the folder of the link."""
-WRITE_FLAGS = 0o1103
-"""O_WRONLY, O_RDWR, O_CREAT and O_TRUNC."""
-_WRITES = re.compile(rb"O_(WRONLY|RDWR|CREAT|TRUNC|TMPFILE)", re.IGNORECASE)
+AF_UNSPEC, AF_UNIX, AF_INET, AF_INET6 = 0, 1, 2, 10
 MAX_PATH = 4096
 MAX_DETAIL = 1 << 16
 """How much of a call's text is looked at: two paths and their folders, with every byte escaped."""
 MEMO_SIZE = 1 << 14
-_HAS_DATA = re.compile(rb"exec|send|l?setxattr|mount", re.IGNORECASE)
+PROC_LINK = re.compile(r"/(?:dev|proc/(self|thread-self|\d+))/(?:fd/(\d{1,9})|(cwd)|root)(/.*)?", re.DOTALL)
+"""A path that leads through a process's descriptor, working directory or root."""
 
-# Each call's verb and its first arguments: a folder's descriptor (d), a path (p), the same of a file's old
-# name (D, P), flags (f), an address (a), a number (n), or one that is passed over (-).
+_WRITE_NAMES, _WRITE_BITS = re.compile("O_(WRONLY|RDWR|CREAT|TRUNC)", re.IGNORECASE), 0o1103
+_CLONE_BITS = {"thread": 0x10000, "fs": 0x200, "files": 0x400, "newns": 0x20000, "newuser": 0x10000000}
+_HAS_DATA = re.compile(rb"exec|send|<\.\.\. send|[lf]?setxattr|mount", re.IGNORECASE)
+
+# Each call's verb and its first arguments: a descriptor (d), a path (p), the same of the file that is renamed
+# or linked to (D, P), the flags of an open (f) or a clone (s), an address (a), messages with addresses (m),
+# a number (n), or one that is passed over (-).
 _LAYOUTS = {
     "open pf": "open",
     "open dpf": "openat openat2",
+    "open --f": "open_by_handle_at",
     "write p": "creat truncate truncate64 mkdir mknod",
     "write dp": "mkdirat mknodat",
     "write Pp": "link symlink",
@@ -37,6 +50,7 @@ _LAYOUTS = {
     "rename DPdp": "renameat renameat2",
     "change p": "chmod chown chown32 lchown lchown32 utime utimes setxattr lsetxattr removexattr "
     "lremovexattr umount umount2 chroot pivot_root swapon swapoff",
+    "change d": "fchmod fchown fchown32 fsetxattr fremovexattr",
     "change dp": "fchmodat fchmodat2 fchownat futimesat utimensat utimensat_time64 setxattrat removexattrat "
     "mount_setattr",
     "change -p": "mount",
@@ -46,6 +60,7 @@ _LAYOUTS = {
     "connect -a": "connect",
     "connect ----a": "sendto",
     "connect -a-": "sendmsg",
+    "connect -m": "sendmmsg",
     "bind -a": "bind",
     "submit -": "io_uring_setup io_uring_enter",
     "chdir p": "chdir getcwd",
@@ -53,13 +68,21 @@ _LAYOUTS = {
     "dup d": "dup dup2 dup3 fcntl fcntl64",
     "user n": "setuid setuid32 setreuid setreuid32 setresuid setresuid32",
     "fork -": "clone clone3 fork vfork",
+    "unshare s": "unshare",
 }
 LAYOUTS = {call: tuple(layout.split()) for layout, calls in _LAYOUTS.items() for call in calls.split()}
 OBJECT_CALLS = frozenset(LAYOUTS)
 """The calls that have objects, and those that paths and processes are followed by."""
 
+Folder = int | str | None
+"""What a path starts from: a descriptor, a path, or nothing if the name is complete."""
+Flags = int | str | None
+"""By number or by name; None if the log does not show them."""
+Key = Object | str
+"""An object; or just the path of a file that is read, as most objects are. That saves time and memory."""
 
-class Who(NamedTuple):
+
+class Caller(NamedTuple):
     """What a log says of the process that makes a call."""
 
     program: str = ""
@@ -75,46 +98,75 @@ class Detail:
     """What a log says of a call beyond its name. It never holds data, a command line or the environment."""
 
     verb: str = ""
-    """One of ACTIONS; or chdir, dup, user, fork, attach, supersede; or "" for none."""
+    """One of ACTIONS; or chdir, dup, close, user, fork, unshare, attach, supersede; or "" for none."""
     name: str = ""
-    """A path or an address. For a fork, what the child shares: any of `thread fs files`."""
-    folder: int | str = AT_FDCWD
-    """What a relative path starts from: a descriptor, or a path."""
+    """A path or an address; "" if it is hidden. For a fork or `unshare`, its flags, as `thread fs files`."""
+    folder: Folder = None
     old_name: str = ""
-    old_folder: int | str = AT_FDCWD
+    old_folder: Folder = None
+    real_name: str = ""
     cwd: str = ""
-    who: Who | None = None
-    known: Object | None = None
-    """The object, if it does not depend on the process."""
+    caller: Caller | None = None
+    result: int | None = None
+    """The call's result, where its event does not hold it."""
+    files: dict[int, str] | None = None
+    """What the process has open, by descriptor."""
 
-    def within(self, who: Who | None, cwd: str = "") -> "Detail":
-        return Detail(self.verb, self.name, self.folder, self.old_name, self.old_folder, cwd, who, self.known)
+    def within(self, caller: Caller | None, cwd: str = "", result: int | None = None) -> "Detail":
+        paths = self.name, self.folder, self.old_name, self.old_folder, self.real_name
+        return Detail(self.verb, *paths, cwd, caller, result)
+
+    def simplified(self) -> "Detail | Key":
+        """The object, if this says no more and does not depend on the process. Those are read in bulk."""
+        says_more = self.old_name or self.real_name or self.cwd or self.caller
+        if (
+            self.name
+            and self.folder is None
+            and self.verb in ACTIONS
+            and self.verb != "run"
+            and not says_more
+        ):
+            return key_of(Object(self.verb, self.name))
+        return self
 
 
 NO_DETAIL = Detail()
 
 
-class ObjectTable(dict[Object, int]):
+def key_of(found: Object) -> Key:
+    return found.name if found.action == "read" and found.name and not found.real_name else found
+
+
+class ObjectTable(defaultdict[Key, int]):
     """Numbers objects as they are looked up."""
 
     def __init__(self) -> None:
-        super().__init__({NO_OBJECT: 0})
-        self.objects = [NO_OBJECT]
+        super().__init__(count(1).__next__, {NO_OBJECT: 0})
 
-    def __missing__(self, found: Object) -> int:
-        self[found] = number = len(self.objects)
-        self.objects.append(found)
-        return number
+    def objects(self) -> tuple[Object, ...]:
+        keys: list[Any] = list(self)
+        was_enabled = gc.isenabled()
+        gc.disable()  # It would go through all that there is, again and again as the objects are made.
+        try:
+            objects = list(
+                map(tuple.__new__, repeat(Object), zip(repeat("read"), keys, repeat(""), repeat("")))
+            )
+            for number in compress(count(), map(isinstance, keys, repeat(Object))):
+                objects[number] = keys[number]
+            return tuple(objects)
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
-class Memo(dict[bytes, Detail]):
+class Memo(dict[bytes, Detail | Key]):
     """Remembers what recent texts meant, unless they may hold data, a command line or the environment."""
 
     def __init__(self, read: Callable[[bytes], Detail]) -> None:
         self._read = read
 
-    def __missing__(self, text: bytes) -> Detail:
-        detail = self._read(text)
+    def __missing__(self, text: bytes) -> Detail | Key:
+        detail = self._read(text).simplified()
         if len(text) < 1024 and not _HAS_DATA.match(text):
             if len(self) >= MEMO_SIZE:
                 self.clear()
@@ -126,17 +178,6 @@ def text_of(raw: bytes) -> str:
     return raw[:MAX_PATH].decode(errors="surrogateescape")
 
 
-def join(folder: str, name: str) -> str:
-    """Without `.`, `..` and `//`. It stays relative if the folder is "", for unknown."""
-    path = posixpath.normpath(f"{folder}/{name}" if folder and not name.startswith("/") else name)
-    return path.removeprefix("/")[:MAX_PATH] if path.startswith("//") else path[:MAX_PATH]
-
-
-def open_verb(names: bytes, bits: int) -> str:
-    """From the flags of `open`, by name or by number."""
-    return "write" if _WRITES.search(names) or (bits > 0 and bits & WRITE_FLAGS) else "read"
-
-
 def unescape(escapes: re.Pattern[bytes], text: bytes) -> bytes:
     """Undoes these of C's escapes."""
     if b"\\" not in text:
@@ -144,37 +185,79 @@ def unescape(escapes: re.Pattern[bytes], text: bytes) -> bytes:
     return escapes.sub(lambda escape: escape[0].decode("unicode_escape").encode("latin-1"), text)
 
 
-def named_detail(verb: str, name: str) -> Detail:
-    return Detail(verb, name, AT_FDCWD, "", AT_FDCWD, "", None, Object(verb, name))
+def join(folder: str, name: str) -> str:
+    """Without `.`, `..` and `//`. It stays relative if the folder is "", for unknown."""
+    path = posixpath.normpath(f"{folder}/{name}" if folder and not name.startswith("/") else name)
+    return path.removeprefix("/")[:MAX_PATH] if path.startswith("//") else path[:MAX_PATH]
 
 
-def unknown_detail(verb: str) -> Detail:
-    """Of a call whose object the log leaves out, or gives as a bare number."""
-    return named_detail(verb, "")
+@lru_cache(1024)
+def image_name(image: str) -> str:
+    """A container's image without its tag and digest, so that its next version is the same workload."""
+    return re.sub(r"(:[^/@]*)?(@.*)?$", "", image)
+
+
+def clone_detail(verb: str, flags: Flags) -> Detail:
+    bits, names = (flags, "") if isinstance(flags, int) else (0, (flags or "").lower())
+    return Detail(
+        verb, " ".join(name for name, bit in _CLONE_BITS.items() if bits & bit or f"_{name}" in names)
+    )
 
 
 def path_detail(
-    verb: str, name: str, folder: int | str = AT_FDCWD, old_name: str = "", old_folder: int | str = AT_FDCWD
+    call: str,
+    name: str = "",
+    folder: Folder = AT_FDCWD,
+    old_name: str = "",
+    old_folder: Folder = AT_FDCWD,
+    flags: Flags = None,
+    real_name: str = "",
 ) -> Detail:
-    if verb == "run" and not name and isinstance(folder, int) and folder >= 0:
-        name = f"/dev/fd/{folder}"  # As the kernel names a program that is run by its descriptor.
-    if name.startswith("/") and not old_name:
-        return named_detail(verb, join("", name))
-    return Detail(verb, name, folder, old_name, old_folder) if name else NO_DETAIL
+    """With no name, the call acts on its descriptor itself, or else on something that the log hides."""
+    verb = LAYOUTS[call][0]
+    if verb == "open" and flags is not None:
+        writes = flags & _WRITE_BITS if isinstance(flags, int) else _WRITE_NAMES.search(flags)
+        verb = "write" if writes else "read"
+    if not name and folder != AT_FDCWD and verb in ("change", "chdir", "dup", "run"):
+        has_number = "p" in LAYOUTS[call][1] and isinstance(folder, int)
+        name = f"/dev/fd/{folder}" if has_number else "."  # As the kernel names a program that is run so.
+    if not name and call == "getcwd":
+        return NO_DETAIL
+    if name.startswith("/") and not PROC_LINK.match(name := join("", name)):
+        folder = None
+    if call.startswith("symlink"):
+        old_folder = BESIDE
+    elif not old_name and old_folder != AT_FDCWD:
+        old_name = "."
+    return Detail(verb, name, folder, old_name, old_folder, real_name if real_name != name else "")
 
 
-def inet_detail(verb: str, host: str | bytes, port: int) -> Detail:
-    """From an address as text, or packed."""
+def inet_detail(call: str, host: str | bytes, port: int) -> Detail:
+    """From an address as text, or packed. Resolvers connect to port 0 to find a route, and send nothing."""
     try:
         address = ipaddress.ip_address(host)
     except ValueError:
         return NO_DETAIL
+    if call == "connect" and not port:
+        return NO_DETAIL
     address = getattr(address, "ipv4_mapped", None) or address
-    return named_detail(verb, f"{address}:{port}" if address.version == 4 else f"[{address}]:{port}")
+    return Detail(LAYOUTS[call][0], f"{address}:{port}" if address.version == 4 else f"[{address}]:{port}")
 
 
-def unix_detail(verb: str, path: bytes) -> Detail:
+def unix_detail(call: str, path: bytes) -> Detail:
     """From a `sun_path`, which starts with a zero byte if it is abstract."""
-    if path.startswith(b"\0") and path.strip(b"\0"):
-        return named_detail(verb, "@" + text_of(path[1:].rstrip(b"\0")))
-    return path_detail(verb, text_of(path.partition(b"\0")[0]))
+    if not path.strip(b"\0"):
+        return NO_DETAIL
+    if path.startswith(b"\0"):
+        return Detail(LAYOUTS[call][0], "@" + text_of(path[1:].rstrip(b"\0")))
+    return path_detail(call, text_of(path.partition(b"\0")[0]))
+
+
+def packed_detail(call: str, packed: bytes) -> Detail:
+    """From a `struct sockaddr`. AF_UNSPEC undoes a connect, but other calls take it for IPv4."""
+    family, port = max(packed[:2], default=-1), int.from_bytes(packed[2:4])  # In either byte order.
+    if family == AF_INET or (family == AF_UNSPEC and call != "connect"):
+        return inet_detail(call, packed[4:8], port)
+    if family == AF_INET6:
+        return inet_detail(call, packed[8:24], port)
+    return unix_detail(call, packed[2:]) if family == AF_UNIX else NO_DETAIL

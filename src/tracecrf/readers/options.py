@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from tracecrf.errors import TracecrfError
 from tracecrf.escaping import printable
 
-ROLES = ("call", "process", "run", "host", "time", "error", "result", "direction", "label", "kind")
+ROLES = ("call", "process", "run", "host", "time", "error", "result", "direction", "label", "kind", "tag")
 
 Columns = str | Mapping[str, str] | None
 

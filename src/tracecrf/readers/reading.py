@@ -20,9 +20,9 @@ from tracecrf.readers.files.finding import (
 from tracecrf.readers.files.unpacking import Broken, Stream, Unpacker
 from tracecrf.readers.formats.recognition import LINE_SAMPLE, check_format, starts_as_log
 from tracecrf.readers.options import Columns, Options, parse_columns
-from tracecrf.readers.pipeline.assembler import Batch
+from tracecrf.readers.pipeline.assembler import Fragments
 from tracecrf.readers.pipeline.joining import join_batches
-from tracecrf.readers.pipeline.parser import NoCapture, Seam, Unrecognised, Vocabulary
+from tracecrf.readers.pipeline.parser import Continuity, NoCapture, Unrecognised, Vocabulary
 from tracecrf.readers.pipeline.tasks import Family, Task
 from tracecrf.readers.recordings import PART, find_children, link_recordings
 from tracecrf.traces import Skipped, Source, Traces
@@ -80,14 +80,14 @@ class Reading:
         self._vocabulary = vocabulary
         self._options = options
         self._on_error = on_error
-        self._batches: list[Batch] = []
-        self._seams: list[Seam] = []
+        self._batches: list[Fragments] = []
+        self._continuities: list[Continuity] = []
         self._named = ""
         """The path being read, as the user gave it."""
         self._skipped: list[Skipped] = []
         self._failures: list[str] = []
         self._gave_calls: dict[str, bool] = {}
-        self._barren: list[tuple[str, range]] = []
+        self._without_calls: list[tuple[str, range]] = []
         """Paths that gave no calls, and which of the skips are theirs."""
         self._next_serial = 0
 
@@ -108,12 +108,12 @@ class Reading:
             self._gave_calls[real] = len(self.sources) > before
         is_repeat = files and not new_files
         if len(self._failures) == failures and not is_repeat and not any(map(self._gave_calls.get, files)):
-            self._barren.append((self._named, range(first_skip, len(self._skipped))))
+            self._without_calls.append((self._named, range(first_skip, len(self._skipped))))
 
     def _read_file(self, stream: Stream) -> None:
         path = stream.path
         reader = CaptureReader(path, self._vocabulary, self._options, self._next_serial, self._family(path))
-        batches: list[Batch] = []
+        batches: list[Fragments] = []
         fault: Broken | None = None
         try:
             if self._is_bystander(stream):
@@ -170,7 +170,7 @@ class Reading:
             return False
         return not starts_as_log(stream.peek(LINE_SAMPLE))
 
-    def _keep(self, reader: CaptureReader, batches: list[Batch], container: str) -> None:
+    def _keep(self, reader: CaptureReader, batches: list[Fragments], container: str) -> None:
         self._skipped += reader.skipped_lines
         if reader.assembler and any(batch.serials for batch in batches):
             self._next_serial = reader.assembler.next_serial
@@ -183,7 +183,7 @@ class Reading:
                     source, form=", ".join(filter(None, [container, source.form.split(", ", 1)[-1]]))
                 )
             self.sources.append(source)
-            self._seams.append(reader.assembler.parser.seam)
+            self._continuities.append(reader.assembler.parser.continuity)
 
     def finish(self) -> Traces:
         recordings = {source.path.removesuffix(".sc") for source in self.sources if source.kind == "sysdig"}
@@ -192,7 +192,7 @@ class Reading:
             stem, _, suffix = skip.path.rpartition(".")
             if stem in recordings and suffix in LID_DS_SIDE_FILES:
                 skipped[index] = Skipped(skip.path, NO_CAPTURE, 0)
-        for path, indices in self._barren:
+        for path, indices in self._without_calls:
             skips = [skipped[index] for index in indices]
             # A shell's wildcard also names the README, and the -ff files of processes that made no call.
             is_file = bool(skips) and os.path.normpath(skips[0].path) == path
@@ -203,12 +203,14 @@ class Reading:
         for skip in skipped.values():
             if skip.reason == EMPTY and self._on_error:
                 self.fail(TracecrfError(f"{printable(skip.path)}: {EMPTY}"))
-        link_recordings(self.sources, self._seams, self._batches)
-        find_children(self.sources, self._seams, [skip.path for skip in self._skipped if not skip.count])
+        link_recordings(self.sources, self._continuities, self._batches)
+        find_children(
+            self.sources, self._continuities, [skip.path for skip in self._skipped if not skip.count]
+        )
         children = [
-            unfollowed(source.path, seam.unfollowed)
-            for source, seam in zip(self.sources, self._seams, strict=True)
-            if seam.unfollowed
+            unfollowed(source.path, continuity.unfollowed)
+            for source, continuity in zip(self.sources, self._continuities, strict=True)
+            if continuity.unfollowed
         ]
         traces, _ = join_batches(self._batches, self._vocabulary, tuple(self.sources))
         return replace(traces, skipped=(*skipped.values(), *children))

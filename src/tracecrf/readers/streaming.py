@@ -12,7 +12,7 @@ from tracecrf.readers.capture import CaptureReader
 from tracecrf.readers.formats.recognition import check_format
 from tracecrf.readers.objects import ObjectTable
 from tracecrf.readers.options import Columns, Options, parse_columns
-from tracecrf.readers.pipeline.assembler import Batch
+from tracecrf.readers.pipeline.assembler import Fragments
 from tracecrf.readers.pipeline.joining import join_batches
 from tracecrf.readers.pipeline.parser import Vocabulary
 from tracecrf.traces import Skipped, Traces
@@ -71,7 +71,7 @@ class StreamReader:
         return Piece(piece.traces, piece.ids, np.concatenate([piece.ended, live]))
 
     def forget(self, ids: ArrayLike) -> None:
-        """Drops the processes' state. Later calls under the same PID start a new trace."""
+        """Ends these traces. A later call under the same PID starts a new one, of the same program."""
         if self._reader.assembler:
             self._reader.assembler.forget(np.asarray(ids, np.int64).ravel().tolist())
 
@@ -79,7 +79,7 @@ class StreamReader:
     def skipped(self) -> tuple[Skipped, ...]:
         return tuple(self._reader.skipped)
 
-    def _piece(self, pending: Iterator[Batch]) -> Piece:
+    def _piece(self, pending: Iterator[Fragments]) -> Piece:
         try:
             batches = list(pending)
         except TracecrfError as error:

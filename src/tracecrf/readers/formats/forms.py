@@ -12,25 +12,26 @@ from itertools import groupby, islice
 from statistics import median
 from typing import NamedTuple
 
-from tracecrf.readers.formats.audit.json_logs import AuditJson, speller
+from tracecrf.readers.formats.audit.json_logs import Auditbeat, Journal, Laurel
 from tracecrf.readers.formats.plain import OneLine, Sequence, TracePerLine, Unm
+from tracecrf.readers.formats.sysdig.json_logs import SysdigJson
 from tracecrf.readers.formats.tables.cells import text_of
 from tracecrf.readers.formats.tables.delimited import DELIMITERS, Delimited, split_sample
-from tracecrf.readers.formats.tables.header_row import MAX_TITLES, find_header, layout_under
+from tracecrf.readers.formats.tables.header_row import MAX_TITLES, find_header, schema_under
 from tracecrf.readers.formats.tables.headerless import (
     HIGHEST_COMMON_CALL,
-    find_bare_layout,
+    find_bare_schema,
     is_index,
     is_marker,
 )
 from tracecrf.readers.formats.tables.json_records import (
+    LAUREL_PREFIX,
     MAX_FIELDS,
     JsonRecords,
     JsonTable,
     field_paths,
     look_up,
 )
-from tracecrf.readers.formats.tables.layout import Layout, find_layout
 from tracecrf.readers.formats.tables.meanings import (
     EXIT_EVENT,
     is_call,
@@ -40,6 +41,8 @@ from tracecrf.readers.formats.tables.meanings import (
     share,
     words_of,
 )
+from tracecrf.readers.formats.tables.schema import Schema, find_schema
+from tracecrf.readers.formats.tracee import Tracee
 from tracecrf.readers.options import Options
 from tracecrf.readers.pipeline.parser import NoCapture, Parser, Unrecognised, Vocabulary, decode
 
@@ -73,8 +76,8 @@ def choose_form(lines: list[str], options: Options, whole: bool) -> Choice | Non
         first, header = found
         if first == len(lines) - 1 and not whole:
             return None
-        layout = layout_under(header, lines[first + 1 :], options.columns)
-        return Choice(_delimited(layout, header.delimiter, options), first)
+        schema = schema_under(header, lines[first + 1 :], options.columns)
+        return Choice(_delimited(schema, header.delimiter, options), first)
     first = _count_titles(lines)
     body = lines[first:]
     # Names are for the tables among the files. With nothing above its data, this one is not meant.
@@ -82,8 +85,8 @@ def choose_form(lines: list[str], options: Options, whole: bool) -> Choice | Non
         if "call" not in options.columns:
             raise Unrecognised("no header was found, so --columns must give the calls too, as call=NUMBER")
         delimiter = next(iter(_delimiters(body)), " ")
-        layout = find_layout([], split_sample(body, delimiter), options.columns)
-        return Choice(_delimited(layout, delimiter, options), first)
+        schema = find_schema([], split_sample(body, delimiter), options.columns)
+        return Choice(_delimited(schema, delimiter, options), first)
     if first > max(3, len(body)) or (first and len(words_of(" ".join(body[:4]))) < 4):
         return None
     if re.match(r"\[\s*\[", "".join(line[:20].strip() for line in body[:2])):
@@ -92,8 +95,8 @@ def choose_form(lines: list[str], options: Options, whole: bool) -> Choice | Non
     return Choice(make, first) if make else None
 
 
-def _delimited(layout: Layout, delimiter: str, options: Options) -> Maker:
-    return partial(Delimited, layout=layout, delimiter=delimiter, positions=options.positions)
+def _delimited(schema: Schema, delimiter: str, options: Options) -> Maker:
+    return partial(Delimited, schema=schema, delimiter=delimiter, positions=options.positions)
 
 
 def is_one_trace(line: bytearray) -> bool:
@@ -118,7 +121,7 @@ def is_mostly_calls(line: str) -> bool:
 def find_json(lines: list[str]) -> int | None:
     """The line where objects start, which may be an array's opening bracket."""
     starts = (
-        JSON_START.match(line + following[:100])
+        JSON_START.match(line + following[:100]) or LAUREL_PREFIX.match(line)
         for line, following in zip(lines[:4], [*lines[1:5], ""], strict=False)
     )
     return next((at for at, start in enumerate(starts) if start), None)
@@ -129,8 +132,9 @@ def _choose_json(lines: list[str], first: int, options: Options) -> Choice | Non
     records = JsonRecords(indented).split(lines[first:], 1)[0][:SAMPLE_ROWS]
     if not records:
         return None
-    if options.format in (None, "audit") and (spell := speller(records[0])):
-        return Choice(partial(AuditJson, spell=spell, indented=indented), first)
+    for source in (Laurel, Auditbeat, Journal) if options.format in (None, "audit") else ():
+        if any(map(source.writes, records)):
+            return Choice(partial(source, indented=indented), first)
     fields = dict.fromkeys(path for record in records for path in islice(field_paths(record), MAX_FIELDS))
     paths = list(fields)[:MAX_FIELDS]
     rows = [[text_of(look_up(record, path)) for path in paths] for record in records]
@@ -140,7 +144,7 @@ def _choose_json(lines: list[str], first: int, options: Options) -> Choice | Non
         if isinstance(value, list) and len(value) > 1 and isinstance(value[0], dict)
     ]
     try:
-        layout = find_layout([".".join(path) for path in paths], rows, options.columns)
+        schema = find_schema([".".join(path) for path in paths], rows, options.columns)
     except NoCapture:
         if wrapped:
             raise Unrecognised(
@@ -149,14 +153,23 @@ def _choose_json(lines: list[str], first: int, options: Options) -> Choice | Non
         raise
     if any(
         isinstance(look_up(records[0], paths[at]), list)
-        for role, at in layout.columns.items()
+        for role, at in schema.columns.items()
         if role == "process"
     ):
         raise Unrecognised("JSON with a list for each column; write an object for each row instead")
-    if options.format not in (None, "table", layout.sensor):
+    if options.format not in (None, "table", schema.sensor):
         return None
     return Choice(
-        partial(JsonTable, layout=layout, paths=paths, indented=indented, positions=options.positions), first
+        partial(
+            {"sysdig": SysdigJson, "tracee": Tracee}.get(
+                "" if schema.trace_per_row else schema.sensor, JsonTable
+            ),
+            schema=schema,
+            paths=paths,
+            indented=indented,
+            positions=options.positions,
+        ),
+        first,
     )
 
 
@@ -209,8 +222,8 @@ def _choose_bare(lines: list[str], options: Options) -> Maker | None:
         for row in rows:
             while not row[-1]:
                 row.pop()
-        if rows and (layout := find_bare_layout(rows)):
-            return _plain_form(layout) or _delimited(layout, delimiter, options)
+        if rows and (schema := find_bare_schema(rows)):
+            return _plain_form(schema) or _delimited(schema, delimiter, options)
     words = [word for line in lines for word in words_of(line, 40)]
     if share([word.isidentifier() for word in words]) > 0.9 and len(set(words)) <= len(words) / 2:
         raise Unrecognised(
@@ -219,9 +232,9 @@ def _choose_bare(lines: list[str], options: Options) -> Maker | None:
     return None
 
 
-def _plain_form(layout: Layout) -> type[Parser] | None:
+def _plain_form(schema: Schema) -> type[Parser] | None:
     """The scanner for a file of nothing but calls."""
-    if layout.trace_per_row:
-        return None if layout.columns else TracePerLine if len(layout.sample) > 1 else OneLine
-    has_markers = any(is_marker(cell) or EXIT_EVENT.fullmatch(cell) for cell in layout.cells("call"))
-    return Sequence if layout.columns == {"call": 0} and not has_markers else None
+    if schema.trace_per_row:
+        return None if schema.columns else TracePerLine if len(schema.sample) > 1 else OneLine
+    has_markers = any(is_marker(cell) or EXIT_EVENT.fullmatch(cell) for cell in schema.cells("call"))
+    return Sequence if schema.columns == {"call": 0} and not has_markers else None

@@ -8,17 +8,8 @@ Another thread may split a call into `call(arguments) ...` and `... [continued]:
 import re
 from collections.abc import Iterator
 
+from tracecrf.readers.pipeline import events as ev
 from tracecrf.readers.pipeline.pairing import FORKS
-from tracecrf.readers.pipeline.parser import (
-    BEGUN,
-    CALLED,
-    DAMAGED,
-    DROPPED,
-    ENDED,
-    OUTPUT,
-    RESULT,
-    UNFOLLOWED,
-)
 from tracecrf.readers.pipeline.records import Record, RecordParser
 
 PREFIX = r"(?:(?P<time>\d{1,12}[.,]\d+)|\?) +\( *(?:\d+[.,]\d+ ms *|\? +)?\):"
@@ -46,22 +37,24 @@ class PerfTrace(RecordParser):
 
     def records(self, line: str) -> Iterator[Record]:
         if not (event := EVENT.match(line)):
-            yield Record(action=DROPPED if LOST.search(line) else DAMAGED if RUINED.search(line) else OUTPUT)
+            yield Record(
+                action=ev.DROPPED if LOST.search(line) else ev.DAMAGED if RUINED.search(line) else ev.OUTPUT
+            )
             return
         thread, call = int(event["thread"] or 0), event["call"].lower()
         if ":" in call or call in ("majfault", "minfault"):  # A tracepoint, as GROUP:NAME.
             return
         seconds = float(event["time"].replace(",", ".")) / 1000 if event["time"] else None
         if line.endswith(" ..."):
-            yield Record(thread, call, "", seconds, BEGUN)
+            yield Record(thread, call, "", seconds, ev.BEGUN)
         elif result := RESULT_VALUE.match(line):
             yield Record(
-                thread, call, result["error"] or "", seconds, RESULT if event["continued"] else CALLED
+                thread, call, result["error"] or "", seconds, ev.RESULT if event["continued"] else ev.CALLED
             )
             if call in ("exit", "exit_group"):
-                yield Record(thread, action=ENDED)
+                yield Record(thread, action=ev.ENDED)
             # perf names no threads only where it follows none but the first.
             if call in FORKS and not thread and not (result["value"] or "").startswith(("0", "-", "?")):
-                yield Record(action=UNFOLLOWED)
+                yield Record(action=ev.UNFOLLOWED)
         else:
-            yield Record(action=DAMAGED)
+            yield Record(action=ev.DAMAGED)

@@ -1,18 +1,8 @@
 """Files of nothing but calls: UNM's `PID CALL` lines, one trace per file, and one trace per line."""
 
-from tracecrf.readers.pipeline.parser import (
-    CALLED,
-    COMMENT,
-    DAMAGED,
-    ENDED,
-    LINES_READ,
-    OWN_STATE,
-    Events,
-    Parser,
-    State,
-    emit,
-    emit_skip,
-)
+from tracecrf.readers.pipeline import events as ev
+from tracecrf.readers.pipeline.events import Events, State
+from tracecrf.readers.pipeline.parser import Parser
 from tracecrf.readers.pipeline.scanning import (
     DOT,
     HASH,
@@ -37,7 +27,7 @@ MAX_DIGITS = 7
 MAX_NAME_LENGTH = 64
 IS_SEPARATOR = bytes(byte in b""" \t\v\f\r,;|"'[]""" for byte in range(256))
 
-REPORTED_LINE, IN_COMMENT = range(OWN_STATE, OWN_STATE + 2)
+REPORTED_LINE, IN_COMMENT = range(ev.OWN_STATE, ev.OWN_STATE + 2)
 
 
 @helper
@@ -84,7 +74,7 @@ def is_padding(text: bytes, start: int, stop: int) -> bool:
 def scan_unm(text: bytes, events: Events, state: State, calls: WordIndex) -> int:
     at = count = 0
     while at < len(text):
-        state[LINES_READ] += 1
+        state[ev.LINES_READ] += 1
         # Nearly every line is two plain numbers, the second of which has been seen before.
         process, stop = read_number(text, at)
         if process >= 0 and is_blank(byte_at(text, stop)):
@@ -93,7 +83,7 @@ def scan_unm(text: bytes, events: Events, state: State, calls: WordIndex) -> int
                 stop += 1
             call = small_number_word(calls, number)
             if call and byte_at(text, stop) == NEWLINE:
-                count = emit(events, count, CALLED, process, call, 0, state[LINES_READ], NO_TIME)
+                count = ev.emit(events, count, ev.CALLED, process, call, 0, state[ev.LINES_READ], NO_TIME)
                 at = stop + 1
                 continue
         first = skip_separators(text, at)
@@ -105,9 +95,9 @@ def scan_unm(text: bytes, events: Events, state: State, calls: WordIndex) -> int
         if process >= 0 and after_process < start < stop and text[at] == NEWLINE:
             call = word_number(calls, text, start, stop)
             remember_small_number(calls, read_number(text, start)[0], call)
-            count = emit(events, count, CALLED, process, call, 0, state[LINES_READ], NO_TIME)
+            count = ev.emit(events, count, ev.CALLED, process, call, 0, state[ev.LINES_READ], NO_TIME)
         elif text[first] != NEWLINE:
-            count = emit_skip(events, count, COMMENT if text[first] == HASH else DAMAGED, state)
+            count = ev.emit_skip(events, count, ev.COMMENT if text[first] == HASH else ev.DAMAGED, state)
             at = line_end(text, at)
         at += 1
     return count
@@ -119,33 +109,35 @@ def scan_sequence(text: bytes, events: Events, state: State, calls: WordIndex, p
     count = 0
     at = skip_separators(text, 0)
     while at < len(text):
-        line = state[LINES_READ] + 1
+        line = state[ev.LINES_READ] + 1
         # As above: a number that has been seen before needs no look-up.
         number, stop = read_number(text, at)
         call = small_number_word(calls, number)
         if call and IS_SEPARATOR[byte_at(text, stop)] and stop - at <= MAX_DIGITS and not state[IN_COMMENT]:
-            count = emit(events, count, CALLED, line * per_line, call, 0, line, NO_TIME)
+            count = ev.emit(events, count, ev.CALLED, line * per_line, call, 0, line, NO_TIME)
             at = skip_separators(text, stop + 1)
             continue
         stop = call_end(text, at)
         if text[at] == NEWLINE:
-            state[LINES_READ] = line
+            state[ev.LINES_READ] = line
             state[IN_COMMENT] = 0
             stop = at + 1
             if per_line:
-                count = emit(events, count, ENDED, line, 0, 0, line, NO_TIME)
+                count = ev.emit(events, count, ev.ENDED, line, 0, 0, line, NO_TIME)
         elif stop > at and not state[IN_COMMENT]:
             if is_digit(text[at]) or not is_padding(text, at, stop):
                 call = word_number(calls, text, at, stop)
                 remember_small_number(calls, number, call)
-                count = emit(events, count, CALLED, line * per_line, call, 0, line, NO_TIME)
+                count = ev.emit(events, count, ev.CALLED, line * per_line, call, 0, line, NO_TIME)
             stop = skip_zero_fraction(text, stop)
         else:
             if text[at] == HASH and (text[at + 1] == HASH or IS_SEPARATOR[text[at + 1]]):
                 state[IN_COMMENT] = 1
             if state[REPORTED_LINE] != line:
                 state[REPORTED_LINE] = line
-                count = emit(events, count, COMMENT if state[IN_COMMENT] else DAMAGED, 0, 0, 0, line, 0)
+                count = ev.emit(
+                    events, count, ev.COMMENT if state[IN_COMMENT] else ev.DAMAGED, 0, 0, 0, line, 0
+                )
             while text[stop] != NEWLINE and not IS_SEPARATOR[text[stop]]:
                 stop += 1
         at = skip_separators(text, stop)

@@ -1,18 +1,23 @@
 """Joins the fragments of each process into whole traces."""
 
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tracecrf.readers.pipeline.assembler import COLUMN_TYPES, Batch
+from tracecrf.readers.pipeline.assembler import COLUMN_TYPES, Fragments
 from tracecrf.readers.pipeline.parser import Vocabulary
 from tracecrf.traces import Process, Source, Traces, offsets_of
 
+Indices = NDArray[np.int64]
+BLANKS = {"times": np.nan, "tags": -1}
+"""What stands in a column for the files that lack it, if not 0."""
+
 
 def join_batches(
-    batches: list[Batch], vocabulary: Vocabulary, sources: tuple[Source, ...]
+    batches: list[Fragments], vocabulary: Vocabulary, sources: tuple[Source, ...]
 ) -> tuple[Traces, NDArray[np.int64]]:
     """A trace per serial number, and those numbers. Empties the batches' columns."""
     serials = np.array([serial for batch in batches for serial in batch.serials], np.int64)
@@ -37,11 +42,19 @@ def join_batches(
     kinds = ["", "", *vocabulary.kinds]
     # The last name is the best: strace may tell its first process's PID only after many calls.
     names = [processes[last] for last in order[bounds[1:] - 1].tolist()]
+    table = vocabulary.objects.objects()
     columns = _join_columns(batches, moves, int(offsets[-1]))
     if any(source.has_objects for source in sources):
         columns.setdefault("objects", np.zeros(offsets[-1], np.uint32))
-    elif "objects" in columns and not any(found.name for found in vocabulary.objects.objects):
+    elif "objects" in columns and not any(found.name for found in table):
         del columns["objects"]
+    if "tags" in columns and not any(
+        column.startswith("tag=") for source in sources for column in source.columns
+    ):
+        # A label column stands for tags only if it changes within a trace.
+        tags, starts = columns["tags"], offsets[bounds[:-1]]
+        if not np.any((np.maximum.reduceat(tags, starts) == 1) & np.logical_or.reduceat(tags == 0, starts)):
+            del columns["tags"]
     traces = Traces(
         **columns,
         offsets=offsets[bounds],
@@ -54,23 +67,34 @@ def join_batches(
         kinds=[kinds[mark] for mark in marks.clip(0).tolist()]
         if marks is not None and marks.max() > 1
         else None,
-        object_table=tuple(vocabulary.objects.objects),
-        process_table=_process_table(batches, firsts, names),
+        object_table=table,
+        process_table=_process_table(batches, order, offsets, bounds, names),
     )
     return traces, serials[firsts]
 
 
-def _process_table(batches: list[Batch], firsts: NDArray[np.int64], names: list[str]) -> list[Process] | None:
+def _process_table(
+    batches: list[Fragments], order: Indices, offsets: Indices, bounds: Indices, names: list[str]
+) -> list[Process] | None:
+    """Each trace has the fragments from one bound to the next, taken in `order`."""
     if all(batch.states is None for batch in batches):
         return None
     states = [state for batch in batches for state in batch.states or [Process("")] * len(batch.serials)]
-    return [
-        states[first] if states[first].pid == name else replace(states[first], pid=name)
-        for first, name in zip(firsts.tolist(), names, strict=True)
-    ]
+    states, starts, table = [states[at] for at in order.tolist()], offsets.tolist(), []
+    for (first, stop), name in zip(pairwise(bounds.tolist()), names, strict=True):
+        users = [(0, states[first].user)]
+        for at in range(first, stop):
+            for calls, user in (0, states[at].user), *states[at].later_users:
+                if user != users[-1][1]:
+                    users.append((starts[at] - starts[first] + calls, user))
+        is_whole = states[first].pid == name and len(users) == 1
+        table.append(
+            states[first] if is_whole else replace(states[first], pid=name, later_users=tuple(users[1:]))
+        )
+    return table
 
 
-def _join_columns(batches: list[Batch], starts: NDArray[np.int64] | None, total: int) -> dict[str, Any]:
+def _join_columns(batches: list[Fragments], starts: NDArray[np.int64] | None, total: int) -> dict[str, Any]:
     """Copies each fragment to its start or, with no `starts`, after the one before."""
     present = {"calls"} | {name for batch in batches for name, values in batch.columns.items() if len(values)}
     columns = {name: np.empty(total, COLUMN_TYPES[name]) for name in present}
@@ -83,7 +107,7 @@ def _join_columns(batches: list[Batch], starts: NDArray[np.int64] | None, total:
             where = np.repeat(shifts, batch.lengths) + np.arange(size)
         for name, column in columns.items():
             values = batch.columns[name]
-            column[where] = values if len(values) else np.nan if name == "times" else 0
+            column[where] = values if len(values) else BLANKS.get(name, 0)
         batch.columns.clear()
         call += size
         fragment += len(batch.lengths)

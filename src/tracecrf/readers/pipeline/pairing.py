@@ -3,21 +3,12 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from tracecrf.readers.pipeline.parser import (
-    ACTION,
-    BEGUN,
-    ENDED,
-    ERROR,
-    IGNORED,
-    NO_EVENTS,
-    PROCESS,
-    RESULT,
-    Events,
-    Parser,
-)
+from tracecrf.readers.pipeline import events as ev
+from tracecrf.readers.pipeline.events import Events
+from tracecrf.readers.pipeline.parser import Parser
 
 RETURNED_ZERO = -1
-"""Stands in the ERROR column of an exit, until `Halves` has seen it."""
+"""Stands in the ERROR column of an exit, until `Pairing` has seen it."""
 FORKS = ("clone", "clone3", "fork", "vfork")
 # What a thread may have been doing, for a long time, when the capture began.
 WAITS = (
@@ -28,7 +19,7 @@ WAITS = (
 )
 
 
-class Halves:
+class Pairing:
     """An entry is a call, and so is an exit that follows no entry, except for two kinds.
 
     A child returns from the fork that its parent made. And a thread's first event may end a wait that began
@@ -38,7 +29,7 @@ class Halves:
     def __init__(self, parser: Parser) -> None:
         self.has_entries: bool | None = None
         self._parser = parser
-        self._held = NO_EVENTS
+        self._held = ev.NO_EVENTS
         self._threads: set[int] = set()
 
     def pair(self, events: Events) -> Events:
@@ -46,27 +37,27 @@ class Halves:
             events = self._held = np.concatenate([self._held, events])
             self.has_entries = _has_entries(events)
             if self.has_entries is None:
-                return NO_EVENTS
+                return ev.NO_EVENTS
         return self._settle(events)
 
     def release(self) -> Events:
         return self._settle(self._held)
 
     def _settle(self, events: Events) -> Events:
-        self._held = NO_EVENTS
-        returned_zero = events[:, ERROR] == RETURNED_ZERO
-        events[returned_zero, ERROR] = 0
+        self._held = ev.NO_EVENTS
+        returned_zero = events[:, ev.ERROR] == RETURNED_ZERO
+        events[returned_zero, ev.ERROR] = 0
         no_call = returned_zero & self._parser.names_one_of(events, FORKS)
         if self.has_entries:
-            is_wait = (events[:, ACTION] == RESULT) & self._parser.names_one_of(events, WAITS)
+            is_wait = (events[:, ev.ACTION] == ev.RESULT) & self._parser.names_one_of(events, WAITS)
             no_call |= is_wait & self._starts_thread(events)
-        events[no_call, ACTION] = IGNORED
+        events[no_call, ev.ACTION] = ev.IGNORED
         return events
 
     def _starts_thread(self, events: Events) -> NDArray[np.bool_]:
-        rows = np.flatnonzero(events[:, ACTION] <= ENDED)
-        rows = rows[np.argsort(events[rows, PROCESS], kind="stable")]
-        threads, ended = events[rows, PROCESS], events[rows, ACTION] == ENDED
+        rows = np.flatnonzero(events[:, ev.ACTION] <= ev.ENDED)
+        rows = rows[np.argsort(events[rows, ev.PROCESS], kind="stable")]
+        threads, ended = events[rows, ev.PROCESS], events[rows, ev.ACTION] == ev.ENDED
         firsts = np.unique(threads, return_index=True)[1]
         starts = np.roll(ended, 1)
         starts[firsts] = [thread not in self._threads for thread in threads[firsts].tolist()]
@@ -81,8 +72,8 @@ class Halves:
 def _has_entries(events: Events) -> bool | None:
     """Whether an entry comes before any thread has left two calls; None while neither has happened."""
     left = set()
-    for action, thread in events[events[:, ACTION] < ENDED][:, [ACTION, PROCESS]].tolist():
-        if action != RESULT or thread in left:
-            return action == BEGUN
+    for action, thread in events[events[:, ev.ACTION] < ev.ENDED][:, [ev.ACTION, ev.PROCESS]].tolist():
+        if action != ev.RESULT or thread in left:
+            return action == ev.BEGUN
         left.add(thread)
     return None

@@ -5,17 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracecrf.readers.pipeline.parser import (
-    CALLED,
-    COLUMNS,
-    CUT_OFF,
-    DAMAGED,
-    LINES_READ,
-    UNTERMINATED,
-    Events,
-    Parser,
-    decode,
-)
+from tracecrf.readers.pipeline import events as ev
+from tracecrf.readers.pipeline.events import Events
+from tracecrf.readers.pipeline.parser import Parser, decode
 from tracecrf.readers.pipeline.scanning import NO_TIME, SECOND
 
 
@@ -28,7 +20,7 @@ class Record(NamedTuple):
     error: str = ""
     """A name or a number."""
     seconds: float | None = None
-    action: int = CALLED
+    action: int = ev.CALLED
 
 
 class RecordParser(Parser):
@@ -39,15 +31,15 @@ class RecordParser(Parser):
     def parse(self, text: bytes) -> Events:
         rows = []
         lines = decode(text).split("\n")[:-1]
-        for number, line in enumerate(lines, int(self.state[LINES_READ]) + 1):
+        for number, line in enumerate(lines, int(self.state[ev.LINES_READ]) + 1):
             for process, call, error, seconds, action in self.records(line.strip()) if line.strip() else ():
-                if action == DAMAGED and self.state[UNTERMINATED]:
-                    action = CUT_OFF
+                if action == ev.DAMAGED and self.state[ev.UNTERMINATED]:
+                    action = ev.CUT_OFF
                 time = NO_TIME if seconds is None else round(seconds * SECOND)
                 words = self.calls.number(call), self.errors.number(error)
                 rows.append((action, process, *words, number, time, 0, 0))
-        self.state[LINES_READ] += len(lines)
-        return np.array(rows, np.int64).reshape(-1, COLUMNS)
+        self.state[ev.LINES_READ] += len(lines)
+        return np.array(rows, np.int64).reshape(-1, ev.COLUMNS)
 
     def process_name(self, process: int) -> str:
         return str(process or "")

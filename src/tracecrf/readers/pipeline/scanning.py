@@ -8,9 +8,13 @@ from collections.abc import Callable
 from functools import cache, cached_property
 from typing import Any, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 BELL, TAB, NEWLINE, SPACE, HASH, OPEN, CLOSE, COMMA, MINUS, DOT, ZERO, COLON, EQUALS = b"\a\t\n #(),-.0:="
+Positions = NDArray[np.int64]
 SECOND = 10**9
 HOUR = 3600 * SECOND
 DAY = 24 * HOUR
@@ -62,6 +66,11 @@ class Scanner:
             if self.seen < self.patience:
                 return self.function(*arguments)
         return self.compiled(*arguments)
+
+
+def line_ends(text: bytes) -> Positions:
+    """NumPy finds them several times faster than a loop over the bytes does."""
+    return np.flatnonzero(np.frombuffer(text, np.uint8) == NEWLINE)
 
 
 @helper

@@ -1,33 +1,44 @@
 """What is known of a thread at one point of a log, and what its children inherit."""
 
 import posixpath
+from collections import ChainMap
 from dataclasses import dataclass, field, replace
 
-from tracecrf.readers.objects import AT_FDCWD, BESIDE, Detail, Who, join
+from tracecrf.readers.objects import AT_FDCWD, BESIDE, PROC_LINK, Caller, Detail, Folder, join
 from tracecrf.traces import NO_OBJECT, Object, Process
 
 MAX_ANCESTORS = 8
 
 
+class Descriptors(ChainMap[int, str]):
+    """The path behind each descriptor, or "". Only the first map changes, so copies share the others."""
+
+    def copy(self) -> "Descriptors":
+        shared = [files for files in self.maps if files]
+        while len(shared) > 1 and 2 * len(shared[0]) >= len(shared[1]):  # This keeps the chain short.
+            shared[:2] = [{**shared[1], **shared[0]}]
+        self.maps = [{}, *shared]
+        return Descriptors({}, *shared)
+
+
 @dataclass(slots=True)
 class Task:
-    """A thread. Those that share a working directory or descriptors share the list or dictionary."""
+    """A thread. Those that share a working directory or descriptors share the list or mapping."""
 
     process: Process
     cwd: list[str] = field(default_factory=lambda: [""])
-    files: dict[int, str] = field(default_factory=dict)
+    files: Descriptors = field(default_factory=Descriptors)
     leader: int | None = None
     """The main thread, if that is another."""
     begun: tuple[int, Detail, Object, Process] | None = field(default=None, compare=False)
     """The call that has not returned, its detail and object, and the process before it."""
-    who: Who | None = None
+    caller: Caller | None = None
     """What the log last said of it."""
     idle: Detail | None = None
     """A detail that says only that."""
 
     def child(self, pid: str, own_id: int, shares: str) -> "Task":
-        parent = self.process if self.leader is None else self.process.parent or self.process
-        own, parent = self.process, _cut(parent, MAX_ANCESTORS)
+        own, parent = self.process, _cut(self.process.leader, MAX_ANCESTORS)
         return Task(
             Process(pid, own.program, own.user, parent, own.workload, "thread" in shares),
             self.cwd if "fs" in shares else self.cwd.copy(),
@@ -35,20 +46,49 @@ class Task:
             (own_id if self.leader is None else self.leader) if "thread" in shares else None,
         )
 
-    def path(self, name: str, folder: int | str) -> str:
-        if isinstance(folder, int):
-            folder = self.cwd[0] if folder == AT_FDCWD else self.files.get(folder, "")
-        return join(folder, name) if name else folder
-
-    def name(self, detail: Detail) -> Object:
-        if detail.verb in ("", "fork", "user"):
-            return NO_OBJECT
-        name = self.path(detail.name, detail.folder)
-        old_folder = posixpath.dirname(name) if detail.old_folder == BESIDE else detail.old_folder
-        return Object(detail.verb, name, detail.old_name and self.path(detail.old_name, old_folder))
-
     def copy(self) -> "Task":
         return replace(self, cwd=self.cwd.copy(), files=self.files.copy())
+
+    def unshare(self, flags: str) -> None:
+        if "fs" in flags or "new" in flags:  # A new mount or user namespace implies CLONE_FS.
+            self.cwd = self.cwd.copy()
+        if "files" in flags:
+            self.files = self.files.copy()
+
+    def object_of(self, detail: Detail) -> Object:
+        if detail.verb in ("", "close", "fork", "unshare", "user"):
+            return NO_OBJECT
+        name, old_name = self._path(detail.name, detail.folder), detail.old_name
+        real_name = detail.real_name or self.behind(name)
+        if detail.verb == "change" and not real_name and name == f"/dev/fd/{detail.folder}":
+            return NO_OBJECT  # Servers keep touching files that they opened before the log began.
+        if real_name and not name.startswith("/"):
+            name = real_name
+        if old_name:
+            folder = posixpath.dirname(name) if detail.old_folder == BESIDE else detail.old_folder
+            old_name = self._path(old_name, folder) or "."
+            old_name = self.behind(old_name) or old_name
+        return Object(detail.verb, name, old_name, real_name if real_name != name else "")
+
+    def behind(self, path: str) -> str:
+        """Where a path such as `/proc/self/fd/3` leads; "" if it is no such path, or that is unknown."""
+        if not (link := PROC_LINK.fullmatch(path)):
+            return ""
+        owner, descriptor, cwd, rest = link.groups("")
+        if owner.isdecimal() and owner not in (self.process.pid, self.process.leader.pid):
+            return ""
+        start = self.files.get(int(descriptor), "") if descriptor else self.cwd[0] if cwd else "/"
+        return join("", start + rest) if start.startswith("/") else ""
+
+    def _path(self, name: str, folder: Folder) -> str:
+        if folder is None or not name:
+            return name
+        if isinstance(folder, str):
+            return join(folder, name)
+        if folder == AT_FDCWD:
+            return join(self.cwd[0], name)
+        folder = self.files.get(folder, "")
+        return folder if name == "." else join(folder, name)
 
 
 @dataclass
@@ -74,4 +114,6 @@ def _cut(process: Process, depth: int) -> Process:
     if process.parent is None:
         return process
     parent = _cut(process.parent, depth - 1) if depth > 1 else None
-    return process if parent is process.parent else replace(process, parent=parent)
+    if parent is process.parent:
+        return process
+    return Process(process.pid, process.program, process.user, parent, process.workload, process.is_thread)

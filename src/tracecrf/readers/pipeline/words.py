@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 
 from tracecrf.errors import TracecrfError
 from tracecrf.readers.calls import KNOWN_CALLS
-from tracecrf.readers.pipeline.scanning import helper, lower
+from tracecrf.readers.objects import MAX_DETAIL
+from tracecrf.readers.pipeline.events import LAST_DETAIL, State
+from tracecrf.readers.pipeline.scanning import NEWLINE, NON_NEGATIVE, Scanner, byte_at, helper, lower
 
 MAX_WORDS = 65_535
 MAX_WORD_LENGTH = 255
@@ -120,7 +122,7 @@ def known_calls(names: frozenset[str] = KNOWN_CALLS) -> WordIndex:
     return words.index
 
 
-class Wanted(NamedTuple):
+class Arguments(NamedTuple):
     """Tells a scanner the calls whose arguments are read, and takes the spans of their text."""
 
     names: WordIndex
@@ -130,16 +132,50 @@ class Wanted(NamedTuple):
     All are -1 when arguments are not read, even that of the empty word.
     """
     spans: NDArray[np.int64]
-    """The number of spans, and then each one's start and stop."""
+    """Each span's start, stop and kind, after a row that holds their number."""
 
-    def take(self, text: bytes) -> list[bytes]:
-        bounds = iter(self.spans[1 : 1 + 2 * self.spans[0]].tolist())
-        self.spans[0] = 0
-        return [text[start:stop] for start, stop in zip(bounds, bounds, strict=True)]
+    def take(self) -> NDArray[np.int64]:
+        return self.spans[1 : 1 + self.spans[0, 0]]
+
+
+@Scanner
+def copy_spans(text: bytes, spans: NDArray[np.int64], lines: NDArray[np.uint8]) -> None:
+    size = 0
+    for span in range(len(spans)):
+        for at in range(spans[span, 0], spans[span, 1]):
+            lines[size & NON_NEGATIVE] = byte_at(text, at)
+            size += 1
+        lines[size] = NEWLINE
+        size += 1
+
+
+def lines_of(text: bytes, spans: NDArray[np.int64]) -> bytes:
+    """A line for each span. Splitting these is far quicker than slicing the text."""
+    lines = np.empty(len(spans) + (spans[:, 1] - spans[:, 0]).clip(0).sum(), np.uint8)
+    copy_spans(text, spans, lines)
+    return lines.tobytes()
+
+
+def texts_of(text: bytes, spans: NDArray[np.int64]) -> list[bytes]:
+    return [text[start:stop] for start, stop in zip(spans[:, 0].tolist(), spans[:, 1].tolist(), strict=True)]
 
 
 @helper
-def is_wanted(wanted: Wanted, word: int, text: bytes, start: int, stop: int) -> bool:
+def add_span(wanted: Arguments, start: int, stop: int, kind: int, state: State) -> int:
+    """Hands a span of the text to the parser. Returns the key that its detail will have."""
+    at = wanted.spans[0, 0] = wanted.spans[0, 0] + 1
+    wanted.spans[at, 0], wanted.spans[at, 1], wanted.spans[at, 2] = start, min(stop, start + MAX_DETAIL), kind
+    state[LAST_DETAIL] += 1
+    return int(state[LAST_DETAIL])
+
+
+@helper
+def are_read(wanted: Arguments) -> bool:
+    return wanted.verdicts[0] >= 0
+
+
+@helper
+def is_wanted(wanted: Arguments, word: int, text: bytes, start: int, stop: int) -> bool:
     if not wanted.verdicts[word]:
         wanted.verdicts[word] = 1 if has_word(wanted.names, text, start, stop) else -1
     return wanted.verdicts[word] > 0

@@ -1,63 +1,216 @@
-"""Audit records as JSON, from laurel or `journalctl -o json`. Each is spelled as lines of the audit log."""
+"""Audit events as JSON: from laurel, Auditbeat, or `journalctl -o json`."""
 
 import re
-from collections.abc import Callable
-from urllib.parse import unquote_to_bytes
+from contextlib import suppress
+from typing import Any, NamedTuple
+from urllib.parse import unquote, unquote_to_bytes
 
 import numpy as np
 
+from tracecrf.readers import objects
+from tracecrf.readers.formats.audit.details import Paths, describe_event, make_caller
+from tracecrf.readers.formats.audit.order import PID_BITS
 from tracecrf.readers.formats.audit.parser import Audit
-from tracecrf.readers.formats.tables.cells import text_of
-from tracecrf.readers.formats.tables.json_records import JsonObject, JsonRecords
-from tracecrf.readers.formats.tables.rows import skips
-from tracecrf.readers.pipeline.parser import LINE, LINES_READ, Events, Vocabulary
+from tracecrf.readers.formats.tables.json_records import JsonObject, JsonRecords, look_up, number_at, text_at
+from tracecrf.readers.formats.tables.times import Clock
+from tracecrf.readers.objects import LAYOUTS, NO_DETAIL, Caller, Detail
+from tracecrf.readers.pipeline import events as ev
+from tracecrf.readers.pipeline.events import Events
+from tracecrf.readers.pipeline.parser import Vocabulary
+from tracecrf.readers.pipeline.scanning import NO_TIME
 
-Speller = Callable[[JsonObject], list[str]]
-
-
-def from_laurel(record: JsonObject) -> list[str]:
-    node = f"node={record['NODE']} " if "NODE" in record else ""
-    if not isinstance(call := record.get("SYSCALL"), dict):
-        return [f"{node}type=SYSTEM_BOOT msg=audit({record.get('ID')}):"] * ("SYSTEM_BOOT" in record)
-    # laurel can be told to drop the numbers that it has translated.
-    architecture = text_of(call.get("arch", call.get("ARCH"))).removeprefix("0x")
-    name = text_of(call.get("syscall", call.get("SYSCALL")))
-    stamp, arguments = f"msg=audit({record.get('ID')}):", call.get("ARGV")
-    fields = [f"{key}={text_of(call.get(key))}" for key in ("success", "exit")]
-    for place, argument in enumerate(arguments[:4] if isinstance(arguments, list) else []):
-        fields.append(f"a{place}={text_of(argument).removeprefix('0x')}")
-    fields += [f"{key}={text_of(call.get(key))}" for key in ("items", "ppid", "pid", "uid")]
-    fields += ["comm=", f"exe={_quote(call.get('exe'))}"]
-    if "UID" in call:
-        fields.append(f'UID="{text_of(call["UID"])}"')
-    lines = [f"type=SYSCALL {stamp} arch={architecture} syscall={name} {' '.join(fields)}"]
-    for kind, spell in _LAUREL_RECORDS.items():
-        parts = record[kind] if isinstance(record.get(kind), list) else [record.get(kind)]
-        lines += [f"type={kind} {stamp} {spell(part)}" for part in parts if isinstance(part, dict)]
-    return [node + line for line in lines]
+ERROR = re.compile(r"-(\d{1,4})|(E\w+)", re.ASCII)
+_CLOCK = Clock([])
 
 
-def _hex(value: object) -> str:
+class Event(NamedTuple):
+    host: str
+    time: str
+    serial: int | None
+    call: str = ""
+    """Empty for the record of a boot."""
+    architecture: str = ""
+    pid: int | None = 0
+    failed: bool = False
+    fields: dict[str, str] = {}  # noqa: RUF012
+    caller: Caller = Caller()
+    cwd: str = ""
+    paths: Paths = []  # noqa: RUF012
+    address: Any = None
+
+
+class AuditJson(Audit):
+    source: str
+
+    def __init__(self, vocabulary: Vocabulary, indented: bool) -> None:
+        super().__init__(vocabulary)
+        self._records = JsonRecords(indented)
+
+    @staticmethod
+    def writes(record: JsonObject) -> bool:
+        """Whether the record is from this source."""
+        raise NotImplementedError
+
+    def event_of(self, record: JsonObject) -> Event | None:
+        """None for one that is neither a call nor a boot."""
+        raise NotImplementedError
+
+    def form(self) -> str:
+        return f"{self.source}'s JSON"
+
+    def release(self, final: bool) -> Events:
+        cut_off = ev.skips(self.state, self._records.read(self.state, b"", final)[2])
+        return np.concatenate([super().release(final), cut_off])
+
+    def scan(self, text: bytes) -> Events:
+        records, lines, reasons = self._records.read(self.state, text)
+        rows = []
+        for event, line in zip(map(self.event_of, records), lines, strict=True):
+            if event and (event.serial is None or event.pid is None or event.pid >> PID_BITS):
+                reasons[line] = ev.DAMAGED
+            elif event:
+                rows.append(self._row(event, line))
+        return np.concatenate(
+            [np.array(rows, np.int64).reshape(-1, ev.COLUMNS), ev.skips(self.state, reasons)]
+        )
+
+    def _row(self, event: Event, line: int) -> tuple[int | None, ...]:
+        process = self._hosts.number(event.host) << PID_BITS | (event.pid or 0)
+        seconds = _CLOCK.seconds(event.time)
+        time = round(seconds * 1000) * 10**6 if 0 <= seconds < 9e9 else NO_TIME
+        if not event.call:
+            return ev.IGNORED, process, 0, 0, line, time, event.serial, 0
+        word = self.calls.number(f"arch={event.architecture or '?'} syscall={event.call}")
+        match = ERROR.fullmatch(event.fields.get("exit", "")) if event.failed else None
+        error, key = self.errors.number(match[1] or match[2]) if match else 0, 0
+        if self.vocabulary.arguments:
+            call = self.name_of(word)
+            self.expects_objects |= bool(event.paths or event.address)
+            peer = _peer(call, event.address) if event.address and call in LAYOUTS else None
+            facts = event.fields, event.paths, peer, event.cwd, event.caller, event.failed
+            key = self.keep_detail(describe_event(call, *facts))
+        return ev.CALLED, process, word, error, line, time, event.serial, key
+
+
+def _peer(call: str, address: Any) -> Detail:
+    """From a packed address, or from its parts."""
+    if isinstance(address, bytes):
+        return objects.packed_detail(call, address)
+    if path := text_at(address, "path").encode(errors="backslashreplace"):
+        return objects.unix_detail(call, re.sub(rb"^@", b"\0", path))
+    if host := text_at(address, "addr"):
+        return objects.inet_detail(call, host, number_at(address, "port") or 0)
+    with suppress(ValueError):
+        return objects.packed_detail(call, bytes.fromhex(text_at(address, "saddr")))
+    return NO_DETAIL
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value] if value else []
+
+
+def _paths(records: Any) -> Paths:
+    paths = [(text_at(path, "nametype", "objtype"), text_at(path, "name")) for path in _listed(records)]
+    return [(kind, "" if name == "(null)" else name) for kind, name in paths]
+
+
+class Laurel(AuditJson):
+    source = "laurel"
+
+    @staticmethod
+    def writes(record: JsonObject) -> bool:
+        has_records = any(key.isupper() and isinstance(record[key], dict | list) for key in record)
+        return isinstance(record.get("ID"), str) and has_records
+
+    def event_of(self, record: JsonObject) -> Event | None:
+        time, _, serial = text_at(record, "ID").partition(":")
+        stamp = (
+            text_at(record, "NODE"),
+            time,
+            int(serial) if serial.isdecimal() and len(serial) < 19 else None,
+        )
+        if not isinstance(call := record.get("SYSCALL"), dict):
+            return Event(*stamp) if "SYSTEM_BOOT" in record else None
+        # laurel may drop the numbers that it has translated, and puts a prefix before the names if told to.
+        prefix = next((key[:-7] for key in call if key.endswith("syscall") and key != "syscall"), "")
+        name = text_at(call, "syscall", "SYSCALL", f"{prefix}syscall")
+        architecture = text_at(call, "arch", "ARCH", f"{prefix}arch").removeprefix("0x")
+        fields = {f"a{place}": str(value) for place, value in enumerate(_listed(call.get("ARGV"))[:4])}
+        fields["exit"] = text_at(call, "exit")
+        for how in _listed(record.get("OPENAT2")):
+            fields["oflag"] = text_at(how, "oflag")
+        user, container = (
+            text_at(call, "UID", f"{prefix}uid", "uid"),
+            text_at(record, ("CONTAINER_INFO", "ID")),
+        )
+        caller = make_caller(_unquote(text_at(call, "exe")), user, text_at(call, "ppid"), container[:12])
+        paths = [(kind, _unquote(path)) for kind, path in _paths(record.get("PATH"))]
+        address = None
+        for part in _listed(record.get("SOCKADDR")):
+            address = unquote_to_bytes(text_at(part, "saddr").encode(errors="replace"))
+            address = address or _translated(look_up(part, ("SADDR",)) or look_up(part, (f"{prefix}saddr",)))
+        pid, failed = number_at(call, "pid") if name else None, call.get("success") == "no"
+        cwd = _unquote(text_at(record, ("CWD", "cwd")))
+        return Event(*stamp, name, architecture, pid, failed, fields, caller, cwd, paths, address)
+
+
+def _unquote(text: str) -> str:
     """laurel spells odd bytes as a URL does."""
-    return unquote_to_bytes(value.encode(errors="replace")).hex().upper() if isinstance(value, str) else ""
+    return unquote(text, errors="surrogateescape")
 
 
-def _quote(value: object) -> str:
-    plain = isinstance(value, str) and re.fullmatch(r"[!#$&-~]*", value)
-    return f'"{value}"' if plain else _hex(value) or "(null)"
+def _translated(address: Any) -> Any:
+    return address | {"path": _unquote(text_at(address, "path"))} if isinstance(address, dict) else None
 
 
-_LAUREL_RECORDS: dict[str, Callable[[JsonObject], str]] = {
-    "CWD": lambda part: f"cwd={_quote(part.get('cwd'))}",
-    "PATH": lambda part: (
-        f"item={part.get('item')} name={_quote(part.get('name'))} nametype={part.get('nametype')}"
-    ),
-    "SOCKADDR": lambda part: f"saddr={_hex(part.get('saddr'))}",
-    "OPENAT2": lambda part: f"oflag={part.get('oflag')}",
-}
+class Auditbeat(AuditJson):
+    source = "Auditbeat"
+
+    @staticmethod
+    def writes(record: JsonObject) -> bool:
+        return number_at(record, ("auditd", "sequence"), ("_source", "auditd", "sequence")) is not None
+
+    def event_of(self, record: JsonObject) -> Event | None:
+        record = record.get("_source", record)  # As Elasticsearch exports it.
+        audit, process = look_up(record, ("auditd",)), look_up(record, ("process",))
+        stamp = text_at(record, ("host", "name")), text_at(record, "@timestamp"), number_at(audit, "sequence")
+        data = look_up(audit, ("data",))
+        if not (call := text_at(data, "syscall")):
+            return Event(*stamp) if text_at(audit, "message_type") == "system_boot" else None
+        fields = {key: text_at(data, key) for key in ("exit", "a0", "a1", "a2", "a3", "oflag")}
+        image = objects.image_name(text_at(record, ("container", "image", "name")))
+        caller = make_caller(
+            text_at(process, "executable", "exe"),
+            text_at(record, ("user", "name"), ("user", "id"), ("user", "uid")),
+            text_at(process, ("parent", "pid"), "ppid"),
+            image or text_at(record, ("container", "name"), ("container", "id")),
+        )
+        pid, failed = number_at(process, "pid"), text_at(audit, "result") == "fail"
+        cwd, paths = text_at(process, "working_directory", "cwd"), _paths(audit.get("paths"))
+        return Event(
+            *stamp, call, text_at(data, "arch"), pid, failed, fields, caller, cwd, paths, data.get("socket")
+        )
 
 
-def from_journal(record: JsonObject) -> list[str]:
+class Journal(AuditJson):
+    """Each object holds one record as text, which is scanned as a line of `journalctl`."""
+
+    source = "journald"
+
+    @staticmethod
+    def writes(record: JsonObject) -> bool:
+        return "_TRANSPORT" in record or "__CURSOR" in record
+
+    def scan(self, text: bytes) -> Events:
+        records, lines, reasons = self._records.read(self.state, text)
+        lines_read, self.state[ev.LINES_READ] = self.state[ev.LINES_READ], 0
+        events = Audit.scan(self, "".join(map(_journal_line, records)).encode(errors="replace"))
+        events[:, ev.LINE] = np.array(lines, np.int64)[events[:, ev.LINE] - 1]
+        self.state[ev.LINES_READ] = lines_read
+        return np.concatenate([events, ev.skips(self.state, reasons)])
+
+
+def _journal_line(record: JsonObject) -> str:
     message = record.get("MESSAGE")
     if isinstance(message, list) and all(isinstance(byte, int) and 0 <= byte < 256 for byte in message):
         message = bytes(message).decode("latin-1")
@@ -66,36 +219,4 @@ def from_journal(record: JsonObject) -> list[str]:
     # journalctl gives null for a message that is too long to show, unless it is run with --all.
     if message is None and str(record.get("_AUDIT_TYPE")) == "1300":
         message = "SYSCALL"
-    return [f"{time[:-6]}.{time[-6:]} {tag}: {message}"]
-
-
-def speller(record: JsonObject) -> Speller | None:
-    if isinstance(record.get("ID"), str) and any(
-        key.isupper() and isinstance(record[key], dict | list) for key in record
-    ):
-        return from_laurel
-    return from_journal if "_TRANSPORT" in record or "__CURSOR" in record else None
-
-
-class AuditJson(Audit):
-    def __init__(self, vocabulary: Vocabulary, spell: Speller, indented: bool) -> None:
-        super().__init__(vocabulary)
-        self._spell = spell
-        self._records = JsonRecords(indented)
-
-    def form(self) -> str:
-        return "laurel's JSON" if self._spell is from_laurel else "journald's JSON"
-
-    def release(self, final: bool) -> Events:
-        cut_off = skips(self, self._records.read(self, b"", final)[2])
-        return np.concatenate([super().release(final), cut_off])
-
-    def scan(self, text: bytes) -> Events:
-        records, lines, reasons = self._records.read(self, text)
-        lines_read, self.state[LINES_READ] = self.state[LINES_READ], 0
-        parts = list(map(self._spell, records))
-        spelled = "".join(line.replace("\n", " ") + "\n" for part in parts for line in part)
-        events = super().scan(spelled.encode(errors="replace"))
-        events[:, LINE] = np.repeat(np.array(lines, np.int64), list(map(len, parts)))[events[:, LINE] - 1]
-        self.state[LINES_READ] = lines_read
-        return np.concatenate([events, skips(self, reasons)])
+    return f"{time[:-6]}.{time[-6:]} {tag}: {message}".replace("\n", " ") + "\n"

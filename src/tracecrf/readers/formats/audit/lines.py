@@ -7,34 +7,15 @@ The second is journald's. In a journal, syslog or dmesg, the records stand among
 """
 
 from tracecrf.readers.formats.audit.order import PID_BITS
-from tracecrf.readers.pipeline.parser import (
-    CALL,
-    CALLED,
-    COMMENT,
-    DAMAGED,
-    DETAIL,
-    DROPPED,
-    ERROR,
-    EXTRA,
-    IGNORED,
-    LAST_TIME,
-    LINES_READ,
-    NOTED,
-    OUTPUT,
-    OWN_STATE,
-    UNTERMINATED,
-    Events,
-    State,
-    add_detail,
-    emit,
-    emit_skip,
-)
+from tracecrf.readers.pipeline import events as ev
+from tracecrf.readers.pipeline.events import Events, State
 from tracecrf.readers.pipeline.scanning import (
     COLON,
     HASH,
     MINUS,
     NO_TIME,
     OPEN,
+    Positions,
     Scanner,
     ends,
     field_end,
@@ -44,7 +25,6 @@ from tracecrf.readers.pipeline.scanning import (
     is_blank,
     is_digit,
     is_letter,
-    line_end,
     number_before,
     read_number,
     read_time,
@@ -53,9 +33,9 @@ from tracecrf.readers.pipeline.scanning import (
     trim,
     word_end,
 )
-from tracecrf.readers.pipeline.words import Wanted, WordIndex, word_number
+from tracecrf.readers.pipeline.words import Arguments, WordIndex, add_span, are_read, word_number
 
-FROM_AUDITD, FROM_JOURNALD = range(OWN_STATE, OWN_STATE + 2)
+FROM_AUDITD, FROM_JOURNALD = range(ev.OWN_STATE, ev.OWN_STATE + 2)
 """Whether a record has come that only auditd, or only journald, would write."""
 
 
@@ -135,11 +115,11 @@ def reports_loss(text: bytes, start: int, stop: int, from_journald: bool) -> boo
 @helper
 def reason_to_skip(text: bytes, start: int, stop: int, state: State) -> int:
     if text[start] == HASH:
-        return COMMENT
+        return ev.COMMENT
     if reports_loss(text, start, stop, state[FROM_JOURNALD] > 0):
-        return DROPPED
+        return ev.DROPPED
     is_ruined = has_control_bytes(text, start, stop) or find(text, start, stop, b" ppid=") >= 0
-    return DAMAGED if is_ruined or state[FROM_AUDITD] else OUTPUT
+    return ev.DAMAGED if is_ruined or state[FROM_AUDITD] else ev.OUTPUT
 
 
 @helper
@@ -190,31 +170,31 @@ def read_journald_time(text: bytes, start: int, body: int, previous: int) -> int
 def emit_record(
     events: Events, count: int, action: int, process: int, serial: int, time: int, state: State
 ) -> int:
-    events[count, EXTRA] = serial
-    return emit(events, count, action, process, 0, 0, state[LINES_READ], time)
+    events[count, ev.EXTRA] = serial
+    return ev.emit(events, count, action, process, 0, 0, state[ev.LINES_READ], time)
 
 
 @Scanner
 def scan_audit(
     text: bytes,
+    newlines: Positions,
     events: Events,
     state: State,
     calls: WordIndex,
     errors: WordIndex,
     hosts: WordIndex,
-    wanted: Wanted,
+    wanted: Arguments,
 ) -> int:
     """EXTRA is the serial number, and an IGNORED event is the record of a boot. NOTED is one of an object."""
     count = next_line = 0
-    while next_line < len(text):
+    for line_end in newlines:
         start = skip_blanks(text, next_line)
-        next_line = line_end(text, start) + 1
-        stop = trim(text, start, next_line - 1)
-        state[LINES_READ] += 1
+        stop, next_line = trim(text, start, line_end), line_end + 1
+        state[ev.LINES_READ] += 1
         if start == stop or starts(text, start, b"----") or starts(text, start, b"time->"):
             continue
         if text[start] == MINUS and (starts(text, start, b"-- boot ") or starts(text, start, b"-- reboot")):
-            count = emit_record(events, count, IGNORED, 0, -1, NO_TIME, state)
+            count = emit_record(events, count, ev.IGNORED, 0, -1, NO_TIME, state)
             continue
         from_auditd = starts(text, start, b"type=") or starts(text, start, b"node=")
         kind = -1 if from_auditd else find_journald_record(text, start, stop)
@@ -227,11 +207,11 @@ def scan_audit(
         is_call = kind >= 0 and names_syscall(text, kind, at)
         is_record = from_journald or is_call or stamp >= 0 or starts(text, at, b" msg=?")
         if kind < 0 or text[start] == HASH or not is_record:
-            count = emit_skip(events, count, reason_to_skip(text, start, stop, state), state)
+            count = ev.emit_skip(events, count, reason_to_skip(text, start, stop, state), state)
             continue
         state[FROM_AUDITD] = from_auditd
         is_boot = stamp >= 0 and (ends(text, kind, at, b"system_boot") or ends(text, kind, at, b"1127"))
-        is_note = wanted.verdicts[0] >= 0 and names_object(text, kind, at)
+        is_note = are_read(wanted) and names_object(text, kind, at)
         # Beside journald's own copy of a record stands the kernel's.
         if not (is_call or is_boot or is_note) or (
             state[FROM_JOURNALD] and not (from_journald or from_auditd)
@@ -241,29 +221,29 @@ def scan_audit(
         if is_note and from_journald:
             time, serial = NO_TIME, 0
         elif from_journald:
-            time, serial = read_journald_time(text, start, kind, state[LAST_TIME]), 0
+            time, serial = read_journald_time(text, start, kind, state[ev.LAST_TIME]), 0
             state[FROM_JOURNALD] = 1
         else:
-            time, serial, at = read_stamp(text, max(stamp, start), stop, state[LAST_TIME])
+            time, serial, at = read_stamp(text, max(stamp, start), stop, state[ev.LAST_TIME])
         host = find(text, start, kind, b"node=")
         machine = word_number(hosts, text, host, field_end(text, host)) << PID_BITS if host >= 0 else 0
         if is_boot:
-            count = emit_record(events, count, IGNORED, machine, serial, time, state)
+            count = emit_record(events, count, ev.IGNORED, machine, serial, time, state)
             continue
         if is_note:
-            count = emit_record(events, count, NOTED, machine, serial, time, state)
-            events[count - 1, DETAIL] = add_detail(wanted, at, stop, state)
+            count = emit_record(events, count, ev.NOTED, machine, serial, time, state)
+            events[count - 1, ev.DETAIL] = add_span(wanted, at, stop, 0, state)
             continue
         word, word_stop = read_call(text, at, stop)
         pid, error = read_fields(text, word_stop, stop, errors)
-        cut_off = state[UNTERMINATED] and find(text, word_stop, stop, b" comm=") < 0
+        cut_off = state[ev.UNTERMINATED] and find(text, word_stop, stop, b" comm=") < 0
         if (stamp < 0 and not from_journald) or serial < 0 or word == word_stop or pid < 0 or cut_off:
-            count = emit_skip(events, count, DAMAGED, state)
+            count = ev.emit_skip(events, count, ev.DAMAGED, state)
             continue
-        state[LAST_TIME] = time
-        count = emit_record(events, count, CALLED, machine + pid, serial, time, state)
-        events[count - 1, CALL] = word_number(calls, text, word, word_stop)
-        events[count - 1, ERROR] = error
-        if wanted.verdicts[0] >= 0:
-            events[count - 1, DETAIL] = add_detail(wanted, word_stop, stop, state)
+        state[ev.LAST_TIME] = time
+        count = emit_record(events, count, ev.CALLED, machine + pid, serial, time, state)
+        events[count - 1, ev.CALL] = word_number(calls, text, word, word_stop)
+        events[count - 1, ev.ERROR] = error
+        if are_read(wanted):
+            events[count - 1, ev.DETAIL] = add_span(wanted, word_stop, stop, 0, state)
     return count

@@ -7,20 +7,9 @@ numbers, and `ausearch` the times.
 import numpy as np
 from numpy.typing import NDArray
 
-from tracecrf.readers.pipeline.parser import (
-    ACTION,
-    CALLED,
-    COLUMNS,
-    DETAIL,
-    ENDED,
-    EXTRA,
-    IGNORED,
-    NO_EVENTS,
-    PROCESS,
-    TIME,
-    Events,
-)
-from tracecrf.readers.pipeline.scanning import SECOND, Scanner, helper
+from tracecrf.readers.pipeline import events as ev
+from tracecrf.readers.pipeline.events import Events
+from tracecrf.readers.pipeline.scanning import DAY, SECOND, Scanner, helper
 from tracecrf.readers.pipeline.words import MAX_WORDS
 
 REORDER_WINDOW = 512
@@ -32,6 +21,20 @@ EXIT_TIME = SECOND // 20
 SHORTEST_REBOOT = 5 * SECOND
 LONGEST_BOOT = 30 * SECOND
 """How long after a boot's first calls systemd may write its SYSTEM_BOOT record."""
+REMEMBERED_EVENTS = 1 << 20
+
+
+@Scanner
+def mark_repeats(records: Events, seen: NDArray[np.int64]) -> None:
+    """Finds the calls that were listed before, as where the outputs of two searches overlap."""
+    for row in range(len(records)):
+        serial, process = records[row, ev.EXTRA], records[row, ev.PROCESS]
+        if records[row, ev.ACTION] == ev.CALLED and serial > 0:
+            slot = (serial + (process >> PID_BITS) * 40_503) % REMEMBERED_EVENTS
+            key = (records[row, ev.TIME] % DAY << 16 | records[row, ev.CALL]) ^ process ^ serial >> 20 << 32
+            if seen[slot] == key:
+                records[row, ev.ACTION] = ev.REPEATED
+            seen[slot] = key
 
 
 @helper
@@ -43,36 +46,44 @@ def is_behind(serial: int, other: int) -> bool:
 @helper
 def follows_reboot(records: Events, row: int, machine: int) -> bool:
     """Whether the serial numbers start afresh here, after a pause. An IGNORED row is a record of a boot."""
-    serial, time = records[row, EXTRA], records[row, TIME]
-    is_boot = records[row, ACTION] == IGNORED
+    serial, time = records[row, ev.EXTRA], records[row, ev.TIME]
+    is_boot = records[row, ev.ACTION] == ev.IGNORED
     count = ahead = far_ahead = 0
     for other in range(row - 1, max(row - REORDER_WINDOW, 0) - 1, -1):
-        if records[other, ACTION] != CALLED or records[other, PROCESS] >> PID_BITS != machine:
+        if records[other, ev.ACTION] != ev.CALLED or records[other, ev.PROCESS] >> PID_BITS != machine:
             continue
-        behind, pause = is_behind(serial, records[other, EXTRA]), time - records[other, TIME]
+        behind, pause = is_behind(serial, records[other, ev.EXTRA]), time - records[other, ev.TIME]
         if is_boot:
             return serial < 0 or behind or pause > LONGEST_BOOT
         if pause < SHORTEST_REBOOT or not (behind or count):
             return False
         count += 1
         ahead += behind
-        far_ahead += behind and records[other, EXTRA] > 2 * serial
+        far_ahead += behind and records[other, ev.EXTRA] > 2 * serial
     # In the order of `ausearch`, calls that blocked are ahead too, but they are few and not far ahead.
     return is_boot or 2 * ahead > max(count, REORDER_WINDOW // 2) or 2 * far_ahead > max(count, 2)
 
 
 @helper
 def find_place(records: Events, row: int, first_held: int) -> int:
-    place, process = row, records[row, PROCESS]
+    place, process = row, records[row, ev.PROCESS]
     for other in range(row - 1, max(row - REORDER_WINDOW, first_held) - 1, -1):
-        if records[other, PROCESS] >> PID_BITS != process >> PID_BITS or records[other, ACTION] == IGNORED:
+        if (
+            records[other, ev.PROCESS] >> PID_BITS != process >> PID_BITS
+            or records[other, ev.ACTION] == ev.IGNORED
+        ):
             continue
-        behind = is_behind(records[row, EXTRA], records[other, EXTRA])
-        if records[other, PROCESS] != process:
-            if behind and records[other, ACTION] == CALLED and records[other, TIME] < records[row, TIME]:
+        behind = is_behind(records[row, ev.EXTRA], records[other, ev.EXTRA])
+        if records[other, ev.PROCESS] != process:
+            if (
+                behind
+                and records[other, ev.ACTION] == ev.CALLED
+                and records[other, ev.TIME] < records[row, ev.TIME]
+            ):
                 place = other
         elif behind or (
-            records[other, ACTION] == ENDED and records[row, TIME] <= records[other, TIME] + EXIT_TIME
+            records[other, ev.ACTION] == ev.ENDED
+            and records[row, ev.TIME] <= records[other, ev.TIME] + EXIT_TIME
         ):
             place = other
         else:
@@ -84,14 +95,14 @@ def find_place(records: Events, row: int, first_held: int) -> int:
 def restore_order(records: Events, first_held: int, first_new: int, boots: NDArray[np.int64]) -> None:
     """Adds its boot to each new record's process, and moves the record back to its place."""
     for row in range(first_new, len(records)):
-        host = records[row, PROCESS] >> PID_BITS
+        host = records[row, ev.PROCESS] >> PID_BITS
         machine = host | boots[host] << (BOOT_SHIFT - PID_BITS)
-        if records[row, ACTION] != ENDED and follows_reboot(records, row, machine):
+        if records[row, ev.ACTION] != ev.ENDED and follows_reboot(records, row, machine):
             boots[host] = (boots[host] + 1) % MAX_BOOTS
-        records[row, PROCESS] |= boots[host] << BOOT_SHIFT
-        if records[row, ACTION] == CALLED:
+        records[row, ev.PROCESS] |= boots[host] << BOOT_SHIFT
+        if records[row, ev.ACTION] == ev.CALLED:
             for here in range(row, find_place(records, row, first_held), -1):
-                for column in range(COLUMNS):
+                for column in range(ev.COLUMNS):
                     value = records[here, column]
                     records[here, column] = records[here - 1, column]
                     records[here - 1, column] = value
@@ -104,7 +115,7 @@ class ReorderBuffer:
     def __init__(self) -> None:
         self.boots = np.zeros(MAX_WORDS, np.int64)
         """How often each host was rebooted."""
-        self._records = NO_EVENTS
+        self._records = ev.NO_EVENTS
         self._first_held = 0
         """The records before this one are out already, and are kept to tell a reboot by."""
 
@@ -125,10 +136,10 @@ class ReorderBuffer:
         held = self._records[self._first_held :]
         stays = np.zeros(len(held), np.bool_)
         if not with_ends and len(held):
-            lasts = len(held) - 1 - np.unique(held[::-1, PROCESS], return_index=True)[1]
-            is_recent = held[lasts, TIME] + SECOND >= held[:, TIME].max()
-            stays[lasts] = (held[lasts, ACTION] == ENDED) & is_recent
-        stays |= np.logical_or.accumulate(np.isin(held[:, DETAIL], incomplete))
+            lasts = len(held) - 1 - np.unique(held[::-1, ev.PROCESS], return_index=True)[1]
+            is_recent = held[lasts, ev.TIME] + SECOND >= held[:, ev.TIME].max()
+            stays[lasts] = (held[lasts, ev.ACTION] == ev.ENDED) & is_recent
+        stays |= np.logical_or.accumulate(np.isin(held[:, ev.DETAIL], incomplete))
         self._records = np.concatenate([self._records[: self._first_held], held[~stays], held[stays]])
         self._first_held = len(self._records) - int(stays.sum())
         return held[~stays]

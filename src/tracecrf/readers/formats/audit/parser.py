@@ -1,33 +1,27 @@
 """Linux audit logs: raw, enriched, from `ausearch` with or without `-i`, or relayed by syslog or journald."""
 
 import re
+from itertools import compress
 
 import numpy as np
 
 from tracecrf.errors import TracecrfError
 from tracecrf.readers.calls import architecture_name, call_name, numbered_calls
-from tracecrf.readers.formats.audit.details import AuditEvent, OpenEvents, read_caller
+from tracecrf.readers.formats.audit.details import OpenEvents, TextEvent, read_caller
 from tracecrf.readers.formats.audit.lines import reports_loss, scan_audit
-from tracecrf.readers.formats.audit.order import BOOT_SHIFT, PID_BITS, ReorderBuffer
-from tracecrf.readers.objects import NO_DETAIL, OBJECT_CALLS, Memo
-from tracecrf.readers.pipeline.parser import (
-    ACTION,
-    CALL,
-    CALLED,
-    DETAIL,
-    ENDED,
-    ERROR,
-    EXTRA,
-    IGNORED,
-    NOTED,
-    PROCESS,
-    TIME,
-    Events,
-    Parser,
-    Vocabulary,
-    follow,
+from tracecrf.readers.formats.audit.order import (
+    BOOT_SHIFT,
+    PID_BITS,
+    REMEMBERED_EVENTS,
+    ReorderBuffer,
+    mark_repeats,
 )
-from tracecrf.readers.pipeline.words import Words
+from tracecrf.readers.objects import OBJECT_CALLS, Caller, Detail, Memo
+from tracecrf.readers.pipeline import events as ev
+from tracecrf.readers.pipeline.events import Events
+from tracecrf.readers.pipeline.parser import Parser, Vocabulary
+from tracecrf.readers.pipeline.scanning import line_ends
+from tracecrf.readers.pipeline.words import Words, texts_of
 
 X32_BIT = 0x40000000
 # The kernel's AUDIT_ARCH values: an ELF machine, with flags for word size and byte order.
@@ -64,6 +58,7 @@ RECORD = re.compile(
 )
 NOT_A_RECORD = re.compile(rb'#|\[?\{|"\w+" ?:')
 """A comment, or JSON that quotes a record."""
+DESCRIPTOR = re.compile(rb" a0=(?:0x)?([0-9a-f]{1,8}) ")
 CALL_WORD = re.compile(r"arch=(\S+)\s+syscall=(?:\S*\((\d+)\)|(\w+))")
 
 
@@ -86,13 +81,14 @@ class Audit(Parser):
         super().__init__(vocabulary)
         self._hosts = Words()
         self._order = ReorderBuffer()
+        self._seen = np.zeros(REMEMBERED_EVENTS, np.int64)
         self._words_used: set[int] = set()
-        self._wanted = vocabulary.wanted(Audit)
         self._callers = Memo(read_caller)
         self._open = OpenEvents()
-        self._events: dict[int, AuditEvent] = {}
+        self._events: dict[int, TextEvent] = {}
         """Of the calls with objects that wait to be put in order, by DETAIL."""
         self._last_call = 0
+        self._names: dict[int, str] = {}
 
     @staticmethod
     def recognises(line: bytes) -> bool:
@@ -113,56 +109,64 @@ class Audit(Parser):
             call = call if call in names else SPELLINGS[call]
         return call_name(call, architecture)
 
+    def name_of(self, word: int) -> str:
+        if word not in self._names:
+            self.calls.catch_up()
+            self._names[word] = self.call_name(self.calls.spellings[word], None)
+        return self._names[word]
+
     def scan(self, text: bytes) -> Events:
-        events = self.vocabulary.room_for(len(text) // 2 + 1)
+        events, wanted = self.vocabulary.room_for(len(text) // 2 + 1), self.vocabulary.wanted(Audit, text)
         indexes = self.calls.index, self.errors.index, self._hosts.index
-        events = events[: scan_audit(text, events, self.state, *indexes, self._wanted)]
-        if texts := self._wanted.take(text):
-            self._gather(events[events[:, DETAIL] != 0], texts)
-            events = events[events[:, ACTION] != NOTED]
+        events = events[: scan_audit(text, line_ends(text), events, self.state, *indexes, wanted)]
+        if texts := texts_of(text, wanted.take()):
+            self._gather(events[events[:, ev.DETAIL] != 0], texts)
+            events = events[events[:, ev.ACTION] != ev.NOTED]
         return events
 
     def _gather(self, records: Events, texts: list[bytes]) -> None:
-        callers = self._callers
-        self.add_details(
-            [
-                callers[text[max(0, text.find(b" ppid=")) :]] if is_call else NO_DETAIL
-                for text, is_call in zip(texts, (records[:, ACTION] == CALLED).tolist(), strict=True)
-            ]
+        is_call = records[:, ev.ACTION] == ev.CALLED
+        callers = (
+            self._callers[text[max(0, text.find(b" ppid=")) :]] for text in compress(texts, is_call.tolist())
         )
+        self.details.update(zip(records[is_call, ev.DETAIL].tolist(), callers, strict=True))
+        for row in np.flatnonzero(self.is_call(records, "close")).tolist():
+            known = self.details[key := records.item(row, ev.DETAIL)]
+            if (descriptor := DESCRIPTOR.search(texts[row])) and isinstance(known, Detail):
+                self.details[key] = Detail("close", folder=int(descriptor[1], 16), caller=known.caller)
         # journald gives no serial numbers, so there a record belongs to the call before it.
-        last_calls = np.maximum.accumulate(np.where(records[:, ACTION] == CALLED, records[:, DETAIL], 0))
-        last_calls = last_calls.clip(self._last_call)
+        last_calls = np.maximum.accumulate(records[:, ev.DETAIL] * is_call).clip(self._last_call)
         self._last_call = last_calls.item(-1)
-        rows = np.flatnonzero((records[:, ACTION] == NOTED) | self.is_call(records, *OBJECT_CALLS))
-        names = list(self.vocabulary.calls)
-        columns = records[rows].T[[ACTION, PROCESS, CALL, TIME, EXTRA, DETAIL]].tolist()
+        rows = np.flatnonzero(~is_call | self.is_call(records, *OBJECT_CALLS))
+        columns = records[rows].T[[ev.ACTION, ev.PROCESS, ev.CALL, ev.TIME, ev.EXTRA, ev.DETAIL]].tolist()
         for row, action, process, word, time, serial, key in zip(rows.tolist(), *columns, strict=True):
             stamp = (process >> PID_BITS, serial, time) if serial else (last_calls.item(row),)
-            if action == NOTED:
+            if action == ev.NOTED:
                 self._open.add_record(stamp, texts[row])
                 self.expects_objects = True
-                del self.details[key]
             else:
-                self._events[key] = self._open.add_call(stamp, names[self.calls.ids[word]], texts[row])
+                self._events[key] = self._open.add_call(stamp, self.name_of(word), texts[row])
 
     def _with_details(self, events: Events) -> Events:
         """By now, the calls' other records have come."""
-        for row in np.flatnonzero(np.isin(events[:, DETAIL], list(self._events))).tolist():
-            key, failed = events.item(row, DETAIL), events.item(row, ERROR) != 0
-            self.details[key], events[row, EXTRA] = self._events.pop(key).read(self.details[key].who, failed)
+        for row in np.flatnonzero(np.isin(events[:, ev.DETAIL], list(self._events))).tolist():
+            key, failed = events.item(row, ev.DETAIL), events.item(row, ev.ERROR) != 0
+            known = self.details[key]
+            caller = known.caller if isinstance(known, Detail) else None
+            self.details[key] = self._events.pop(key).describe(caller or Caller(), failed)
         return events
 
     def parse(self, text: bytes) -> Events:
         events = self.scan(text)
         self._hosts.catch_up()
-        is_record = events[:, ACTION] <= IGNORED
+        mark_repeats(events, self._seen)
+        is_record = events[:, ev.ACTION] <= ev.IGNORED
         records = events if is_record.all() else events[is_record]
-        is_call = records[:, ACTION] == CALLED
+        is_call = records[:, ev.ACTION] == ev.CALLED
         calls = records if is_call.all() else records[is_call]
-        self._words_used.update(np.flatnonzero(np.bincount(calls[:, CALL])).tolist())
+        self._words_used.update(np.flatnonzero(np.bincount(calls[:, ev.CALL])).tolist())
         # The threads of a process share its PID here, so a thread's `exit` ends nothing.
-        ready = self._order.add(follow(records, self.is_call(records, "exit_group"), ENDED))
+        ready = self._order.add(ev.follow(records, self.is_call(records, "exit_group"), ev.ENDED))
         self._note_stamps(calls)
         return self._with_details(np.concatenate([ready, events[~is_record]]))
 
@@ -178,15 +182,17 @@ class Audit(Parser):
         return self._with_details(self._order.release(is_over, incomplete))
 
     def _note_stamps(self, calls: Events) -> None:
-        hosts = calls[:, PROCESS] >> PID_BITS
+        hosts = calls[:, ev.PROCESS] >> PID_BITS
         for host in np.flatnonzero(np.bincount(hosts)).tolist():
             rows = np.flatnonzero(hosts == host)
-            first, last = ([calls.item(row, EXTRA), calls.item(row, TIME)] for row in (rows[0], rows[-1]))
+            first, last = (
+                [calls.item(row, ev.EXTRA), calls.item(row, ev.TIME)] for row in (rows[0], rows[-1])
+            )
             name = self._hosts.spellings[host]
-            self.seam.first_stamps.setdefault(name, first)
-            self.seam.last_stamps[name] = last
+            self.continuity.first_stamps.setdefault(name, first)
+            self.continuity.last_stamps[name] = last
         for host in np.flatnonzero(self._order.boots[: len(self._hosts.spellings)]).tolist():
-            self.seam.reboots[self._hosts.spellings[host]] = int(self._order.boots[host])
+            self.continuity.reboots[self._hosts.spellings[host]] = int(self._order.boots[host])
 
     def process_name(self, process: int) -> str:
         host, pid = divmod(process & (1 << BOOT_SHIFT) - 1, 1 << PID_BITS)

@@ -3,135 +3,150 @@
 import re
 from contextlib import suppress
 
-from tracecrf.readers.objects import (
-    AT_FDCWD,
-    BESIDE,
-    LAYOUTS,
-    NO_DETAIL,
-    Detail,
-    Who,
-    inet_detail,
-    named_detail,
-    open_verb,
-    path_detail,
-    text_of,
-    unescape,
-    unix_detail,
-    unknown_detail,
-)
+from tracecrf.readers import objects
+from tracecrf.readers.objects import AT_FDCWD, LAYOUTS, NO_DETAIL, Caller, Detail, Flags, Folder
 
 _STRING = rb'"((?:[^"\\]++|\\.)*+)"'
-_SKIPPED = rb'(?:"(?:[^"\\]++|\\.)*+"|<[^"]*?>(?=,)|[^,"])*+'
-_PATH = rb"(?:" + _STRING + rb"|NULL)"
-_FOLDER = rb"(AT_FDCWD|-?\d{1,9})(?: /\*[^*]*\*/)?(?:<([^<>]*))?[^,]*"
+_SKIPPED = rb'(?:"(?:[^"\\]++|\\.)*+"|<[^"]*?>(?=,)|\{[^{}"]*+(?:"(?:[^"\\]++|\\.)*+")?\}|[^,"])*+'
 _ARGUMENTS = {
-    "p": _PATH,
-    "d": _FOLDER,
-    "f": rb"(?:\{flags=)?([\w|]*)",
+    "p": rb"(?:" + _STRING + rb"|NULL|(0x\w+))[^,]*",
+    "d": rb"(AT_FDCWD|-?\d{1,9}\b)(?: /\*[^*]*\*/)?(?:<([^<>]*))?[^,]*",
+    "f": rb"(?:\{flags=|(?=(0x\w{8})))?([\w|]*)",
+    "s": rb"([\w|]*)",
     "n": rb"(\d{1,10})",
-    "a": rb"\{(?:msg_name=\{)?sa_family=(.*)",
+    "a": rb"(.*)",
+    "m": rb"(.*)",
     "-": _SKIPPED,
 }
 _PATTERNS = {
-    call.encode(): (verb, layout, re.compile(rb", ?".join(_ARGUMENTS[kind] for kind in kinds), re.IGNORECASE))
-    for call, (verb, layout) in LAYOUTS.items()
-    for kinds in [layout.lower().rstrip("-")]
+    call: re.compile(rb", ?".join(_ARGUMENTS[kind] for kind in layout.lower().rstrip("-")), re.IGNORECASE)
+    for call, (_, layout) in LAYOUTS.items()
 }
-_PLAIN_OPEN = re.compile(rb'openat\(AT_FDCWD, "((?:/[\w-][\w.+-]{0,99}+){1,32}+)", (O_[A-Z_|]*)')
-"""The commonest call, with a path that needs no work."""
-_CALL = re.compile(rb"(?:<\.\.\. (getcwd|clone) resumed> ?|(\w+)\(\s*)", re.IGNORECASE)
+_CALL = re.compile(rb"<\.\.\. (\w+) resumed> ?|(\w+)\(\s*", re.IGNORECASE)
 _ESCAPES = re.compile(rb'\\(?:[0-3][0-7]{0,2}|[4-7][0-7]?|x[0-9a-fA-F]{2}|[\\"fnrtv])')
+_OPENED = re.compile(rb'\) += \d+<((?:\\.|[^<>"\\])*+)(?:<[^"]*)?\Z')
+"""Under -y, the path of a new descriptor. The scanner hands it over without its last bracket."""
+_CLONE_FLAGS = re.compile(rb"flags=([\w|]*)", re.IGNORECASE)
 _INET = re.compile(
     rb'[^",]*, ?sin6?_port=(?:htons\((\d{1,5})\)|' + _STRING + rb').*?(?:addr[=(]|_pton\([^"]*)' + _STRING,
     re.IGNORECASE,
 )
 _UNIX = re.compile(rb'[^",]*, ?(?:sun_)?path=(@?)' + _STRING, re.IGNORECASE)
+_UNSPEC = re.compile(rb'\{[^",]*=(?:AF_UNSPEC|0)\b[^",]*, ?sa_data=' + _STRING, re.IGNORECASE)
+_MESSAGE = re.compile(_STRING + rb"|msg_name=(?=\{|0x)|(?:^\[|\}, )(\.\.\.)", re.IGNORECASE)
+"""In a list of messages: text to pass over, an address, or the dots that stand for more messages."""
 _NOTE = re.compile(rb" (\w+)=(?:" + _STRING + rb"|(\d{1,9}))")
-_SHARES = {"thread": 0x10000, "fs": 0x200, "files": 0x400}
 
 
 def read_detail(text: bytes) -> Detail:
     """From `call(arguments`, `<... call resumed>arguments` or a note."""
-    if plain := _PLAIN_OPEN.match(text):
-        return named_detail(open_verb(plain[2], 0), plain[1].decode())
     if text.startswith(b"+++"):
         return _read_note(text)
-    if not (call := _CALL.match(text)):
+    if not (head := _CALL.match(text)):
         return NO_DETAIL
-    verb, layout, pattern = _PATTERNS[(call[1] or call[2]).lower()]
+    call = (head[1] or head[2]).lower().decode()
+    verb, layout = LAYOUTS[call]
     if verb == "fork":
-        return Detail(verb, _shares(text))
-    if verb == "submit":
-        return unknown_detail(verb)
-    if not (match := pattern.match(text, call.end())):
-        is_hidden = "p" in layout and verb != "chdir" and b" ...>" not in text
-        return unknown_detail(verb) if is_hidden else NO_DETAIL
+        return objects.clone_detail(verb, _flags(flags[1]) if (flags := _CLONE_FLAGS.search(text)) else None)
+    real_name = _path(opened[1]) if verb == "open" and (opened := _OPENED.search(text)) else ""
+    if head[1] and call != "getcwd":  # Only these two show their arguments as they return.
+        return _read_messages(call, text[head.end() :]) if "m" in layout else Detail(real_name=real_name)
+    if match := _PATTERNS[call].match(text, head.end()):
+        return _read_arguments(call, match.groups(b""), real_name)
+    # Earlier recordings give no arguments of calls on a descriptor.
+    is_hidden = layout not in ("d", "n", "s") and not call.startswith("send")
+    return objects.path_detail(call) if is_hidden else NO_DETAIL
+
+
+def _read_arguments(call: str, arguments: tuple[bytes, ...], real_name: str) -> Detail:
+    verb, layout = LAYOUTS[call]
     if "a" in layout:
-        return _read_address(verb, match[1])
+        return _read_address(call, arguments[0].removeprefix(b"{msg_name="))
+    if "m" in layout:
+        return _read_messages(call, arguments[0])
     if verb == "user":
-        return Detail(verb, match[1].decode())
-    groups, cwd = iter(match.groups(b"")), ""
-    names, folders = {"p": "", "P": ""}, dict[str, int | str](d=AT_FDCWD, D=AT_FDCWD)
-    if call[0].lower().startswith(b"symlink"):
-        folders["D"] = BESIDE
-    for kind in layout:
-        if kind in "pP":
-            names[kind] = _text(next(groups))
+        return Detail(verb, arguments[0].decode())
+    if verb == "unshare":
+        return objects.clone_detail(verb, _flags(arguments[0]))
+    names, folders = {"p": "", "P": ""}, dict[str, Folder](d=AT_FDCWD, D=AT_FDCWD)
+    cwd, flags = "", None
+    for kind, first, second in zip(layout.replace("-", ""), arguments[::2], arguments[1::2], strict=True):
+        if kind == "f":
+            flags = None if first and call == "openat2" else _flags(second)
         elif kind in "dD":
-            number, path = next(groups), _text(next(groups)).removesuffix(" (deleted)")
-            folders[kind] = int(number) if number[-1:].isdigit() else AT_FDCWD
-            if path.startswith("/") and folders[kind] == AT_FDCWD:
+            folders[kind], path = int(first) if first[-1:].isdigit() else AT_FDCWD, _path(second)
+            if folders[kind] == AT_FDCWD:
                 cwd = path
-            elif path.startswith("/") and (verb != "run" or match[3]):
+            elif verb in ("run", "change") and layout == "dp" and not arguments[2]:
+                real_name = path
+            elif path:
                 folders[kind] = path
-        elif kind == "f":
-            flags = next(groups)
-            verb = open_verb(flags, _number(flags))
-    if layout == "d":
-        return Detail(verb, folder=folders["d"], cwd=cwd)
-    detail = path_detail(verb, names["p"], folders["d"], names["P"], folders["D"])
+        elif second:  # A pointer: the tracer could not read the path.
+            folders = dict.fromkeys(folders, AT_FDCWD)
+        else:
+            names[kind] = _text(first)
+    detail = objects.path_detail(call, names["p"], folders["d"], names["P"], folders["D"], flags, real_name)
     return detail.within(None, cwd) if cwd else detail
 
 
 def _bytes(escaped: bytes) -> bytes:
-    return unescape(_ESCAPES, escaped)
+    return objects.unescape(_ESCAPES, escaped)
 
 
 def _text(escaped: bytes) -> str:
-    return text_of(_bytes(escaped))
+    return objects.text_of(_bytes(escaped))
 
 
-def _number(flags: bytes) -> int:
+def _path(escaped: bytes) -> str:
+    """What -y shows behind a descriptor, if that is a path. A file from O_TMPFILE goes by its folder."""
+    path = _text(escaped).removesuffix(" (deleted)")
+    return re.sub(r"/#\d+$", "", path) if path.startswith("/") else ""
+
+
+def _flags(text: bytes) -> Flags:
     """Under -X raw and -X verbose, flags are a number."""
-    if flags[:1].isdigit():
+    if text[:1].isdigit():
         with suppress(ValueError):
-            return int(flags.partition(b"|")[0], 16 if b"x" in flags else 8)
-    return 0
+            return int(text.partition(b"|")[0], 16 if b"x" in text else 8)
+    return text.decode()
 
 
-def _shares(text: bytes) -> str:
-    flags = (text.lower().partition(b"flags=")[2].replace(b",", b" ").replace(b")", b" ").split() or [b""])[0]
-    return " ".join(
-        name for name, bit in _SHARES.items() if f"clone_{name}".encode() in flags or _number(flags) & bit
+def _read_address(call: str, text: bytes) -> Detail:
+    if text.startswith(b"0x"):
+        return objects.path_detail(call)
+    if match := _UNIX.match(text):
+        return objects.unix_detail(call, b"\0" * len(match[1]) + _bytes(match[2]))
+    if match := _INET.match(text):
+        if match[1]:
+            return objects.inet_detail(call, _text(match[3]), int(match[1]))
+        return objects.inet_detail(call, _bytes(match[3]), int.from_bytes(_bytes(match[2])[:2]))
+    return (
+        objects.packed_detail(call, bytes(2) + _bytes(match[1]))
+        if (match := _UNSPEC.match(text))
+        else NO_DETAIL
     )
 
 
-def _read_address(verb: str, text: bytes) -> Detail:
-    if match := _UNIX.match(text):
-        return unix_detail(verb, b"\0" * len(match[1]) + _bytes(match[2]))
-    if match := _INET.match(text):
-        if match[1]:
-            return inet_detail(verb, _text(match[3]), int(match[1]))
-        return inet_detail(verb, _bytes(match[3]), int.from_bytes(_bytes(match[2])[:2]))
-    return NO_DETAIL
+def _read_messages(call: str, text: bytes) -> Detail:
+    """An object has room for two peers. With more, or with messages left out, the peers are unknown."""
+    peers: dict[str, Detail] = {}
+    for match in _MESSAGE.finditer(text):
+        if match[1] is None:
+            peer = _read_address(call, b"0x" if match[2] else text[match.end() : match.end() + 1024])
+            peers |= {peer.name: peer} if peer.verb else {}
+    if len(peers) > 2 or "" in peers or text.startswith(b"0x"):
+        return objects.path_detail(call)
+    first, *others = peers.values() or [NO_DETAIL]
+    return Detail(first.verb, first.name, first.folder, others[0].name, others[0].folder) if others else first
 
 
 def _read_note(text: bytes) -> Detail:
     if not text.lower().startswith(b"+++ attached"):
         return Detail("supersede")
     fields = _NOTE.findall(text)
-    texts = {key: _text(string or number) for key, string, number in fields}
+    texts = {key.decode(): _text(string or number) for key, string, number in fields}
     pids = {key: int(number) or None for key, _, number in fields if number}
-    program, user, workload = (texts.get(key, "") for key in (b"exe", b"user", b"workload"))
-    who = Who(program, user, pids.get(b"ppid"), pids.get(b"tgid"), workload)
-    return Detail("attach", cwd=texts.get(b"cwd", ""), who=who)
+    program, user, workload, cwd = (texts.get(key, "") for key in ("exe", "user", "workload", "cwd"))
+    files = {int(key[2:]): path for key, path in texts.items() if re.fullmatch(r"fd\d{1,9}", key)}
+    caller = Caller(program, user, pids.get(b"ppid"), pids.get(b"tgid"), workload)
+    return Detail("attach", cwd=cwd, caller=caller, files=files)

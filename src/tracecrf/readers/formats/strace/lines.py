@@ -6,31 +6,10 @@ Another process may split a call into `<unfinished ...>` and `<... call resumed>
 output or a message of strace's may also break a line: the call is then *open* until its end shows up.
 """
 
-from tracecrf.readers.pipeline.parser import (
-    BEGUN,
-    CALLED,
-    COMMENT,
-    DAMAGED,
-    DETAIL,
-    DROPPED,
-    ENDED,
-    EVENTS_LOST,
-    EXTRA,
-    IGNORED,
-    LAST_TIME,
-    LINES_READ,
-    NOTED,
-    OUTPUT,
-    OWN_STATE,
-    RESULT,
-    SIGNATURE,
-    UNFOLLOWED,
-    Events,
-    State,
-    add_detail,
-    emit,
-    emit_skip,
-)
+from tracecrf.readers.objects import MAX_PATH
+from tracecrf.readers.pipeline import events as ev
+from tracecrf.readers.pipeline.events import Events, State
+from tracecrf.readers.pipeline.parser import SIGNATURE
 from tracecrf.readers.pipeline.scanning import (
     CLOSE,
     COLON,
@@ -42,7 +21,9 @@ from tracecrf.readers.pipeline.scanning import (
     OPEN,
     SECOND,
     TAB,
+    Positions,
     Scanner,
+    byte_at,
     ends,
     field_end,
     find,
@@ -51,7 +32,6 @@ from tracecrf.readers.pipeline.scanning import (
     is_blank,
     is_digit,
     is_letter,
-    line_end,
     lower,
     number_before,
     read_number,
@@ -61,25 +41,36 @@ from tracecrf.readers.pipeline.scanning import (
     trim,
     word_end,
 )
-from tracecrf.readers.pipeline.words import Wanted, WordIndex, has_word, is_wanted, word_number
+from tracecrf.readers.pipeline.words import (
+    Arguments,
+    WordIndex,
+    add_span,
+    are_read,
+    has_word,
+    is_wanted,
+    word_number,
+)
 
 NO_PID = -1
 MAX_PID = 10**8
-LESS, GREATER, BRACKET, QUESTION, BAR, STAR = b"<>[?|*"
-OPEN_LINE, OPEN_PID, OPEN_CALL, OPEN_TIME, OPEN_ROLE = range(OWN_STATE, OWN_STATE + 5)
-PID_COLUMN = OWN_STATE + 5
+LESS, GREATER, BRACKET, QUESTION, BAR, STAR, SLASH = b"<>[?|*/"
+IS_PLAIN = bytes(32 <= byte < 127 and byte not in b'"\\/.' for byte in range(256))
+OPEN_LINE, OPEN_PID, OPEN_CALL, OPEN_TIME, OPEN_ROLE = range(ev.OWN_STATE, ev.OWN_STATE + 5)
+PID_COLUMN = ev.OWN_STATE + 5
 """1 if every line starts with a PID, as in a file from `-f -o`; -1 if not; 0 before the first call."""
-IN_SUMMARY, SUPERSEDED, SUSPENDED_LINE, EXPECTS_PID, HAS_EXITED = range(OWN_STATE + 6, OWN_STATE + 11)
-WHOLE_SECONDS = OWN_STATE + 11
+IN_SUMMARY, SUPERSEDED, SUSPENDED_LINE, EXPECTS_PID, HAS_EXITED = range(ev.OWN_STATE + 6, ev.OWN_STATE + 11)
+WHOLE_SECONDS = ev.OWN_STATE + 11
 """Whether a bare number is the time since the last call, which no PID is if the first is 0."""
-OPEN_DETAIL, ONLY_OBJECTS = range(OWN_STATE + 12, OWN_STATE + 14)
+OPEN_DETAIL, OPEN_DESCRIPTOR, ONLY_OBJECTS, FOLLOWS_IO_URING = range(ev.OWN_STATE + 12, ev.OWN_STATE + 16)
 ORDINARY, FORKS, EXITS = range(3)
+TEXT, READ, WRITE = range(3)
+"""The kinds of span: a call's text, or the path that it opens."""
 
 
 @helper
 def read_prefix(text: bytes, at: int, stop: int, state: State) -> tuple[int, int, int, bool]:
     """The PID, the time, where the rest begins, and whether the PID stood bare."""
-    pid, time, previous = NO_PID, NO_TIME, state[LAST_TIME]
+    pid, time, previous = NO_PID, NO_TIME, state[ev.LAST_TIME]
     bracketed = starts(text, at, b"[pid ")
     number, after = read_number(text, skip_blanks(text, at + 5) if bracketed else at)
     may_be_pid = 0 < number < MAX_PID and (bracketed or not state[WHOLE_SECONDS])
@@ -192,21 +183,21 @@ def names_call(text: bytes, body: int, known: WordIndex, plausible: bool) -> boo
 def reason_to_skip(text: bytes, start: int, body: int, stop: int, finished: bool, state: State) -> int:
     """Tells a ruined line of strace's from the program's output."""
     if text[start] == HASH:
-        return IGNORED if ends(text, start, stop, SIGNATURE) else COMMENT
+        return ev.IGNORED if ends(text, start, stop, SIGNATURE) else ev.COMMENT
     if state[OPEN_LINE]:
-        return OUTPUT
+        return ev.OUTPUT
     if starts(text, start, b"[pid ") or has_control_bytes(text, start, stop):
-        return DAMAGED
+        return ev.DAMAGED
     name_end = word_end(text, body)
     if state[PID_COLUMN] == 1:
         is_stump = is_digit(text[start]) and (
             name_end == stop or text[name_end] == OPEN or text[body] == LESS
         )
-        return DAMAGED if finished or is_stump else OUTPUT
+        return ev.DAMAGED if finished or is_stump else ev.OUTPUT
     if text[start] == CLOSE:  # The end of a call, which the program's output seemed to end before.
-        return DAMAGED if finished and state[HAS_EXITED] else OUTPUT
+        return ev.DAMAGED if finished and state[HAS_EXITED] else ev.OUTPUT
     is_formula = body == start and is_letter(text[start]) and text[name_end] == OPEN
-    return DAMAGED if finished and not is_formula else OUTPUT
+    return ev.DAMAGED if finished and not is_formula else ev.OUTPUT
 
 
 @helper
@@ -220,20 +211,20 @@ def is_interrupted(text: bytes, start: int, stop: int) -> bool:
 @Scanner
 def scan_strace(
     text: bytes,
+    newlines: Positions,
     events: Events,
     state: State,
     calls: WordIndex,
     errors: WordIndex,
     known: WordIndex,
-    wanted: Wanted,
+    wanted: Arguments,
 ) -> int:
     count, next_line = 0, 0
-    while next_line < len(text):
+    for line_end in newlines:
         start = skip_blanks(text, next_line)
-        next_line = line_end(text, start) + 1
-        stop = trim(text, start, next_line - 1)
-        state[LINES_READ] += 1
-        line = state[LINES_READ]
+        stop, next_line = trim(text, start, line_end), line_end + 1
+        state[ev.LINES_READ] += 1
+        line = state[ev.LINES_READ]
         while starts(text, start, b"^c") and not state[OPEN_LINE]:
             start = min(stop, skip_blanks(text, start + 2))
         if start == stop:
@@ -254,7 +245,7 @@ def scan_strace(
             glued = find_glued(text, start, stop, known)
             if glued == start or not (text[glued] == BRACKET or (finished and not state[OPEN_LINE])):
                 break
-            count = emit(events, count, OUTPUT, 0, 0, 0, line, 0)
+            count = ev.emit(events, count, ev.OUTPUT, 0, 0, 0, line, 0)
             start = glued
 
         if state[PID_COLUMN] == 0 and (is_call or is_exit):
@@ -262,31 +253,33 @@ def scan_strace(
             state[WHOLE_SECONDS] = starts(text, start, b"0 ")
         lacks_prefix = state[PID_COLUMN] == 1 and not bare
         if not (prefixed or finished or starts(text, body, b"+++ superseded")):
-            lacks_prefix |= state[OPEN_LINE] > 0 or state[EXPECTS_PID] > 0 or state[LAST_TIME] > 0
+            lacks_prefix |= state[OPEN_LINE] > 0 or state[EXPECTS_PID] > 0 or state[ev.LAST_TIME] > 0
         # strace ends a call's line before it writes of an exit.
         is_quoted = is_exit and state[OPEN_LINE] > 0 and state[PID_COLUMN] != 1
         if is_quoted or (lacks_prefix and (is_call or is_exit)):
             is_call = is_exit = is_known = False
         if is_known and time != NO_TIME:
-            state[LAST_TIME] = time
+            state[ev.LAST_TIME] = time
         if state[OPEN_LINE] and (is_call or is_exit or (bare and finished and state[PID_COLUMN] == 1)):
-            count = emit(events, count, DAMAGED, 0, 0, 0, state[OPEN_LINE], 0)
-            events[count - 1, DETAIL] = state[OPEN_DETAIL]
+            count = ev.emit(events, count, ev.DAMAGED, 0, 0, 0, state[OPEN_LINE], 0)
+            events[count - 1, ev.DETAIL] = max(0, state[OPEN_DETAIL])
             state[OPEN_LINE] = 0
         if state[PID_COLUMN] != 1 and ends(text, start, stop, b" attached"):
             child, before = number_before(text, start, stop - 9)
             if 0 <= child < MAX_PID and ends(text, start, before, b"process "):
-                count = emit(events, count, IGNORED, child, 0, 0, 0, 0)
+                count = ev.emit(events, count, ev.IGNORED, child, 0, 0, 0, 0)
 
         if is_call:
-            open_call(text, body, value if value >= 0 else stop, pid, time, state, calls, wanted)
+            open_call(text, body, stop, value, pid, time, state, calls, wanted)
             if state[OPEN_ROLE] == FORKS and find(text, body, stop, b"clone_untraced") >= 0:
-                count = emit(events, count, UNFOLLOWED, 0, 0, 0, line, 0)
+                count = ev.emit(events, count, ev.UNFOLLOWED, 0, 0, 0, line, 0)
         elif is_exit and starts(text, body, b"+++ lost "):
-            state[EVENTS_LOST] += min(max(0, read_number(text, body + 9)[0]), 2**40)
-            count = emit(events, count, DROPPED, 0, 0, 0, line, 0)
+            state[ev.EVENTS_LOST] += min(max(0, read_number(text, body + 9)[0]), 2**40)
+            count = ev.emit(events, count, ev.DROPPED, 0, 0, 0, line, 0)
         elif is_exit and starts(text, body, b"+++ only "):
             state[ONLY_OBJECTS] = 1
+        elif is_exit and starts(text, body, b"+++ io_uring followed"):
+            state[FOLLOWS_IO_URING] = bare  # On stderr, the program itself could say so.
         elif is_exit and starts(text, body, b"+++ attached"):
             if pid != NO_PID:
                 count = emit_note(events, count, pid, NO_PID, body, stop, state, wanted)
@@ -300,9 +293,9 @@ def scan_strace(
                     count = emit_note(events, count, pid, leader, body, stop, state, wanted)
             state[EXPECTS_PID] = 0
             state[HAS_EXITED] |= pid == NO_PID
-            count = emit(events, count, ENDED, pid, 0, 0, line, time)
+            count = ev.emit(events, count, ev.ENDED, pid, 0, 0, line, time)
         elif is_known and find(text, body, stop, b"attach: ptrace(") >= 0:
-            count = emit(events, count, DROPPED, 0, 0, 0, line, 0)
+            count = ev.emit(events, count, ev.DROPPED, 0, 0, 0, line, 0)
         elif starts(text, start, b"% time") or (starts(text, start, b"-----") and text[stop - 1] == MINUS):
             state[IN_SUMMARY] = 1
         elif value >= 0 and not prefixed and state[SUSPENDED_LINE] == line - 1 > 0:
@@ -310,8 +303,8 @@ def scan_strace(
             state[OPEN_LINE], state[OPEN_CALL] = line, -abs(state[OPEN_CALL])
         elif not (is_known or (state[OPEN_LINE] if finished else state[IN_SUMMARY])):
             reason = reason_to_skip(text, start, body, stop, finished and not interrupted, state)
-            if reason != IGNORED:
-                count = emit_skip(events, count, reason, state)
+            if reason != ev.IGNORED:
+                count = ev.emit_skip(events, count, reason, state)
 
         if state[OPEN_LINE] and finished:
             count = finish_call(text, value, suspended, events, count, state, errors)
@@ -320,33 +313,76 @@ def scan_strace(
 
 @helper
 def emit_note(
-    events: Events, count: int, pid: int, leader: int, body: int, stop: int, state: State, wanted: Wanted
+    events: Events, count: int, pid: int, leader: int, body: int, stop: int, state: State, wanted: Arguments
 ) -> int:
-    if wanted.verdicts[0] < 0:
+    if not are_read(wanted):
         return count
-    emit(events, count, NOTED, pid, 0, 0, state[LINES_READ], NO_TIME)
-    events[count, EXTRA], events[count, DETAIL] = leader, add_detail(wanted, body, stop, state)
+    ev.emit(events, count, ev.NOTED, pid, 0, 0, state[ev.LINES_READ], NO_TIME)
+    events[count, ev.EXTRA], events[count, ev.DETAIL] = leader, add_span(wanted, body, stop, TEXT, state)
     return count + 1
 
 
 @helper
-def is_dull(text: bytes, name: int, start: int, stop: int) -> bool:
-    """Whether this is an `fcntl` that copies no descriptor, or a send to no address."""
+def has_no_object(text: bytes, name: int, start: int, stop: int, state: State) -> bool:
+    """Whether this is an `fcntl` that copies no descriptor, a send to no address, or work that is logged."""
     if starts(text, name, b"fcntl"):
         return text[start] == OPEN and find(text, start, stop, b"f_dupfd") < 0
     if starts(text, name, b"sendto"):
-        return find(text, max(start, stop - 64), stop, b"}, ") < 0
-    return starts(text, name, b"sendmsg") and find(text, start, stop, b"msg_name={") < 0
+        return (
+            find(text, max(start, stop - 64), stop, b"}, ") < 0
+            and find(text, max(start, stop - 40), stop, b", 0x") < 0
+        )
+    if starts(text, name, b"sendmsg"):
+        return starts(text, max(start, find(text, start, stop, b"{")), b"msg_name=null")
+    return state[FOLLOWS_IO_URING] > 0 and starts(text, name, b"io_uring")
+
+
+@helper
+def plain_path_end(text: bytes, at: int) -> int:
+    """Where an absolute path ends that needs no work: one with no escape, `//`, `/.` or link of /proc."""
+    if text[at] != SLASH or starts(text, at, b"/proc/") or starts(text, at, b"/dev/"):
+        return -1
+    stop = at + 1
+    while IS_PLAIN[byte_at(text, stop)] or (
+        byte_at(text, stop) in (SLASH, DOT) and byte_at(text, stop - 1) != SLASH
+    ):
+        stop += 1
+    return stop if text[stop - 1] != SLASH and stop - at < MAX_PATH else -1
+
+
+@helper
+def add_arguments(text: bytes, body: int, value: int, stop: int, state: State, wanted: Arguments) -> int:
+    """Hands over the text of a call; or of the commonest call, only the path and whether it is written."""
+    annotation = read_number(text, value)[1] if value >= 0 else stop
+    if text[annotation] == LESS:
+        return add_span(wanted, body, max(value, find(text, annotation, stop, b">") - 1), TEXT, state)
+    stop, path = value if value >= 0 else stop, body + 18
+    end = plain_path_end(text, path) if starts(text, body, b'openat(at_fdcwd, "') else -1
+    if end < 0 or not starts(text, end, b'", o_'):
+        return add_span(wanted, body, stop, TEXT, state)
+    writes = not starts(text, end + 5, b"rdonly")
+    for at in range(end + 11, stop):
+        if byte_at(text, at) == BAR:
+            writes |= starts(text, at, b"|o_creat") or starts(text, at, b"|o_trunc")
+    return add_span(wanted, path, end, WRITE if writes else READ, state)
 
 
 @helper
 def open_call(
-    text: bytes, body: int, stop: int, pid: int, time: int, state: State, calls: WordIndex, wanted: Wanted
+    text: bytes,
+    body: int,
+    stop: int,
+    value: int,
+    pid: int,
+    time: int,
+    state: State,
+    calls: WordIndex,
+    wanted: Arguments,
 ) -> None:
     """OPEN_CALL is negative for the second half of a split call."""
     resumed = text[body] == LESS
     name = body + 5 if resumed else body
-    state[OPEN_LINE], state[OPEN_PID], state[OPEN_TIME] = state[LINES_READ], pid, time
+    state[OPEN_LINE], state[OPEN_PID], state[OPEN_TIME] = state[ev.LINES_READ], pid, time
     name_end = word_end(text, name)
     word = word_number(calls, text, name, name_end)
     state[OPEN_CALL], state[OPEN_DETAIL] = -word if resumed else word, 0
@@ -355,8 +391,11 @@ def open_call(
     state[IN_SUMMARY] = 0
     if resumed and state[SUPERSEDED] and starts(text, name, b"execve"):
         state[OPEN_LINE] = state[SUPERSEDED] = 0
-    elif is_wanted(wanted, word, text, name, name_end) and not is_dull(text, name, name_end, stop):
-        state[OPEN_DETAIL] = add_detail(wanted, body, stop, state)
+    elif is_wanted(wanted, word, text, name, name_end):
+        if not has_no_object(text, name, name_end, value if value >= 0 else stop, state):
+            state[OPEN_DETAIL] = add_arguments(text, body, value, stop, state, wanted)
+    elif starts(text, body, b"close(") and are_read(wanted) and is_digit(text[name_end + 1]):
+        state[OPEN_DETAIL], state[OPEN_DESCRIPTOR] = ev.CLOSES, read_number(text, name_end + 1)[0]
 
 
 @helper
@@ -365,18 +404,19 @@ def finish_call(
 ) -> int:
     pid, line, role = state[OPEN_PID], state[OPEN_LINE], state[OPEN_ROLE]
     value = -1 if suspended else value
-    action = RESULT if state[OPEN_CALL] < 0 else BEGUN if suspended else CALLED
+    action = ev.RESULT if state[OPEN_CALL] < 0 else ev.BEGUN if suspended else ev.CALLED
     error = read_error(text, value, errors)
-    count = emit(events, count, action, pid, abs(state[OPEN_CALL]), error, line, state[OPEN_TIME])
+    count = ev.emit(events, count, action, pid, abs(state[OPEN_CALL]), error, line, state[OPEN_TIME])
     if state[OPEN_DETAIL]:
-        events[count - 1, DETAIL], events[count - 1, EXTRA] = state[OPEN_DETAIL], read_value(text, value)
+        result = state[OPEN_DESCRIPTOR] if state[OPEN_DETAIL] == ev.CLOSES else read_value(text, value)
+        events[count - 1, ev.DETAIL], events[count - 1, ev.EXTRA] = state[OPEN_DETAIL], result
     state[OPEN_LINE] = 0
-    state[SUSPENDED_LINE] = state[LINES_READ] if suspended else 0
+    state[SUSPENDED_LINE] = state[ev.LINES_READ] if suspended else 0
     if value >= 0 and role == EXITS and text[value] == QUESTION:
         state[HAS_EXITED] |= pid == NO_PID
-        return emit(events, count, ENDED, pid, 0, 0, line, NO_TIME)
+        return ev.emit(events, count, ev.ENDED, pid, 0, 0, line, NO_TIME)
     if value >= 0 and role == FORKS and state[PID_COLUMN] != 1:
         child = read_number(text, value)[0]
         if 0 < child < MAX_PID:
-            return emit(events, count, IGNORED, child, 0, 0, line, NO_TIME)
+            return ev.emit(events, count, ev.IGNORED, child, 0, 0, line, NO_TIME)
     return count

@@ -4,19 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracecrf.readers.formats.strace.lines import NO_PID
-from tracecrf.readers.pipeline.parser import (
-    ACTION,
-    BEGUN,
-    COLUMNS,
-    ENDED,
-    IGNORED,
-    LINE,
-    OUTPUT,
-    PROCESS,
-    RESULT,
-    REVIVED,
-    Events,
-)
+from tracecrf.readers.pipeline import events as ev
+from tracecrf.readers.pipeline.events import Events
 
 MAX_LEAVING = 200
 
@@ -51,17 +40,17 @@ class Owners:
         """Events to insert: before which row, and their action, process and line."""
 
     def assign(self, events: Events, is_execve: NDArray[np.bool_]) -> Events:
-        rows = np.flatnonzero(events[:, ACTION] <= IGNORED)
-        actions, pids = events[rows, ACTION], events[rows, PROCESS]
-        alone = actions >= ENDED
+        rows = np.flatnonzero(events[:, ev.ACTION] <= ev.IGNORED)
+        actions, pids = events[rows, ev.ACTION], events[rows, ev.PROCESS]
+        alone = actions >= ev.ENDED
         changes = (np.diff(pids, prepend=NO_PID - 1) != 0) | alone | np.roll(alone, 1)
         firsts = np.flatnonzero(changes)
         lengths = np.diff(firsts, append=len(rows))
         heads = rows[firsts]
-        runs = heads, pids[firsts], actions[firsts], actions[firsts + lengths - 1], events[heads, LINE]
+        runs = heads, pids[firsts], actions[firsts], actions[firsts + lengths - 1], events[heads, ev.LINE]
         owners = list(map(self._owner, *(run.tolist() for run in runs), is_execve[heads].tolist()))
-        events[rows, PROCESS] = np.repeat(np.array(owners, np.int64), lengths)
-        events[rows[actions == ENDED], ACTION] = IGNORED
+        events[rows, ev.PROCESS] = np.repeat(np.array(owners, np.int64), lengths)
+        events[rows[actions == ev.ENDED], ev.ACTION] = ev.IGNORED
         places, added = self._take_added()
         return np.insert(events, places, added, axis=0) if len(added) else events
 
@@ -76,17 +65,17 @@ class Owners:
 
     def _take_added(self) -> tuple[NDArray[np.int64], Events]:
         added, self._added = np.array(self._added, np.int64).reshape(-1, 4), []
-        events = np.zeros((len(added), COLUMNS), np.int64)
-        events[:, [ACTION, PROCESS, LINE]] = added[:, 1:]
+        events = np.zeros((len(added), ev.COLUMNS), np.int64)
+        events[:, [ev.ACTION, ev.PROCESS, ev.LINE]] = added[:, 1:]
         return added[:, 0], events
 
     def _owner(self, row: int, pid: int, action: int, last_action: int, line: int, is_execve: bool) -> int:
         """The process of a run of events under one PID. An IGNORED event announces a new process."""
-        if pid in self._live and pid >= 0 and action < ENDED:
+        if pid in self._live and pid >= 0 and action < ev.ENDED:
             return pid
         self._row = row
         anonymous = self._first in self._live and self._first not in self.names
-        if action == IGNORED:
+        if action == ev.IGNORED:
             self._announce(pid, line)
             if anonymous:
                 self._children.add(pid)
@@ -96,24 +85,24 @@ class Owners:
         else:
             self._note_following()
             if anonymous and pid not in self._children:
-                if action == RESULT or not self._first_is_blocked:
+                if action == ev.RESULT or not self._first_is_blocked:
                     self.names[self._first], self._aliases[pid] = str(pid), self._first
                     self._children.clear()
                 else:
                     self._children.add(pid)
             owner = self._aliases.get(pid, pid)
         if owner == self._first:
-            self._first_is_blocked = last_action == BEGUN
+            self._first_is_blocked = last_action == ev.BEGUN
         if owner == self._newborn:
             self._newborn = None
-        if action == ENDED:
+        if action == ev.ENDED:
             self._leave(owner, line)
             return owner
         if owner in self._leaving:
-            self._added.append((row, OUTPUT, 0, self._leaving.pop(owner)))
+            self._added.append((row, ev.OUTPUT, 0, self._leaving.pop(owner)))
         elif owner in self._hastened:
             del self._hastened[owner]
-            self._added.append((row, REVIVED, 0, line))
+            self._added.append((row, ev.REVIVED, 0, line))
         self._live[owner] = None
         return owner
 
@@ -143,9 +132,9 @@ class Owners:
             return self._newborn
         if self._leaving and not is_execve:
             return next(reversed(self._leaving))
-        if action != ENDED:
+        if action != ev.ENDED:
             if self._hastened and not is_execve:
-                self._added.append((self._row, REVIVED, 0, line))
+                self._added.append((self._row, ev.REVIVED, 0, line))
             self._hastened.clear()
             for owner in list(self._leaving):
                 self._end(owner)
@@ -161,6 +150,6 @@ class Owners:
             self._end(next(iter(self._leaving)))
 
     def _end(self, owner: int) -> None:
-        self._added.append((self._row, ENDED, owner, self._leaving.pop(owner)))
+        self._added.append((self._row, ev.ENDED, owner, self._leaving.pop(owner)))
         if owner in self.names:
             self._aliases.pop(int(self.names[owner]), None)

@@ -4,24 +4,27 @@ import math
 import re
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tracecrf.readers.calls import KNOWN_CALLS, call_name
 from tracecrf.readers.formats.foreign import is_like_strace, name_tool
 from tracecrf.readers.formats.strace.details import read_detail
-from tracecrf.readers.formats.strace.lines import ONLY_OBJECTS, OPEN_LINE, PID_COLUMN, scan_strace
+from tracecrf.readers.formats.strace.lines import (
+    ONLY_OBJECTS,
+    OPEN_LINE,
+    PID_COLUMN,
+    TEXT,
+    WRITE,
+    scan_strace,
+)
 from tracecrf.readers.formats.strace.owners import Owners
 from tracecrf.readers.objects import Memo
-from tracecrf.readers.pipeline.parser import (
-    CUT_OFF,
-    LINES_READ,
-    STRAY_RESULT,
-    Events,
-    Parser,
-    Unrecognised,
-    Vocabulary,
-    emit,
-)
-from tracecrf.readers.pipeline.words import known_calls
+from tracecrf.readers.pipeline import events as ev
+from tracecrf.readers.pipeline.events import Events
+from tracecrf.readers.pipeline.parser import Parser, Unrecognised, Vocabulary
+from tracecrf.readers.pipeline.scanning import line_ends
+from tracecrf.readers.pipeline.words import known_calls, lines_of, texts_of
+from tracecrf.traces import Object
 
 LINES_TO_CHECK = 30
 LINES_TO_EXIT = 200
@@ -29,7 +32,7 @@ LINES_TO_EXIT = 200
 LINE = re.compile(
     rb"(?P<prefix>(?:\[pid +\d+<[^>]*>\] *|\[[^\]]*\] *|\d+<[^>]*> *|\d[\d:.]*[ \t]+|\(\+ *[\d.]+\) *){0,7})"
     rb"(?:(?P<call>\w+)\((?P<result>.*\)\s+= [-?\d]|.* \.\.\.>$)?"
-    rb"|<\.\.\. \w+ resumed>|\+\+\+ (exited|killed|attached|only calls|lost \d)|--- sig)"
+    rb"|<\.\.\. \w+ resumed>|\+\+\+ (exited|killed|attached|only calls|io_uring f|lost \d)|--- sig)"
 )
 ATTACHED = re.compile(rb"(?:\S*strace: )?(process \d+ attached|attach: ptrace\()")
 
@@ -38,15 +41,14 @@ class Strace(Parser):
     kind = "strace"
     is_recording = True
     has_arguments = True
-    stray_results = STRAY_RESULT
+    stray_results = ev.STRAY_RESULT
     fragment = re.compile(rb"[\x00-\x06]|\) += |^(\d+ +|\[pid ).*\w\(")
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         super().__init__(vocabulary)
-        self._owners = Owners(self.seam.unfollowed)
+        self._owners = Owners(self.continuity.unfollowed)
         self._lines_to_check = LINES_TO_CHECK
-        self._strangers: list[bytes] = []
-        self._wanted = vocabulary.wanted(Strace)
+        self._foreign_lines: list[bytes] = []
         self._details = Memo(read_detail)
 
     @staticmethod
@@ -68,14 +70,24 @@ class Strace(Parser):
     def parse(self, text: bytes) -> Events:
         if self._lines_to_check:
             self._refuse_other_tools(text)
-        events = self.vocabulary.buffer
+        events, wanted = self.vocabulary.buffer, self.vocabulary.wanted(Strace, text)
         indexes = self.calls.index, self.errors.index, known_calls()
-        events = events[: scan_strace(text, events, self.state, *indexes, self._wanted)]
-        self.add_details(list(map(self._details.__getitem__, self._wanted.take(text))))
+        events = events[: scan_strace(text, line_ends(text), events, self.state, *indexes, wanted)]
+        if len(spans := wanted.take()):
+            self._read_spans(text, spans)
         self.only_objects = bool(self.state[ONLY_OBJECTS])
         if self.state[PID_COLUMN] == 1:
             return events
         return self._owners.assign(events, self.is_call(events, "execve"))
+
+    def _read_spans(self, text: bytes, spans: NDArray[np.int64]) -> None:
+        keys, is_text = self.keys_of(spans), spans[:, 2] == TEXT
+        details = map(self._details.__getitem__, texts_of(text, spans[is_text]))
+        self.details.update(zip(keys[is_text].tolist(), details, strict=True))
+        paths = lines_of(text, spans[~is_text]).decode().split("\n")[:-1]
+        self.details.update(zip(keys[~is_text].tolist(), paths, strict=True))
+        for key in keys[spans[:, 2] == WRITE].tolist():
+            self.details[key] = Object("write", str(self.details[key]))
 
     def _refuse_other_tools(self, text: bytes) -> None:
         """ltrace and truss may begin with a line such as `close(3) = 0`, but never with an execve."""
@@ -84,17 +96,19 @@ class Strace(Parser):
             self._lines_to_check = 0
             return
         self._lines_to_check -= len(lines)
-        self._strangers += filter(is_like_strace, (line[:2048].strip() for line in lines))
-        if len(self._strangers) >= 3:
-            raise name_tool(self._strangers) or Unrecognised("not strace's log")
+        self._foreign_lines += filter(is_like_strace, (line[:2048].strip() for line in lines))
+        if len(self._foreign_lines) >= 3:
+            raise name_tool(self._foreign_lines) or Unrecognised("not strace's log")
 
     def release(self, final: bool) -> Events:
         is_quiet = self.stayed_idle() or final
-        ends = self._owners.release(math.inf if is_quiet else self.state[LINES_READ] - LINES_TO_EXIT)
+        ends = self._owners.release(math.inf if is_quiet else self.state[ev.LINES_READ] - LINES_TO_EXIT)
         if not final or not self.state[OPEN_LINE]:
             return ends
         events = self.vocabulary.buffer
-        return np.concatenate([ends, events[: emit(events, 0, CUT_OFF, 0, 0, 0, self.state[OPEN_LINE], 0)]])
+        return np.concatenate(
+            [ends, events[: ev.emit(events, 0, ev.CUT_OFF, 0, 0, 0, self.state[OPEN_LINE], 0)]]
+        )
 
     def process_name(self, process: int) -> str:
         return str(process) if process >= 0 else self._owners.names.get(process, "")

@@ -7,41 +7,17 @@ LID-DS 2021   TIME UID PID NAME THREAD CALL DIRECTION ARGUMENTS
 Releases that have only exit events print no direction. Under -A, -x and -X, data runs on over more lines.
 """
 
-import itertools
 import re
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tracecrf.readers.formats.sysdig.details import read_event, read_head
+from tracecrf.readers.formats.sysdig.details import read_caller, read_event
 from tracecrf.readers.objects import Memo
-from tracecrf.readers.pipeline.pairing import RETURNED_ZERO, Halves
-from tracecrf.readers.pipeline.parser import (
-    BEGUN,
-    CALLED,
-    COMMENT,
-    DAMAGED,
-    DETAIL,
-    DROPPED,
-    ENDED,
-    EXTRA,
-    IGNORED,
-    LAST_DETAIL,
-    LAST_TIME,
-    LINES_READ,
-    NO_EVENTS,
-    OWN_STATE,
-    RESULT,
-    UNTERMINATED,
-    Events,
-    Parser,
-    State,
-    Vocabulary,
-    add_detail,
-    emit,
-    emit_skip,
-    follow,
-)
+from tracecrf.readers.pipeline import events as ev
+from tracecrf.readers.pipeline.events import Events, State
+from tracecrf.readers.pipeline.pairing import RETURNED_ZERO, Pairing
+from tracecrf.readers.pipeline.parser import Parser, Vocabulary
 from tracecrf.readers.pipeline.scanning import (
     CLOSE,
     COLON,
@@ -51,15 +27,17 @@ from tracecrf.readers.pipeline.scanning import (
     NEWLINE,
     NO_TIME,
     OPEN,
+    Positions,
     Scanner,
     ends,
     field_end,
+    find,
     has_control_bytes,
     helper,
     is_blank,
     is_digit,
     is_letter,
-    line_end,
+    line_ends,
     number_before,
     read_number,
     read_time,
@@ -68,7 +46,17 @@ from tracecrf.readers.pipeline.scanning import (
     trim,
     word_end,
 )
-from tracecrf.readers.pipeline.words import Wanted, WordIndex, has_word, is_wanted, known_calls, word_number
+from tracecrf.readers.pipeline.words import (
+    Arguments,
+    WordIndex,
+    add_span,
+    are_read,
+    has_word,
+    is_wanted,
+    known_calls,
+    texts_of,
+    word_number,
+)
 
 ENTRY, EXIT = b"><"
 MAX_THREAD = 10**8
@@ -80,7 +68,7 @@ TEXT_LINE = re.compile(
     rb"|\d{18,19}\s+\d+\s+\d+\s.*?\d\s+\w+\s+[<>](\s|$)",
     re.IGNORECASE,
 )
-HAS_DIRECTIONS, IS_LID_DS, IN_DATA, LAST_NUMBER = range(OWN_STATE, OWN_STATE + 4)
+HAS_DIRECTIONS, IS_LID_DS, IN_DATA, LAST_NUMBER = range(ev.OWN_STATE, ev.OWN_STATE + 4)
 """HAS_DIRECTIONS is 1 or -1 once an event has shown which."""
 
 
@@ -144,20 +132,20 @@ def read_error(text: bytes, at: int, errors: WordIndex) -> int:
 def reason_to_skip(text: bytes, start: int, stop: int, state: State) -> int:
     """IGNORED is for data, and for the figures that -v adds at the end."""
     if starts(text, start, b"driver drops:"):
-        return DROPPED if read_number(text, skip_blanks(text, start + 13))[0] > 0 else IGNORED
+        return ev.DROPPED if read_number(text, skip_blanks(text, start + 13))[0] > 0 else ev.IGNORED
     if (
         starts(text, start, b"driver events:")
         or starts(text, start, b"suppressed by comm:")
         or starts(text, start, b"elapsed time:")
         or (starts(text, start, b"^c") and stop == start + 2)
     ):
-        return IGNORED
+        return ev.IGNORED
     number, at = read_number(text, start)
     after_time = read_number(text, skip_blanks(text, at))[1]
     is_stump = number >= 0 and after_time > at + 1 and (text[after_time] == COLON or text[after_time] == DOT)
     if state[IN_DATA] and not is_stump and not has_control_bytes(text, start, stop):
-        return IGNORED
-    return COMMENT if text[start] == HASH else DAMAGED
+        return ev.IGNORED
+    return ev.COMMENT if text[start] == HASH else ev.DAMAGED
 
 
 @helper
@@ -171,31 +159,33 @@ def makes_process(text: bytes, name: int) -> bool:
 
 
 @helper
-def is_dull(text: bytes, name: int, action: int) -> bool:
-    """sysdig follows descriptors itself, and only the entry of a send holds no data."""
+def has_no_object(text: bytes, name: int, action: int) -> bool:
+    """sysdig follows descriptors itself, and a send's entry has its peer, if there are entries."""
     is_copy = starts(text, name, b"fcntl") or starts(text, name, b"dup")
-    return is_copy or (starts(text, name, b"send") and action != BEGUN)
+    return is_copy or (
+        starts(text, name, b"send") and action == ev.RESULT and not starts(text, name, b"sendmm")
+    )
 
 
 @Scanner
 def scan_sysdig(
     text: bytes,
+    newlines: Positions,
     events: Events,
     state: State,
     calls: WordIndex,
     errors: WordIndex,
     known: WordIndex,
-    wanted: Wanted,
+    wanted: Arguments,
     threads: NDArray[np.int64],
 ) -> int:
     """An event with a DETAIL gives two spans: its head, if that is of use, and the rest."""
     count = next_line = 0
-    while next_line < len(text):
+    for line_end in newlines:
         start = skip_blanks(text, next_line)
-        next_line = line_end(text, start) + 1
-        stop = trim(text, start, next_line - 1)
-        state[LINES_READ] += 1
-        line = state[LINES_READ]
+        stop, next_line = trim(text, start, line_end), line_end + 1
+        state[ev.LINES_READ] += 1
+        line = state[ev.LINES_READ]
         if start == stop:
             continue
         number, at = read_number(text, start + 2 if starts(text, start, b"^c") else start)
@@ -203,12 +193,12 @@ def scan_sysdig(
         thread, direction, name = find_event(text, at, stop, time_first, state)
         name_end = field_end(text, name)
         is_call = has_word(known, text, name, name_end) or starts(text, name, b"<unknown>")
-        cut_off = state[UNTERMINATED] and text[name_end] == NEWLINE and not is_call
+        cut_off = state[ev.UNTERMINATED] and text[name_end] == NEWLINE and not is_call
         is_quoted = state[IN_DATA] and number <= state[LAST_NUMBER]  # Data that looks like an event.
         if number < 0 or thread < 0 or cut_off or is_quoted:
             reason = reason_to_skip(text, start, stop, state)
-            if reason != IGNORED:
-                count = emit_skip(events, count, reason, state)
+            if reason != ev.IGNORED:
+                count = ev.emit_skip(events, count, reason, state)
             continue
         state[LAST_NUMBER] = number
         state[IN_DATA] = not time_first and ends(text, name_end, stop, b" data=")
@@ -219,27 +209,31 @@ def scan_sysdig(
         slot = thread % THREAD_SLOTS
         if starts(text, name, b"procexit"):
             threads[slot] = -1
-            count = emit(events, count, ENDED, thread, 0, 0, line, NO_TIME)
+            count = ev.emit(events, count, ev.ENDED, thread, 0, 0, line, NO_TIME)
         elif name_end == name + 4 and starts(text, name, b"drop"):
-            count = emit(events, count, DROPPED, 0, 0, 0, line, NO_TIME)
+            count = ev.emit(events, count, ev.DROPPED, 0, 0, 0, line, NO_TIME)
         elif is_call:
             at = skip_blanks(text, at)
             if text[read_number(text, at)[1]] == MINUS:  # A date.
                 at = skip_blanks(text, field_end(text, at))
-            time = state[LAST_TIME] = number if time_first else read_time(text, at, state[LAST_TIME])[0]
-            action = CALLED if direction < 0 else BEGUN if text[direction] == ENTRY else RESULT
-            error = 0 if action == BEGUN else read_error(text, max(name_end, direction + 1), errors)
+            time = state[ev.LAST_TIME] = number if time_first else read_time(text, at, state[ev.LAST_TIME])[0]
+            action = ev.CALLED if direction < 0 else ev.BEGUN if text[direction] == ENTRY else ev.RESULT
+            error = 0 if action == ev.BEGUN else read_error(text, max(name_end, direction + 1), errors)
             word = word_number(calls, text, name, name_end)
-            count = emit(events, count, action, thread, word, error, line, time)
-            if wanted.verdicts[0] < 0:
+            count = ev.emit(events, count, action, thread, word, error, line, time)
+            if not are_read(wanted):
                 continue
             has_head = threads[slot] != thread or makes_process(text, name)
             threads[slot] = -1 if starts(text, name, b"exit") else thread
-            has_rest = is_wanted(wanted, word, text, name, name_end) and not is_dull(text, name, action)
+            has_rest = is_wanted(wanted, word, text, name, name_end) and not has_no_object(text, name, action)
             if has_head or has_rest:
-                add_detail(wanted, start, name if has_head else start, state)
-                events[count - 1, DETAIL] = add_detail(wanted, name, stop if has_rest else name, state)
-                events[count - 1, EXTRA] = -1
+                add_span(wanted, start, name if has_head else start, 0, state)
+                events[count - 1, ev.DETAIL] = add_span(wanted, name, stop if has_rest else name, 0, state)
+            elif name_end == name + 5 and starts(text, name, b"close"):
+                events[count - 1, ev.DETAIL] = ev.CLOSES
+            if events[count - 1, ev.DETAIL]:
+                descriptor = find(text, name_end, min(stop, name_end + 32), b" fd=")
+                events[count - 1, ev.EXTRA] = read_number(text, descriptor)[0] if descriptor >= 0 else -1
     return count
 
 
@@ -247,12 +241,11 @@ class Sysdig(Parser):
     kind = "sysdig"
     is_recording = True
     has_arguments = True
-    stray_results = CALLED
+    stray_results = ev.CALLED
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         super().__init__(vocabulary)
-        self._halves = Halves(self)
-        self._wanted = vocabulary.wanted(Sysdig)
+        self._pairing = Pairing(self)
         self._threads = np.full(THREAD_SLOTS, -1, np.int64)
         self._details = Memo(read_event)
 
@@ -261,22 +254,22 @@ class Sysdig(Parser):
         return (b">" in line or b"<" in line or b")" in line) and TEXT_LINE.match(line) is not None
 
     def parse(self, text: bytes) -> Events:
-        events = self.vocabulary.buffer
+        events, wanted = self.vocabulary.buffer, self.vocabulary.wanted(Sysdig, text)
         indexes = self.calls.index, self.errors.index, known_calls()
-        events = events[: scan_sysdig(text, events, self.state, *indexes, self._wanted, self._threads)]
-        spans = self._wanted.take(text)
-        for key, head, rest in zip(
-            itertools.count(self.state.item(LAST_DETAIL) - len(spans) + 2, 2), spans[::2], spans[1::2]
-        ):
-            self.details[key] = read_event(rest, read_head(head)) if head else self._details[rest]
-        events = self._halves.pair(follow(events, self.is_call(events, "exit", "exit_group"), ENDED))
+        events = events[
+            : scan_sysdig(text, line_ends(text), events, self.state, *indexes, wanted, self._threads)
+        ]
+        texts = texts_of(text, spans := wanted.take())
+        for key, head, rest in zip(self.keys_of(spans)[1::2].tolist(), texts[::2], texts[1::2], strict=True):
+            self.details[key] = read_event(rest, read_caller(head)) if head else self._details[rest]
+        events = self._pairing.pair(ev.follow(events, self.is_call(events, "exit", "exit_group"), ev.ENDED))
         # LID-DS filtered nothing, and counts entries: a lone exit is of a call before the log.
-        if self.state[IS_LID_DS] and self._halves.has_entries:
-            self.stray_results = IGNORED
+        if self.state[IS_LID_DS] and self._pairing.has_entries:
+            self.stray_results = ev.IGNORED
         return events
 
     def forget(self, process: int) -> None:
         self._threads[process % THREAD_SLOTS] = -1
 
     def release(self, final: bool) -> Events:
-        return self._halves.release() if final else NO_EVENTS
+        return self._pairing.release() if final else ev.NO_EVENTS

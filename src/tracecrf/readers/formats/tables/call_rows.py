@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from tracecrf.readers.calls import without_prefix
 from tracecrf.readers.formats.tables import headers
 from tracecrf.readers.formats.tables.cells import MISSING, Cells, Column, read_times
-from tracecrf.readers.formats.tables.layout import DIRECTIONS, Layout
 from tracecrf.readers.formats.tables.meanings import (
     CALL_CELL,
     ERROR_CELL,
@@ -23,54 +22,33 @@ from tracecrf.readers.formats.tables.meanings import (
 )
 from tracecrf.readers.formats.tables.order import AS_LISTED, RowOrder
 from tracecrf.readers.formats.tables.rows import Lines, Rows
+from tracecrf.readers.formats.tables.schema import DIRECTIONS, Schema
 from tracecrf.readers.formats.tables.times import Clock
-from tracecrf.readers.pipeline.pairing import RETURNED_ZERO, Halves
-from tracecrf.readers.pipeline.parser import (
-    ACTION,
-    BEGUN,
-    CALL,
-    CALLED,
-    COLUMNS,
-    CUT_OFF,
-    DAMAGED,
-    DETAIL,
-    DROPPED,
-    ENDED,
-    ERROR,
-    EXTRA,
-    IGNORED,
-    LINE,
-    NOT_A_CALL,
-    ODD_LABEL,
-    PROCESS,
-    RESULT,
-    TIME,
-    UNTERMINATED,
-    Events,
-    Parser,
-    follow,
-)
+from tracecrf.readers.pipeline import events as ev
+from tracecrf.readers.pipeline.events import Events
+from tracecrf.readers.pipeline.pairing import RETURNED_ZERO, Pairing
+from tracecrf.readers.pipeline.parser import Parser
 from tracecrf.readers.pipeline.scanning import NO_TIME
 
 NO_PROCESS = -1
 
 
 class CallRows(Rows):
-    def __init__(self, parser: Parser, layout: Layout, positions: bool) -> None:
-        super().__init__(parser, layout)
+    def __init__(self, parser: Parser, schema: Schema, positions: bool) -> None:
+        super().__init__(parser, schema)
         self._positions = positions
-        self._clock = Clock(layout.cells("time"))
-        self._order = RowOrder(layout.key("time") in headers.MAYBE_DURATIONS)
-        if "time" not in layout.columns:
+        self._clock = Clock(schema.cells("time"))
+        self._order = RowOrder(schema.key("time") in headers.MAYBE_DURATIONS)
+        if "time" not in schema.columns:
             self._order.found = AS_LISTED
-        calls = layout.cells("call")
-        self._names_events = layout.sensor != "" or layout.key("call") in headers.EVENT_COLUMNS
+        calls = schema.cells("call")
+        self._names_events = schema.sensor != "" or schema.key("call") in headers.EVENT_COLUMNS
         self._is_lower_case = any(is_call(call) and call == call.lower() for call in calls)
         self._has_exits = any(map(_exit_of, calls))
-        self._has_halves = self._has_exits or "direction" in layout.columns
-        self._halves = Halves(parser) if self._has_halves or layout.sensor == "sysdig" else None
-        self._is_thread = layout.key("process") in headers.THREADS
-        self._exits = ["exit_group"] * (layout.key("process") in headers.PIDS) + ["exit"] * self._is_thread
+        self._has_directions = self._has_exits or "direction" in schema.columns
+        self._pairing = Pairing(parser) if self._has_directions or schema.sensor == "sysdig" else None
+        self._is_thread = schema.key("process") in headers.THREADS
+        self._exits = ["exit_group"] * (schema.key("process") in headers.PIDS) + ["exit"] * self._is_thread
         self._event = lru_cache(maxsize=4096)(self._read_event)
 
     @property
@@ -79,89 +57,98 @@ class CallRows(Rows):
 
     def wanted(self) -> dict[str, int]:
         needs_time = self._positions or self._order.found != AS_LISTED
-        return {role: at for role, at in self.layout.columns.items() if role != "time" or needs_time}
+        return {role: at for role, at in self.schema.columns.items() if role != "time" or needs_time}
 
     def convert(self, cells: dict[str, Cells], lines: Lines) -> Iterator[Events]:
-        events = np.empty((len(lines), COLUMNS), np.int64)
+        events = np.empty((len(lines), ev.COLUMNS), np.int64)
         calls = Column(cells["call"])
-        meanings = np.zeros((len(calls.values), COLUMNS), np.int64)
-        meanings[:, TIME] = NO_TIME
-        meanings[:, [ACTION, CALL]] = list(map(self._event, calls.values))
+        meanings = np.zeros((len(calls.values), ev.COLUMNS), np.int64)
+        meanings[:, ev.TIME] = NO_TIME
+        meanings[:, [ev.ACTION, ev.CALL]] = list(map(self._event, calls.values))
         meanings.take(calls.codes, axis=0, out=events, mode="clip")
-        events[:, LINE] = lines
+        events[:, ev.LINE] = lines
         if "detail" in cells:
-            events[:, DETAIL], events[:, EXTRA] = cells.pop("detail"), -1
-            if "result" in cells:
-                events[:, EXTRA] = Column(cells["result"]).map(_descriptor)
-        events[:, PROCESS] = processes = self._processes(cells)
+            events[:, ev.DETAIL], events[:, ev.EXTRA] = cells.pop("detail"), -1
+        if "action" in cells:
+            events[:, ev.ACTION] = np.where(
+                events[:, ev.ACTION] == ev.CALLED, cells.pop("action"), events[:, ev.ACTION]
+            )
+        events[:, ev.PROCESS] = processes = self._processes(cells)
         if "time" in cells:
-            events[:, TIME] = read_times(cells["time"], self._clock)
+            events[:, ev.TIME] = read_times(cells["time"], self._clock)
         if "error" in cells or "result" in cells:
             role, meaning = ("error", self._error) if "error" in cells else ("result", self._result)
-            events[:, ERROR] = Column(cells[role]).map(meaning)
+            events[:, ev.ERROR] = Column(cells[role]).map(meaning)
         if "direction" in cells:
             halves = Column(cells["direction"]).map(
-                lambda text: {True: BEGUN, False: RESULT, None: DAMAGED}[DIRECTIONS.get(text.lower())]
+                lambda text: {True: ev.BEGUN, False: ev.RESULT, None: ev.DAMAGED}[
+                    DIRECTIONS.get(text.lower())
+                ]
             )
-            events[:, ACTION] = np.where(events[:, ACTION] < ENDED, halves, events[:, ACTION])
-        if np.any(processes == NO_PROCESS) or np.any(meanings[:, ACTION] == DAMAGED) or "direction" in cells:
+            events[:, ev.ACTION] = np.where(events[:, ev.ACTION] < ev.ENDED, halves, events[:, ev.ACTION])
+        if (
+            np.any(processes == NO_PROCESS)
+            or np.any(meanings[:, ev.ACTION] == ev.DAMAGED)
+            or "direction" in cells
+        ):
             self._mark_damage(events, cells)
         if (labels := self.labels(cells)) is not None:
-            events[:, EXTRA] = labels
+            tags = Column(cells["tag"]).map(self._label) if "tag" in cells else labels
+            events[:, ev.EXTRA] = np.maximum(labels, tags.clip(max=1)) << ev.TAG_BITS | tags.clip(-1, 1) + 1
             if labels.min() == ODD:
-                events = follow(events, (labels == ODD) & (events[:, ACTION] < ENDED), ODD_LABEL)
+                events = ev.follow(events, (labels == ODD) & (events[:, ev.ACTION] < ev.ENDED), ev.ODD_LABEL)
         yield self._with_ends(self._order.add(events))
 
     def release(self, final: bool) -> Iterator[Events]:
         yield self._with_ends(self._order.release(final))
-        if self._halves and final:
-            yield self._halves.release()
+        if self._pairing and final:
+            yield self._pairing.release()
 
     def _with_ends(self, events: Events) -> Events:
         if not len(events):
             return events
-        events = follow(events, self.parser.is_call(events, *self._exits), ENDED)
-        return self._halves.pair(events) if self._halves else events
+        events = ev.follow(events, self.parser.is_call(events, *self._exits), ev.ENDED)
+        return self._pairing.pair(events) if self._pairing else events
 
     def _mark_damage(self, events: Events, cells: dict[str, Cells]) -> None:
         """A row that lacks its call or its process is damaged, unless it has nothing that we read."""
-        actions = events[:, ACTION]
-        actions[(events[:, PROCESS] == NO_PROCESS) & (actions <= ENDED)] = DAMAGED
-        is_blank = actions == DAMAGED
+        actions = events[:, ev.ACTION]
+        actions[(events[:, ev.PROCESS] == NO_PROCESS) & (actions <= ev.ENDED)] = ev.DAMAGED
+        is_blank = actions == ev.DAMAGED
         if is_blank.any():
             for role in cells.keys() - {"time"}:
                 is_blank &= Column(cells[role]).map(lambda text: text.lower() in MISSING, np.bool_)
-            actions[is_blank] = IGNORED
-        if self.parser.state[UNTERMINATED]:
-            actions[actions == DAMAGED] = CUT_OFF
+            actions[is_blank] = ev.IGNORED
+        if self.parser.state[ev.UNTERMINATED]:
+            actions[actions == ev.DAMAGED] = ev.CUT_OFF
 
     def _read_event(self, text: str) -> tuple[int, int]:
         """The action and the call."""
         lowered = text.lower()
-        if self.layout.names and text == self.layout.names[self.layout.columns["call"]] and text:
-            return IGNORED, 0
+        if self.schema.names and text == self.schema.names[self.schema.columns["call"]] and text:
+            return ev.IGNORED, 0
         if lowered in ("procexit", "sched_process_exit") and self._is_thread:
-            return ENDED, 0
+            return ev.ENDED, 0
         if lowered == "drop" and self._names_events:
-            return DROPPED, 0
+            return ev.DROPPED, 0
         match = CALL_CELL.fullmatch(text)
         if MARKER.match(text):
-            return NOT_A_CALL, 0
+            return ev.NOT_A_CALL, 0
         if lowered in MISSING or not (match or lowered == "<unknown>"):
-            return DAMAGED, 0
-        word, action = match[1] if match else lowered, CALLED
+            return ev.DAMAGED, 0
+        word, action = match[1] if match else lowered, ev.CALLED
         if returned := _exit_of(word):
-            word, action = returned, RESULT if self._has_exits else NOT_A_CALL
+            word, action = returned, ev.RESULT if self._has_exits else ev.NOT_A_CALL
         elif self._has_exits and without_prefix(word) != word.lower():
-            action = BEGUN
+            action = ev.BEGUN
         elif word.isidentifier() or is_kernel_event(word):
             is_marker = word[0].isupper() and self._is_lower_case
             is_new = without_prefix(word) != word.lower()
             if not (is_call_name(word) or is_new) and (
                 self._names_events or is_marker or is_kernel_event(word)
             ):
-                action = NOT_A_CALL
-        if action == NOT_A_CALL:
+                action = ev.NOT_A_CALL
+        if action == ev.NOT_A_CALL:
             return action, 0
         number = self.parser.calls.number(without_prefix(word))
         self.parser.calls.catch_up()
@@ -173,9 +160,9 @@ class CallRows(Rows):
     def _result(self, text: str) -> int:
         zero, number, name = match.groups() if (match := RESULT_CELL.match(text)) else (None, None, None)
         if zero:
-            return RETURNED_ZERO if self._halves else 0
+            return RETURNED_ZERO if self._pairing else 0
         # The C library returns -1 for any error. Only a sensor sees the kernel's own number.
-        is_error = number and 0 < int(number) < 4096 and (int(number) > 1 or self.layout.sensor)
+        is_error = number and 0 < int(number) < 4096 and (int(number) > 1 or self.schema.sensor)
         return self.parser.errors.number(name or (number if is_error else "") or "")
 
     def _processes(self, cells: dict[str, Cells]) -> NDArray[np.int64]:
@@ -202,10 +189,6 @@ class CallRows(Rows):
         ]
         self.names.update(zip(numbers, names, strict=True))
         return np.array(numbers, np.int64).take(codes)
-
-
-def _descriptor(text: str) -> int:
-    return int(text) if text.isdecimal() and len(text) < 10 else -1
 
 
 def _exit_of(word: str) -> str:

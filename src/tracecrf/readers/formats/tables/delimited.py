@@ -9,19 +9,11 @@ import numpy as np
 
 from tracecrf.readers.formats.tables import headers
 from tracecrf.readers.formats.tables.cells import Cells, Row, is_comment, text_of
-from tracecrf.readers.formats.tables.layout import Layout
 from tracecrf.readers.formats.tables.parser import TableParser
-from tracecrf.readers.formats.tables.rows import skips
-from tracecrf.readers.pipeline.parser import (
-    COMMENT,
-    DAMAGED,
-    LINES_READ,
-    MAX_LINE_LENGTH,
-    UNTERMINATED,
-    Events,
-    Vocabulary,
-    decode,
-)
+from tracecrf.readers.formats.tables.schema import Schema
+from tracecrf.readers.pipeline import events as ev
+from tracecrf.readers.pipeline.events import Events
+from tracecrf.readers.pipeline.parser import MAX_LINE_LENGTH, Vocabulary, decode
 
 DELIMITERS = {"\t": "TSV", ",": "CSV", ";": "CSV", "|": "CSV", " ": "text"}
 MAX_ROW_LINES = 100
@@ -82,28 +74,28 @@ class Delimited(TableParser):
     """Arrow is loaded only once tables have come to this many bytes."""
     smallest_stretch = 1 << 13
 
-    def __init__(self, vocabulary: Vocabulary, layout: Layout, delimiter: str, positions: bool) -> None:
-        super().__init__(vocabulary, layout, DELIMITERS[delimiter], positions)
+    def __init__(self, vocabulary: Vocabulary, schema: Schema, delimiter: str, positions: bool) -> None:
+        super().__init__(vocabulary, schema, DELIMITERS[delimiter], positions)
         self._delimiter = delimiter
-        self._skips_header = bool(layout.names)
-        widths = list(map(len, layout.sample))
-        self._width = len(layout.names) or max(set(widths), key=widths.count)
-        self._is_ragged = layout.span is not None and (layout.span.stop or -1) < 0
+        self._skips_header = bool(schema.names)
+        widths = list(map(len, schema.sample))
+        self._width = len(schema.names) or max(set(widths), key=widths.count)
+        self._is_ragged = schema.span is not None and (schema.span.stop or -1) < 0
         self._irregular = re.compile(b'(^|[\n%b]) +"' % re.escape(delimiter.encode()))
         self._lines: list[str] = []
         # Arguments that hold the delimiter are often not quoted, and run on over several cells.
-        arguments = headers.find(list(map(headers.key_of, layout.names)), headers.ARGUMENTS)
-        self._runs_on = next((index for index in arguments if index not in layout.columns.values()), None)
+        arguments = headers.find(list(map(headers.key_of, schema.names)), headers.ARGUMENTS)
+        self._runs_on = next((index for index in arguments if index not in schema.columns.values()), None)
 
     def blocks(self, text: bytes) -> Iterator[Events]:
         if self._skips_header:
             text, self._skips_header = text[text.index(b"\n") + 1 :], False
-            self.state[LINES_READ] += 1
+            self.state[ev.LINES_READ] += 1
         self.vocabulary.table_bytes += len(text)
         if cells := self._split_with_arrow(text):
-            first = self.state[LINES_READ] + 1
-            self.state[LINES_READ] += len(cells["call"])
-            return self.rows.convert(cells, np.arange(first, self.state[LINES_READ] + 1))
+            first = self.state[ev.LINES_READ] + 1
+            self.state[ev.LINES_READ] += len(cells["call"])
+            return self.rows.convert(cells, np.arange(first, self.state[ev.LINES_READ] + 1))
         self._lines += decode(text).split("\n")[:-1]
         return self._split(final=False)
 
@@ -116,7 +108,7 @@ class Delimited(TableParser):
         is_worth_loading = self.vocabulary.table_bytes >= self.patience
         if not is_worth_loading or len(text) < max(1, self.smallest_stretch):
             return None
-        if self._lines or self.layout.trace_per_row or self._delimiter == " " or self.state[UNTERMINATED]:
+        if self._lines or self.schema.trace_per_row or self._delimiter == " " or self.state[ev.UNTERMINATED]:
             return None
         has_quotes = b'"' in text
         if (b"#" in text and (text.startswith(b"#") or b"\n#" in text)) or (
@@ -151,45 +143,45 @@ class Delimited(TableParser):
         }
 
     def _split(self, final: bool) -> Iterator[Events]:
-        lines, first = self._lines, int(self.state[LINES_READ]) + 1
+        lines, first = self._lines, int(self.state[ev.LINES_READ]) + 1
         rows, starts = split_rows(lines, self._delimiter, self._width, final)
         used = starts.pop()
         self._lines = lines[used:]
-        self.state[LINES_READ] += used
+        self.state[ev.LINES_READ] += used
         reasons: dict[int, int] = {}
         if (
             set(map(len, rows)) != {self._width}
-            or self.layout.span
+            or self.schema.span
             or any(line.startswith("#") for line in lines)
         ):
             kept = []
             for row, start in zip(rows, starts, strict=True):
-                if row == self.layout.names or not any(map(str.strip, row)):
+                if row == self.schema.names or not any(map(str.strip, row)):
                     continue
                 if is_comment(lines[start]):
-                    reasons[first + start] = COMMENT
+                    reasons[first + start] = ev.COMMENT
                 elif fitted := self._fit(row):
                     kept.append((fitted, start))
                 else:
-                    reasons[first + start] = DAMAGED
+                    reasons[first + start] = ev.DAMAGED
             rows, starts = [row for row, _ in kept], [start for _, start in kept]
         if reasons:
-            yield skips(self, reasons)
+            yield ev.skips(self.state, reasons)
         if rows:
             wanted = self.rows.wanted()
             cells = {role: [row[at] for row in rows] for role, at in wanted.items() if role != "error"}
             if (at := wanted.get("error")) is not None:  # A row with no error may end before that column.
                 cells["error"] = [row[at] if at < len(row) else "" for row in rows]
-            if self.layout.span:
-                cells["call"] = [" ".join(row[self.layout.span]) for row in rows]
+            if self.schema.span:
+                cells["call"] = [" ".join(row[self.schema.span]) for row in rows]
             yield from self.rows.convert(cells, np.array(starts, np.int64) + first)
 
     def _fit(self, row: Row) -> Row | None:
         """The row with its cells in place, or None if cells that matter are missing or shifted."""
-        width, columns = self._width, self.layout.columns
+        width, columns = self._width, self.schema.columns
         if row is NOT_A_ROW:
             return None
-        if self._is_ragged or not self.layout.names:
+        if self._is_ragged or not self.schema.names:
             while not row[-1].strip():
                 row.pop()
             return row if all(-len(row) <= index < len(row) for index in columns.values()) else None
@@ -199,7 +191,7 @@ class Delimited(TableParser):
         if (
             len(row) <= needed
             or any(map(str.strip, row[width:]))
-            or (self.state[UNTERMINATED] and len(row) < width)
+            or (self.state[ev.UNTERMINATED] and len(row) < width)
         ):
             return None
         return row

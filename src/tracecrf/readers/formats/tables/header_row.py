@@ -8,8 +8,8 @@ from tracecrf.readers.formats.tables import headers
 from tracecrf.readers.formats.tables.cells import Row
 from tracecrf.readers.formats.tables.delimited import DELIMITERS, split_sample
 from tracecrf.readers.formats.tables.headerless import is_index
-from tracecrf.readers.formats.tables.layout import Layout, find_layout
 from tracecrf.readers.formats.tables.meanings import is_call, is_call_name, share, words_of
+from tracecrf.readers.formats.tables.schema import Schema, find_schema
 
 MAX_TITLES = 30
 MAX_HEADER_LENGTH = 1 << 20
@@ -129,18 +129,18 @@ def _heads(header: Header, rows: list[Row]) -> bool:
     return len(rows) > 1 and fitting == 1 and not any(is_call_name(cell) for row in rows for cell in row)
 
 
-def layout_under(header: Header, lines: list[str], chosen: Mapping[str, str]) -> Layout:
+def schema_under(header: Header, lines: list[str], chosen: Mapping[str, str]) -> Schema:
     names = header.names
     rows = [row for row in split_sample(lines, header.delimiter, len(names)) if row != names]
     sequences = headers.find(header.keys, headers.SEQUENCES + headers.MAYBE_SEQUENCES)
     if not sequences or share([any(row[len(names) :]) for row in rows]) <= 0.5:
-        return find_layout(names, rows, chosen)
+        return find_schema(names, rows, chosen)
     # The calls are separated like the columns and not quoted, so the columns after them count from the end.
     column, after = sequences[0], sequences[0] + 1 - len(names)
     rows = [[*row[:column], " ".join(row[column : after or None]), *row[len(row) + after :]] for row in rows]
-    layout = find_layout(names, rows, chosen)
-    if layout.columns.get("call") == column:
-        del layout.columns["call"]
-        layout.span = slice(column, after or None)
-        layout.columns = {role: at - len(names) * (at > column) for role, at in layout.columns.items()}
-    return layout
+    schema = find_schema(names, rows, chosen)
+    if schema.columns.get("call") == column:
+        del schema.columns["call"]
+        schema.span = slice(column, after or None)
+        schema.columns = {role: at - len(names) * (at > column) for role, at in schema.columns.items()}
+    return schema

@@ -6,7 +6,6 @@ from statistics import median
 
 from tracecrf.readers.formats.tables import lookalikes
 from tracecrf.readers.formats.tables.cells import MISSING, Row
-from tracecrf.readers.formats.tables.layout import Layout
 from tracecrf.readers.formats.tables.meanings import (
     MARKER,
     is_call,
@@ -17,6 +16,7 @@ from tracecrf.readers.formats.tables.meanings import (
     share,
     words_of,
 )
+from tracecrf.readers.formats.tables.schema import Schema
 from tracecrf.readers.pipeline.parser import Unrecognised
 
 HIGHEST_COMMON_CALL = 511
@@ -32,9 +32,9 @@ NO_HEADER = (
 )
 
 
-def find_bare_layout(rows: list[Row]) -> Layout | None:
+def find_bare_schema(rows: list[Row]) -> Schema | None:
     """None if these are not calls at all."""
-    layout, body = Layout([], rows), rows
+    schema, body = Schema([], rows), rows
     edges: dict[int, str] = {}
     for end, step in ((0, 1), (-1, -1)):
         for index in range(end, end + step * MAX_EDGE, step):
@@ -48,16 +48,16 @@ def find_bare_layout(rows: list[Row]) -> Layout | None:
     traces = [_words(row) for row in body]
     if not _are_calls(traces) or (len(rows) == 1 and len(traces[0]) < 2 * len(edges)):
         return None
-    layout.trace_per_row = share([len(trace) > 1 for trace in traces]) > 0.25
+    schema.trace_per_row = share([len(trace) > 1 for trace in traces]) > 0.25
     start, stop = sum(index >= 0 for index in edges), -sum(index < 0 for index in edges)
-    if layout.trace_per_row:
-        layout.span = slice(start, stop or None)
+    if schema.trace_per_row:
+        schema.span = slice(start, stop or None)
         _check_traces(traces, body)
         for index, role in reversed(edges.items()):
-            layout.columns["label" if role in ("label", "flag") else "process"] = index
+            schema.columns["label" if role in ("label", "flag") else "process"] = index
     else:
-        layout.columns = _call_per_row(edges, rows, [trace[0] for trace in traces if trace]) | {"call": start}
-    return layout
+        schema.columns = _call_per_row(edges, rows, [trace[0] for trace in traces if trace]) | {"call": start}
+    return schema
 
 
 def _words(row: Row) -> list[str]:

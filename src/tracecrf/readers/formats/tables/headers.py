@@ -46,6 +46,7 @@ MAYBE_CALLS = _keys("name event eventtype type function func api operation op ac
 MAYBE_SEQUENCES = _keys("sequence sequences seq trace traces tokens events data text")
 MAYBE_LABELS = _keys("class target y")
 MAYBE_LABEL_WORDS = _keys("category type classification verdict status")
+MAYBE_TAGS = _keys("foreign calllabel isattack tag")
 MAYBE_IDS = _keys("id sample file filename filepath path name key hash")
 MAYBE_DURATIONS = _keys("time seconds times timens timeus timems")
 

@@ -9,7 +9,7 @@ from tracecrf.readers.formats.tables.meanings import LIBRARY_CALL, is_call_name,
 from tracecrf.readers.pipeline.parser import NoCapture, Unrecognised
 
 if TYPE_CHECKING:
-    from tracecrf.readers.formats.tables.layout import Layout
+    from tracecrf.readers.formats.tables.schema import Schema
 
 MAX_COLUMNS = 200
 """How many columns are searched for calls."""
@@ -34,20 +34,20 @@ def refuse_by_header(keys: list[str], rows: list[Row]) -> None:
         raise Unrecognised(f"{what}, with a column for each, and so no order; export the calls themselves")
 
 
-def refuse_by_cells(layout: "Layout", keys: list[str]) -> None:
-    if layout.span:
-        refuse_matrix([row[layout.span] for row in layout.sample], "--columns call=FIRST..LAST")
+def refuse_by_cells(schema: "Schema", keys: list[str]) -> None:
+    if schema.span:
+        refuse_matrix([row[schema.span] for row in schema.sample], "--columns call=FIRST..LAST")
         return
-    calls, processes = layout.cells("call"), layout.cells("process")
+    calls, processes = schema.cells("call"), schema.cells("process")
     refuse_library_calls(
-        [word for cell in calls for word in words_of(cell, 20 if layout.trace_per_row else 1)]
+        [word for cell in calls for word in words_of(cell, 20 if schema.trace_per_row else 1)]
     )
-    owners = processes if len(processes) == len(calls) and not layout.trace_per_row else [""] * len(calls)
+    owners = processes if len(processes) == len(calls) and not schema.trace_per_row else [""] * len(calls)
     is_distinct = len(set(zip(owners, calls, strict=True))) == len(calls)
-    has_counts = any(index != layout.columns["call"] for index in headers.find(keys, headers.COUNTS))
-    is_total = layout.key("call") in headers.SEQUENCES and len(set(owners)) == len(calls) > 2
-    is_sequence = layout.trace_per_row and layout.key("call") in headers.SEQUENCES + headers.MAYBE_SEQUENCES
-    is_timed = "time" in layout.columns and layout.key("time") not in headers.MAYBE_DURATIONS
+    has_counts = any(index != schema.columns["call"] for index in headers.find(keys, headers.COUNTS))
+    is_total = schema.key("call") in headers.SEQUENCES and len(set(owners)) == len(calls) > 2
+    is_sequence = schema.trace_per_row and schema.key("call") in headers.SEQUENCES + headers.MAYBE_SEQUENCES
+    is_timed = "time" in schema.columns and schema.key("time") not in headers.MAYBE_DURATIONS
     if (
         len(calls) > 1
         and is_distinct
@@ -55,9 +55,9 @@ def refuse_by_cells(layout: "Layout", keys: list[str]) -> None:
         and (has_counts or (is_total and calls[0].isdecimal()))
     ):
         raise Unrecognised(COUNTS)
-    if not layout.trace_per_row:
+    if not schema.trace_per_row:
         refuse_list(calls)
-    if layout.sensor == "sysdig" and "direction" not in layout.columns and _comes_twice(owners, calls):
+    if schema.sensor == "sysdig" and "direction" not in schema.columns and _comes_twice(owners, calls):
         raise Unrecognised(
             "sysdig's events without their direction, and each call seems to come on entry and on exit; add"
             " %evt.dir to sysdig's -p, or pass --columns call=evt.type if each event is a call"

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from tracecrf.readers.pipeline.parser import ACTION, ENDED, NO_EVENTS, PROCESS, TIME, Events
+from tracecrf.readers.pipeline import events as ev
+from tracecrf.readers.pipeline.events import Events
 from tracecrf.readers.pipeline.scanning import DAY, SECOND
 
 STEPS = 32
@@ -26,33 +27,33 @@ class RowOrder:
         self._held.append(events)
         if self.found is None:
             self._judge(must=False, least=3)
-        return self._take() if self.found == AS_LISTED else NO_EVENTS
+        return self._take() if self.found == AS_LISTED else ev.NO_EVENTS
 
     def release(self, final: bool) -> Events:
         if self.found is None and self._held:
             self._judge(must=True, least=3 if final else 8)
         if self.found == AS_LISTED or not final:
-            return self._take() if self.found == AS_LISTED else NO_EVENTS
+            return self._take() if self.found == AS_LISTED else ev.NO_EVENTS
         events = self._take()
         if self.found == SHUFFLED:
-            return events[np.argsort(np.maximum(events[:, TIME], 0), kind="stable")]
+            return events[np.argsort(np.maximum(events[:, ev.TIME], 0), kind="stable")]
         return events[::-1].copy()
 
     def _take(self) -> Events:
         held, self._held = self._held, []
-        return held[0] if len(held) == 1 else np.concatenate([NO_EVENTS, *held])
+        return held[0] if len(held) == 1 else np.concatenate([ev.NO_EVENTS, *held])
 
     def _judge(self, must: bool, least: int) -> None:
         """Durations may fall a few times by chance: it takes `least` steps back to tell them from times."""
         self._held = [self._take()]
         events = self._held[0][:MAX_ROWS]
-        rows = np.flatnonzero((events[:, ACTION] < ENDED) & (events[:, TIME] >= 0))
-        rows = rows[np.argsort(events[rows, PROCESS], kind="stable")]
-        steps = np.diff(events[rows, TIME])
-        moves = (steps != 0) & (np.diff(events[rows, PROCESS]) == 0)
+        rows = np.flatnonzero((events[:, ev.ACTION] < ev.ENDED) & (events[:, ev.TIME] >= 0))
+        rows = rows[np.argsort(events[rows, ev.PROCESS], kind="stable")]
+        steps = np.diff(events[rows, ev.TIME])
+        moves = (steps != 0) & (np.diff(events[rows, ev.PROCESS]) == 0)
         later = rows[1:][moves]
         firsts = np.argsort(later)[:STEPS]
-        steps, times = steps[moves][firsts], events[later[firsts], TIME]
+        steps, times = steps[moves][firsts], events[later[firsts], ev.TIME]
         if len(steps) < STEPS and len(events) < MAX_ROWS and not must:
             return
         are_dates = bool(np.all(times >= EARLIEST_DATE))

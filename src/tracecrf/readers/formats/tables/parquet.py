@@ -11,10 +11,12 @@ import pyarrow.parquet as pq
 
 from tracecrf.errors import TracecrfError
 from tracecrf.readers.formats.tables.cells import Cells, text_of
-from tracecrf.readers.formats.tables.layout import find_layout
 from tracecrf.readers.formats.tables.parser import TableParser
+from tracecrf.readers.formats.tables.schema import find_schema
 from tracecrf.readers.options import Options
-from tracecrf.readers.pipeline.parser import LINES_READ, Events, Vocabulary
+from tracecrf.readers.pipeline import events as ev
+from tracecrf.readers.pipeline.events import Events
+from tracecrf.readers.pipeline.parser import Vocabulary
 
 SAMPLE_ROWS = 100
 BATCH_ROWS = 1 << 16
@@ -89,20 +91,20 @@ class Parquet(TableParser):
             ]
         rows = list(map(list, zip(*columns, strict=True)))
         super().__init__(
-            vocabulary, find_layout(head.column_names, rows, options.columns), "Parquet", options.positions
+            vocabulary, find_schema(head.column_names, rows, options.columns), "Parquet", options.positions
         )
 
     def read(self) -> Iterator[Events]:
         """A row's number is its line."""
-        names, span = self.layout.names, self.layout.span
-        used = [*(names[index] for index in self.layout.columns.values()), *names[span or slice(0)]]
+        names, span = self.schema.names, self.schema.span
+        used = [*(names[index] for index in self.schema.columns.values()), *names[span or slice(0)]]
         batches = self._file.iter_batches(
             BATCH_ROWS // max(1, len(used) // 8), columns=list(dict.fromkeys(used)), use_threads=False
         )
         with _blaming_parquet():
             for batch in filter(len, batches):
-                first = self.state[LINES_READ] + 1
-                self.state[LINES_READ] += len(batch)
+                first = self.state[ev.LINES_READ] + 1
+                self.state[ev.LINES_READ] += len(batch)
                 for events in self.rows.convert(
                     self._cells(_flatten(batch)), np.arange(first, first + len(batch))
                 ):
@@ -115,11 +117,11 @@ class Parquet(TableParser):
         def column(name: str) -> Any:
             return table.column(table.column_names.index(name)).combine_chunks()
 
-        names = self.layout.names
+        names = self.schema.names
         cells = {role: column(names[index]) for role, index in self.rows.wanted().items()}
-        if self.layout.span:
-            words = [_as_text(column(name)).cast(pa.string()) for name in names[self.layout.span]]
+        if self.schema.span:
+            words = [_as_text(column(name)).cast(pa.string()) for name in names[self.schema.span]]
             cells["call"] = _each(pc.binary_join_element_wise(*words, " ", null_handling="replace"))
-        elif self.layout.trace_per_row:
+        elif self.schema.trace_per_row:
             cells["call"] = _each(_as_text(cells["call"]))
         return cells

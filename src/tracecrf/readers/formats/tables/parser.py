@@ -3,25 +3,27 @@
 from collections.abc import Iterator
 
 from tracecrf.readers.formats.tables.call_rows import CallRows
-from tracecrf.readers.formats.tables.layout import Layout
+from tracecrf.readers.formats.tables.schema import Schema
 from tracecrf.readers.formats.tables.trace_rows import TraceRows
-from tracecrf.readers.pipeline.parser import CALLED, Events, Parser, Vocabulary
+from tracecrf.readers.pipeline import events as ev
+from tracecrf.readers.pipeline.events import Events
+from tracecrf.readers.pipeline.parser import Parser, Vocabulary
 
 
 class TableParser(Parser):
     """A subclass takes the wanted columns out of its container, and gives their cells to `rows.convert`."""
 
     kind = "table"
-    stray_results = CALLED
+    stray_results = ev.CALLED
 
-    def __init__(self, vocabulary: Vocabulary, layout: Layout, container: str, positions: bool) -> None:
+    def __init__(self, vocabulary: Vocabulary, schema: Schema, container: str, positions: bool) -> None:
         super().__init__(vocabulary)
-        self.layout = layout
-        self.rows = TraceRows(self, layout) if layout.trace_per_row else CallRows(self, layout, positions)
-        self.has_labels = "label" in layout.columns or "kind" in layout.columns
-        self.has_details = not layout.trace_per_row
-        self.has_errors = "error" in layout.columns or "result" in layout.columns
-        self.columns = layout.describe()
+        self.schema = schema
+        self.rows = TraceRows(self, schema) if schema.trace_per_row else CallRows(self, schema, positions)
+        self.has_labels = not schema.columns.keys().isdisjoint(["label", "kind", "tag"])
+        self.has_details = not schema.trace_per_row
+        self.has_errors = "error" in schema.columns or "result" in schema.columns
+        self.columns = schema.describe()
         self._container = container
 
     def form(self) -> str:

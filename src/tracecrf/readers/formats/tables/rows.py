@@ -7,18 +7,10 @@ from numpy.typing import NDArray
 
 from tracecrf.errors import TracecrfError
 from tracecrf.readers.formats.tables.cells import MISSING, Cells, Column
-from tracecrf.readers.formats.tables.layout import Layout
 from tracecrf.readers.formats.tables.meanings import INTRUSION, NO_LABEL, label_of
-from tracecrf.readers.pipeline.parser import (
-    ACTION,
-    COLUMNS,
-    CUT_OFF,
-    DAMAGED,
-    LINE,
-    UNTERMINATED,
-    Events,
-    Parser,
-)
+from tracecrf.readers.formats.tables.schema import Schema
+from tracecrf.readers.pipeline.events import Events
+from tracecrf.readers.pipeline.parser import Parser
 from tracecrf.readers.pipeline.words import MAX_WORDS
 
 Lines = NDArray[np.int64]
@@ -27,9 +19,9 @@ Lines = NDArray[np.int64]
 class Rows:
     """What the two kinds of table share: one with a call per row, and one with a trace per row."""
 
-    def __init__(self, parser: Parser, layout: Layout) -> None:
+    def __init__(self, parser: Parser, schema: Schema) -> None:
         self.parser = parser
-        self.layout = layout
+        self.schema = schema
         self.names: dict[int, str] = {}
         """Of the processes that have not ended."""
 
@@ -39,7 +31,7 @@ class Rows:
 
     def wanted(self) -> dict[str, int]:
         """The column of each role that `convert` needs now."""
-        return self.layout.columns
+        return self.schema.columns
 
     def convert(self, cells: dict[str, Cells], lines: Lines) -> Iterator[Events]:
         raise NotImplementedError
@@ -52,6 +44,8 @@ class Rows:
         labels, kinds = (
             Column(cells[role]).map(self._label) if role in cells else None for role in ("label", "kind")
         )
+        if labels is None and kinds is None and "tag" in cells:
+            return Column(cells["tag"]).map(self._label)
         if labels is None or kinds is None:
             return kinds if labels is None else labels
         return np.where((labels >= INTRUSION) & (kinds > INTRUSION), kinds, labels)
@@ -66,12 +60,3 @@ class Rows:
                 f"more than {MAX_WORDS:,} different labels; name the right column with --columns"
             )
         return kinds.setdefault(label, len(kinds) + INTRUSION + 1)
-
-
-def skips(parser: Parser, reasons: dict[int, int]) -> Events:
-    """The events for a reason to skip each of these lines."""
-    events = np.zeros((len(reasons), COLUMNS), np.int64)
-    events[:, LINE], events[:, ACTION] = list(reasons), list(reasons.values())
-    if parser.state[UNTERMINATED]:
-        events[events[:, ACTION] == DAMAGED, ACTION] = CUT_OFF
-    return events

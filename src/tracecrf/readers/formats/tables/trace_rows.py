@@ -7,20 +7,12 @@ import numpy as np
 
 from tracecrf.readers.formats.plain import scan_sequence
 from tracecrf.readers.formats.tables.cells import Cells, Column, text_of
-from tracecrf.readers.formats.tables.layout import Layout
 from tracecrf.readers.formats.tables.meanings import ODD, is_call_name
-from tracecrf.readers.formats.tables.rows import Lines, Rows, skips
-from tracecrf.readers.pipeline.parser import (
-    BLOCK_SIZE,
-    CUT_OFF,
-    EXTRA,
-    LINE,
-    NOT_A_CALL,
-    ODD_LABEL,
-    PROCESS,
-    Events,
-    Parser,
-)
+from tracecrf.readers.formats.tables.rows import Lines, Rows
+from tracecrf.readers.formats.tables.schema import Schema
+from tracecrf.readers.pipeline import events as ev
+from tracecrf.readers.pipeline.events import Events
+from tracecrf.readers.pipeline.parser import BLOCK_SIZE, Parser
 
 SEPARATOR = re.compile(rb"[\n ,;|]")
 SPREADSHEET_CELL = 32_767
@@ -28,10 +20,10 @@ SPREADSHEET_CELL = 32_767
 
 
 class TraceRows(Rows):
-    def __init__(self, parser: Parser, layout: Layout) -> None:
-        super().__init__(parser, layout)
+    def __init__(self, parser: Parser, schema: Schema) -> None:
+        super().__init__(parser, schema)
         self._rows = 0
-        self._header = layout.names[layout.columns["call"]] if layout.names and not layout.span else None
+        self._header = schema.names[schema.columns["call"]] if schema.names and not schema.span else None
 
     @property
     def form(self) -> str:
@@ -45,31 +37,31 @@ class TraceRows(Rows):
             ["/".join(filter(None, parts)) for parts in zip(*ids, strict=True)] if ids else [""] * len(lines)
         )
         labels = self.labels(cells)
-        reasons = {} if labels is None else dict.fromkeys(lines[labels == ODD].tolist(), ODD_LABEL)
+        reasons = {} if labels is None else dict.fromkeys(lines[labels == ODD].tolist(), ev.ODD_LABEL)
         state = np.zeros_like(self.parser.state)
         texts: list[str] = []
         size = 0
         for row, cell in enumerate(cells["call"]):
             text = text_of(cell).strip("()")
-            if len(text) == SPREADSHEET_CELL and not self.layout.span:
-                reasons[int(lines[row])] = CUT_OFF
+            if len(text) == SPREADSHEET_CELL and not self.schema.span:
+                reasons[int(lines[row])] = ev.CUT_OFF
             if text == self._header:
                 text = ""
             elif len(text) < 20 and text.isalpha() and text[0].isupper() and not is_call_name(text):
-                text, reasons[int(lines[row])] = "", NOT_A_CALL  # Such as a row of totals.
+                text, reasons[int(lines[row])] = "", ev.NOT_A_CALL  # Such as a row of totals.
             if text:
                 self.names[int(processes[row])] = names[row] or str(lines[row])
             texts.append(text.replace("\n", " "))
             size += len(text) + 1
             if size >= BLOCK_SIZE or row == len(lines) - 1:
                 for events in self._scan("\n".join([*texts, ""]).encode(errors="replace"), state):
-                    rows = events[:, LINE] - 1
-                    events[:, PROCESS], events[:, LINE] = processes.take(rows), lines.take(rows)
+                    rows = events[:, ev.LINE] - 1
+                    events[:, ev.PROCESS], events[:, ev.LINE] = processes.take(rows), lines.take(rows)
                     if labels is not None:
-                        events[:, EXTRA] = labels.take(rows)
+                        events[:, ev.EXTRA] = labels.take(rows) << ev.TAG_BITS
                     yield events
                 texts, size = [], 0
-        yield skips(self.parser, reasons)
+        yield ev.skips(self.parser.state, reasons)
 
     def _scan(self, text: bytes, state: np.ndarray) -> Iterator[Events]:
         start = 0

@@ -10,6 +10,7 @@ from tracecrf.readers.formats.tables.cells import Row, column_of
 from tracecrf.readers.formats.tables.headers import find, key_of
 from tracecrf.readers.formats.tables.meanings import (
     CALL_CELL,
+    LABELS,
     MARKER,
     ODD,
     is_call,
@@ -27,7 +28,7 @@ DIRECTIONS = {">": True, "enter": True, "entry": True, "<": False, "exit": False
 
 
 @dataclass
-class Layout:
+class Schema:
     names: Row
     """The header, if there is one."""
     sample: list[Row]
@@ -56,28 +57,28 @@ class Layout:
         return tuple(f"{role}={named[role]}" for role in sorted(named, key=lambda role: role != "call"))
 
 
-def find_layout(names: Row, rows: list[Row], chosen: Mapping[str, str]) -> Layout:
+def find_schema(names: Row, rows: list[Row], chosen: Mapping[str, str]) -> Schema:
     """`chosen` is the user's word, and the header says the rest. Raises `Unrecognised` rather than guess."""
     keys = list(map(key_of, names))
-    layout = Layout(names, rows, sensor=_sensor(keys))
-    layout.columns = {
+    schema = Schema(names, rows, sensor=_sensor(keys))
+    schema.columns = {
         role: _choose(names, rows, role, name) for role, name in chosen.items() if name and role != "call"
     }
     if "call" in chosen:
-        _choose_calls(layout, chosen["call"])
+        _choose_calls(schema, chosen["call"])
     else:
         lookalikes.refuse_by_header(keys, rows)
-        _find_calls(layout, keys)
-    cells = layout.cells("call")
+        _find_calls(schema, keys)
+    cells = schema.cells("call")
     several = share(
         [len(words_of(cell.partition("(")[0] or cell, 2)) > 1 and not MARKER.match(cell) for cell in cells]
     )
-    is_plural = layout.key("call") in headers.SEQUENCES + headers.MAYBE_SEQUENCES
-    layout.trace_per_row = layout.span is not None or several >= 0.5 or (several > 0 and is_plural)
-    _find_roles(layout, keys, chosen)
+    is_plural = schema.key("call") in headers.SEQUENCES + headers.MAYBE_SEQUENCES
+    schema.trace_per_row = schema.span is not None or several >= 0.5 or (several > 0 and is_plural)
+    _find_roles(schema, keys, chosen)
     if "call" not in chosen:
-        lookalikes.refuse_by_cells(layout, keys)
-    return layout
+        lookalikes.refuse_by_cells(schema, keys)
+    return schema
 
 
 def _sensor(keys: list[str]) -> str:
@@ -100,29 +101,29 @@ def _choose(names: Row, rows: list[Row], role: str, name: str) -> int:
     raise Unrecognised(f"the table has no column '{printable(name)}', which --columns gives for {role}")
 
 
-def _choose_calls(layout: Layout, name: str) -> None:
+def _choose_calls(schema: Schema, name: str) -> None:
     first, dots, last = name.partition("..")
-    if not dots or name in layout.names:
-        layout.columns["call"] = _choose(layout.names, layout.sample, "call", name)
+    if not dots or name in schema.names:
+        schema.columns["call"] = _choose(schema.names, schema.sample, "call", name)
         return
-    start = _choose(layout.names, layout.sample, "call", first) if first else 0
-    stop = _choose(layout.names, layout.sample, "call", last) + 1 if last else 0
-    layout.span = slice(start, stop or None)
+    start = _choose(schema.names, schema.sample, "call", first) if first else 0
+    stop = _choose(schema.names, schema.sample, "call", last) + 1 if last else 0
+    schema.span = slice(start, stop or None)
 
 
-def _find_calls(layout: Layout, keys: list[str]) -> None:
-    rows, taken = layout.sample, set(layout.columns.values())
-    if layout.sensor == "tracee":  # Its `syscall` is the call during which some other event happened.
-        layout.columns["call"] = find(keys, ["eventname", "name"])[0]
+def _find_calls(schema: Schema, keys: list[str]) -> None:
+    rows, taken = schema.sample, set(schema.columns.values())
+    if schema.sensor == "tracee":  # Its `syscall` is the call during which some other event happened.
+        schema.columns["call"] = find(keys, ["eventname", "name"])[0]
         return
     for index in find(keys, headers.CALLS):
         cells = column_of(rows, index)
         fitting = [bool(CALL_CELL.fullmatch(word)) for cell in cells for word in words_of(cell, 1)]
         if index not in taken and (share(fitting) >= 0.5 or not rows):
-            layout.columns["call"] = index
+            schema.columns["call"] = index
             return
-    layout.span = _numbered_columns(keys, rows)
-    if layout.span:
+    schema.span = _numbered_columns(keys, rows)
+    if schema.span:
         return
     taken.update(index for role in ("process", "label") for index in find(keys, headers.ROLES[role]))
     found = [
@@ -140,7 +141,7 @@ def _find_calls(layout: Layout, keys: list[str]) -> None:
         has_calls = sum(is_call(word) for row in rows for cell in row[:20] for word in words_of(cell, 2)) >= 4
         refusal = Unrecognised if has_calls else NoCapture
         raise refusal("a table with no call column; name that column `call`, or pass --columns call=NAME")
-    layout.columns["call"] = found[0]
+    schema.columns["call"] = found[0]
 
 
 def _numbered_columns(keys: list[str], rows: list[Row]) -> slice | None:
@@ -169,11 +170,11 @@ def _holds_calls(key: str, cells: list[str], is_labelled: bool) -> bool:
     )
 
 
-def _find_roles(layout: Layout, keys: list[str], chosen: Mapping[str, str]) -> None:
-    columns, rows = layout.columns, layout.sample
+def _find_roles(schema: Schema, keys: list[str], chosen: Mapping[str, str]) -> None:
+    columns, rows = schema.columns, schema.sample
 
     def take(role: str, candidates: list[int]) -> None:
-        used = {*columns.values(), *range(len(keys))[layout.span or slice(0)]}
+        used = {*columns.values(), *range(len(keys))[schema.span or slice(0)]}
         if (
             role not in chosen
             and role not in columns
@@ -182,7 +183,7 @@ def _find_roles(layout: Layout, keys: list[str], chosen: Mapping[str, str]) -> N
             columns[role] = free[0]
 
     for role, choices in headers.ROLES.items():
-        if not (layout.trace_per_row and role in ("time", "error", "result", "direction")):
+        if not (schema.trace_per_row and role in ("time", "error", "result", "direction")):
             candidates = find(keys, choices)
             if role == "direction":
                 candidates = [
@@ -192,17 +193,19 @@ def _find_roles(layout: Layout, keys: list[str], chosen: Mapping[str, str]) -> N
                 ]
             take(role, candidates if role != "result" or "error" not in columns else [])
     has_owner = bool({"process", "run"} & {*columns, *chosen})
-    take("label", [at for at in find(keys, headers.MAYBE_LABELS) if _holds_labels(layout, at)])
+    take("label", [at for at in find(keys, headers.MAYBE_LABELS) if _holds_labels(schema, at)])
     take(
         "label",
         [at for at in find(keys, headers.MAYBE_LABEL_WORDS) if _holds_label_words(column_of(rows, at))],
     )
-    if layout.trace_per_row:
+    if not schema.trace_per_row:
+        take("tag", [at for at in find(keys, headers.MAYBE_TAGS) if _holds_tags(column_of(rows, at))])
+    if schema.trace_per_row:
         others = range(min(len(keys), lookalikes.MAX_COLUMNS))
         take("label", [at for at in others if _holds_label_words(column_of(rows, at))])
         take("process", [] if has_owner else find(keys, headers.MAYBE_IDS + headers.INDEXES))
     elif not has_owner:
-        take("run", [at for at in find(keys, headers.MAYBE_IDS) if _holds_trace_ids(layout, keys[at], at)])
+        take("run", [at for at in find(keys, headers.MAYBE_IDS) if _holds_trace_ids(schema, keys[at], at)])
 
 
 def _holds_label_words(cells: list[str]) -> bool:
@@ -211,23 +214,27 @@ def _holds_label_words(cells: list[str]) -> bool:
     )
 
 
-def _holds_labels(layout: Layout, index: int) -> bool:
+def _holds_tags(cells: list[str]) -> bool:
+    return bool(cells) and all(cell.lower() in LABELS for cell in cells)
+
+
+def _holds_labels(schema: Schema, index: int) -> bool:
     """A `target` may be a call's argument, and a `class` that of the call: those change from row to row."""
-    cells = column_of(layout.sample, index)
+    cells = column_of(schema.sample, index)
     if any(map(is_label_word, cells)) or (cells and set(cells) <= {"0", "1"}):
         return True
     if not cells or ODD in map(label_of, cells):
         return False
-    owner = layout.columns.get("process", layout.columns.get("run"))
-    rows = [row for row in layout.sample if len(row) == len(layout.names)]
+    owner = schema.columns.get("process", schema.columns.get("run"))
+    rows = [row for row in schema.sample if len(row) == len(schema.names)]
     pairs = {("" if owner is None else row[owner], row[index]) for row in rows}
-    return layout.trace_per_row or len(pairs) == len({owner for owner, _ in pairs})
+    return schema.trace_per_row or len(pairs) == len({owner for owner, _ in pairs})
 
 
-def _holds_trace_ids(layout: Layout, key: str, index: int) -> bool:
+def _holds_trace_ids(schema: Schema, key: str, index: int) -> bool:
     """An `id` may be the row's or the call's, and a `file` an argument: a trace's stays for several calls."""
-    ids, calls = column_of(layout.sample, index), layout.cells("call")
-    if len(ids) != len(layout.sample) or len(set(zip(ids, calls, strict=False))) == len(set(ids)):
+    ids, calls = column_of(schema.sample, index), schema.cells("call")
+    if len(ids) != len(schema.sample) or len(set(zip(ids, calls, strict=False))) == len(set(ids)):
         return False
     is_grouped = len(list(groupby(ids))) == len(set(ids)) <= len(ids) / 3
-    return key in ("id", "sample") or (is_grouped and "label" in layout.columns)
+    return key in ("id", "sample") or (is_grouped and "label" in schema.columns)
