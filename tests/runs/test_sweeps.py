@@ -172,3 +172,18 @@ def test_the_slurm_config_composes(train):
     result = train("hydra/launcher=slurm", "--cfg", "hydra", "-p", "hydra.launcher")
     assert "SlurmLauncher" in result.out
     assert "mem_gb: 8" in result.out
+
+
+def test_folds_side_by_side_give_what_they_give_in_turn(small, start_training):
+    options = [*small[1:], "split=cv", "split.folds=3", "trainer.max_epochs=2"]
+    for threads in "12":
+        process = start_training(
+            *options, f"hydra.run.dir={threads}", env=os.environ | {"OMP_NUM_THREADS": threads}
+        )
+        assert (process.communicate()[1].count("Traceback"), process.returncode) == (0, 0)
+    assert Path("1/predictions.csv").read_text() == Path("2/predictions.csv").read_text()
+    board = EventMultiplexer().AddRunsFromDirectory(".").Reload()
+    in_turn, side_by_side = (
+        [each.value for each in board.Scalars(run, "per_fold/train/loss/2")] for run in "12"
+    )
+    assert in_turn == side_by_side != []

@@ -211,11 +211,15 @@ class Detector:
         """A running sum may pass the threshold and fall back: how far traces get that end normal."""
         if self.model.monotone:
             return 0.0
-        highest, verdicts = 0.0, self.judge(traces)
-        for details in verdicts.details(np.flatnonzero((verdicts.by_model <= 0) & (traces.lengths > 0))):
-            levels = self.model.advance(np.zeros(len(details.chosen), self.model.state_type), details.tokens)
-            highest = float(np.max(levels - self.threshold, initial=highest))
-        return highest
+        traces = traces if traces.lengths.all() else traces.take(traces.lengths > 0)
+        judge, ids = Judge(self.profile) if self.profile else None, list(range(len(traces)))
+        shown = judge.advance(traces, ids).shown if judge and ids else traces
+        peaks, scores = np.zeros((2, len(traces)))
+        for part in batches(traces.offsets):  # One pass gives both.
+            tokens, states = self.tokenised(shown.part(part)), np.zeros(len(ids[part]), self.model.state_type)
+            peaks[part] = np.maximum.reduceat(self.model.advance(states, tokens), tokens.offsets[:-1])
+            scores[part] = self.model.score(states)
+        return float(np.max(peaks[self.margins(scores, judge, ids)[0] <= 0] - self.threshold, initial=0.0))
 
     def tokenised(self, traces: Traces) -> Traces:
         return with_error_names(traces) if self.error_names else traces

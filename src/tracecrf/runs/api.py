@@ -88,8 +88,9 @@ def _take_choices(settings: dict[str, Any], folders: list[str]) -> list[str]:
     """Takes the choices of config groups out of `settings`, as overrides. Hydra knows which groups exist."""
     defaults = hydra.compose("config", folders, True).hydra.runtime.choices
     loader, choices = GlobalHydra.instance().config_loader(), []
-    for key in list(settings):
-        group = key.removesuffix(".name").replace(".", "/")
+    for key in (given := list(settings)):
+        section = key.removesuffix(".name")
+        group = (key if section in given else section).replace(".", "/")
         if group in defaults or loader.get_group_options(group):
             if not isinstance(choice := settings.pop(key), str | None):
                 raise TracecrfError(f"{group} takes a name, or a dict of its options, and not {choice!r}")

@@ -125,6 +125,26 @@ class Board:
                 path.unlink()
 
 
+class Recorder:
+    """Stands in for a board, and for its loggers, in a process that cannot write to them."""
+
+    name = version = experiment = None
+
+    def __init__(self) -> None:
+        self.logged: list[tuple[Mapping, int]] = []
+
+    def loggers(self) -> list[Any]:
+        return [self]
+
+    def scalars(self, values: Mapping[str, float | None], step: int) -> None:
+        self.logged.append((values, step))
+
+    log_metrics = scalars
+
+    def save(self) -> None:
+        """The run's own process saves them."""
+
+
 @dataclass(frozen=True)
 class FitLoggers:
     """A fit's view of the board's loggers, which are built when it first goes through them."""

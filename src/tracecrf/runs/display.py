@@ -26,6 +26,8 @@ class Place:
     turn: int = 0
     """Jobs that run side by side take the GPUs in turn."""
     quiet: bool = False
+    may_fork: bool = False
+    """Only a command may: a program that calls us may hold anything."""
 
 
 def tell_once(message: str) -> None:

@@ -51,7 +51,7 @@ def run_experiment(
                 outcomes = _run_peer(peer, data, fits, update, options)
             run = replace(run, device="cpu", unused=["trainer", "callbacks"])
         else:
-            folds = Folds(run, data, place.turn, progress, board)
+            folds = Folds(run, data, place, progress, board)
             owner = folds.owner_of_checkpoint(fits)
             with display.progress(run, data, len(fits), place) as update:
                 outcomes, detector = folds.run(fits, owner, split.is_given, update)

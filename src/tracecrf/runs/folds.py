@@ -1,14 +1,18 @@
 """Fits and scores the folds of a run."""
 
 import re
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 from pathlib import Path
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from pebble import ProcessExpired
 
 from tracecrf.datasets.labelled import LabelledTraces
 from tracecrf.datasets.padding import padded
@@ -17,7 +21,9 @@ from tracecrf.errors import TracecrfError
 from tracecrf.evaluation.measuring import Outcomes, outcomes_of
 from tracecrf.evaluation.metrics import Predictions
 from tracecrf.evaluation.results import Run
-from tracecrf.runs.board import Board, FitLoggers
+from tracecrf.runs.board import Board, FitLoggers, Recorder
+from tracecrf.runs.display import Place
+from tracecrf.runs.pool import forked, room
 from tracecrf.runs.progress import Progress
 from tracecrf.training.checkpoints import fingerprint_of
 from tracecrf.training.context import FitContext
@@ -37,10 +43,10 @@ class Folds:
     """With no `progress` and no `board`, it writes nothing."""
 
     def __init__(
-        self, run: Run, data: LabelledTraces, turn: int, progress: Progress | None, board: Board | None
+        self, run: Run, data: LabelledTraces, place: Place, progress: Progress | None, board: Board | None
     ) -> None:
         options = run.config
-        self.data, self.progress, self.board = data, progress, board
+        self.data, self.progress, self.board, self._place = data, progress, board, place
         self._padding = options["split"]["padding"], options["seed"]
         self.fitter = fitter = Fitter(
             data,
@@ -57,7 +63,7 @@ class Folds:
             or trainer["devices"] != 1
             or fitter.learner.repays_a_gpu(fitter.corpus)
         ):
-            fitter.device = choose_device(trainer["accelerator"], turn, trainer["devices"])
+            fitter.device = choose_device(trainer["accelerator"], place.turn, trainer["devices"])
         self.context = FitContext(device=fitter.device, trainer=trainer, callbacks=options["callbacks"])
         self.checkpoint = Path(options["ckpt_path"]).expanduser() if options["ckpt_path"] else None
 
@@ -90,27 +96,75 @@ class Folds:
         self, fits: list[Fit], owner: Fit | None, check: bool, update: Callable[[int, str, str], None]
     ) -> tuple[list[Outcomes], Detector]:
         """The outcomes of each fit's test traces, and the last fit's detector."""
-        all_outcomes = []
-        for done, fit in enumerate(fits):
-            is_last = fit is fits[-1]
-            if self.progress and not is_last and (earlier := self.progress.finished(fit.name)):
-                all_outcomes.append(earlier[0])
+        self._last, self._owner, self._check = fits[-1], owner, check
+        found: dict[str, Outcomes] = {}
+        for fit in fits[:-1]:
+            if self.progress and (earlier := self.progress.finished(fit.name)):
+                found[fit.name] = earlier[0]
                 self.fitter.notes += earlier[1]
-                continue
-            update(done, fit.name, "")
-            context = self._context(fit, is_last, fit is owner, partial(update, done, fit.name))
-            detector, outcomes = self.fitter.fit(fit.train, context), {}
-            if len(fit.test):
-                outcomes = outcomes_of(detector, padded(self.data, fit.test, *self._padding), check)
-            if self.board and fit.fold is not None and outcomes and not is_last:
-                rates = Predictions(self.data.labels[fit.test], outcomes["score"]).rates()
-                keys = ("false_positives", "false_negatives")
-                self.board.scalars({f"per_fold/{key}": rates[key] for key in keys}, fit.fold)
-            if self.progress and not is_last:
-                self.progress.finish(fit.name, outcomes, self.fitter.notes)
-            all_outcomes.append(outcomes)
-        self.fitter.prepare_to_watch(detector, fit.train)
+
+        def fit_here(fit: Fit) -> Detector:
+            update(len(found), fit.name, "")
+            detector, found[fit.name] = self._fit(fit, partial(update, len(found), fit.name))
+            return detector
+
+        left = [fit for fit in fits if fit.name not in found]
+        detector = fit_here(left.pop(0))  # It loads what the others need, and shows how they are fitted.
+        if len(left) > 1 and (width := self._spare_cores()) > 1:
+            with forked(self._fit_apart, left[:-1], width) as futures:
+                detector = fit_here(left[-1])
+                for fit, future in zip(left, futures, strict=False):
+                    update(len(found), fit.name, "")
+                    with suppress(ProcessExpired):  # Killed, as for memory. It is fitted here instead.
+                        found[fit.name], notes, scalars = future.result()
+                        self.fitter.notes += notes
+                        if self.board:
+                            for values, step in scalars:
+                                self.board.scalars(values, step)
+        for fit in left:
+            if fit.name not in found:
+                fitted = fit_here(fit)
+                detector = fitted if fit is fits[-1] else detector
+        all_outcomes = [found[fit.name] for fit in fits]
+        self.fitter.prepare_to_watch(detector, fits[-1].train)
         return all_outcomes, detector
+
+    def _spare_cores(self) -> int:
+        """A fit under Lightning keeps one core busy. A user's own callbacks stay in the user's process."""
+        context = self.context
+        is_plain = context.device.type == "cpu" and context.trainer["devices"] == 1
+        is_plain &= context.callbacks.keys() <= {"early_stopping", "model_checkpoint"}
+        may_fork = self._place.may_fork and sys.platform == "linux" and self.fitter.learner.settings
+        return min(torch.get_num_threads(), room()) if is_plain and may_fork else 1
+
+    def _fit_apart(self, fit: Fit) -> tuple[Outcomes, list[str], list[tuple[Mapping, int]]]:
+        """In a forked process, which hands back its notes and curves."""
+        self.board = recorder = Recorder()  # type: ignore[assignment]
+        return self._fit(fit, lambda state: None)[1], self.fitter.notes, recorder.logged
+
+    def _fit(self, fit: Fit, report: Callable[[str], None]) -> tuple[Detector, Outcomes]:
+        is_last = fit.name == self._last.name
+        resumes = self._owner is not None and fit.name == self._owner.name
+        detector = self.fitter.fit(fit.train, self._context(fit, is_last, resumes, report))
+        outcomes = self._test(detector, fit.test) if len(fit.test) else {}
+        if self.board and fit.fold is not None and outcomes and not is_last:
+            rates = Predictions(self.data.labels[fit.test], outcomes["score"]).rates()
+            keys = ("false_positives", "false_negatives")
+            self.board.scalars({f"per_fold/{key}": rates[key] for key in keys}, fit.fold)
+        if self.progress and not is_last:
+            self.progress.finish(fit.name, outcomes, self.fitter.notes)
+        return detector, outcomes
+
+    def _test(self, detector: Detector, test: NDArray[np.int64]) -> Outcomes:
+        """Copies are scored once, unless rules judge each process among the others, or calls are labelled."""
+        data, (padding, seed) = self.data, self._padding
+        if detector.profile or data.traces.tags is not None or padding or self._check:
+            return outcomes_of(detector, padded(data, test, padding, seed), self._check)
+        _, first, copy_of = np.unique(self.fitter.corpus.sequence_ids[test], True, True)
+        return {
+            name: each[copy_of]
+            for name, each in outcomes_of(detector, data.traces.take(test[first]), False).items()
+        }
 
     def _context(self, fit: Fit, is_last: bool, resumes: bool, report: Callable[[str], None]) -> FitContext:
         tag = "{}" if is_last else "search/{}" if fit.fold is None else f"per_fold/{{}}/{fit.fold}"

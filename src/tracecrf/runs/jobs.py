@@ -35,7 +35,9 @@ def run_job(config: DictConfig) -> float | Exception | None:
     """
     launch = HydraConfig.get()
     in_sweep, folder = launch.mode == RunMode.MULTIRUN, Path(launch.runtime.output_dir)
-    place = display.Place(in_sweep, launch.launcher.get("worker", launch.job.num) if in_sweep else 0)
+    place = display.Place(
+        in_sweep, launch.launcher.get("worker", launch.job.num) if in_sweep else 0, may_fork=True
+    )
     run = plan_run(config, launch.overrides.task)
     is_ours = in_sweep and folder.name == run.name  # Then so is all that lies in it, however damaged.
     try:

@@ -1,13 +1,14 @@
-"""A sweep's jobs on this machine's cores, in a pool whose other workers go on when one is killed."""
+"""A sweep's jobs, or a run's folds, on this machine's cores. When a worker is killed, the others go on."""
 
 import io
 import multiprocessing
 import os
 import pickle
 import signal
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, as_completed
-from contextlib import redirect_stderr, suppress
+from contextlib import contextmanager, redirect_stderr, suppress
 from multiprocessing import forkserver
 from pathlib import Path
 from threading import Thread
@@ -19,7 +20,7 @@ from hydra.core.utils import JobReturn, JobStatus, env_override, run_job
 from hydra.types import HydraContext, TaskFunction
 from joblib import cpu_count
 from omegaconf import DictConfig, open_dict, read_write
-from pebble import ProcessExpired, ProcessPool
+from pebble import ProcessExpired, ProcessFuture, ProcessPool
 
 from tracecrf.errors import TracecrfError
 from tracecrf.evaluation.terminal import progress_bar
@@ -66,7 +67,7 @@ def run_jobs(
         raise TracecrfError(f"hydra.launcher.n_jobs must be 1 or more, or -1 for all cores, not {n_jobs!r}")
     outcomes: dict[int, Any] = {}
     with progress_bar("Sweep", len(jobs)) as draw:
-        for width, may_retry in ((_room() if n_jobs == -1 else n_jobs, True), (1, False)):
+        for width, may_retry in ((room() if n_jobs == -1 else n_jobs, True), (1, False)):
             if not (left := [number for number in jobs if number not in outcomes]):
                 break
             if not may_retry:
@@ -98,12 +99,36 @@ def job_return(overrides: Sequence[str], outcome: Any) -> JobReturn:
     return result
 
 
-def _room() -> int:
+def room() -> int:
     """How many jobs the cores and the memory allow."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with suppress(OSError, ValueError):
         memory = min(memory, int(_MEMORY_LIMIT.read_text()))
     return max(min(cpu_count(), memory // _BYTES_PER_JOB), 1)
+
+
+@contextmanager
+def forked(work: Callable[[Any], Any], items: Sequence[Any], width: int) -> Iterator[list[ProcessFuture]]:
+    """Works on each item in a copy of this process, with one thread."""
+    pool = ProcessPool(min(width, len(items)), 0, _start_copy, [work], multiprocessing.get_context("fork"))
+    try:
+        yield [pool.schedule(_work_in_copy, [item]) for item in items]
+    finally:
+        pool.stop()
+        pool.join()
+
+
+def _start_copy(work: Callable[[Any], Any]) -> None:
+    import torch
+
+    Thread(target=_end_with_parent, daemon=True).start()
+    torch.set_num_threads(1)
+    sys.stdout, sys.stderr = io.StringIO(), io.StringIO()  # A thread that is not copied may hold their locks.
+    _in_worker["work"] = work
+
+
+def _work_in_copy(item: Any) -> Any:
+    return _in_worker["work"](item)
 
 
 def _start_pool(width: int, *launch: Any) -> ProcessPool:
@@ -116,7 +141,7 @@ def _start_pool(width: int, *launch: Any) -> ProcessPool:
 def _start_worker(pickled: bytes, environment: dict[str, str], threads: int, started: Any) -> None:
     import torch
 
-    Thread(target=_end_with_the_sweep, daemon=True).start()
+    Thread(target=_end_with_parent, daemon=True).start()
     os.environ.clear()
     os.environ.update(environment)
     if "OMP_NUM_THREADS" not in environment:
@@ -140,7 +165,7 @@ def _work(number: int, overrides: list[str], config: DictConfig | None) -> tuple
     return outcome, messages.getvalue()
 
 
-def _end_with_the_sweep() -> None:
-    if sweep := multiprocessing.parent_process():
-        sweep.join()
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
         os.kill(os.getpid(), signal.SIGKILL)
