@@ -76,8 +76,8 @@ def main() -> None:
             if row.peer_seconds is not None:
                 versus = f"{row.peer} {row.peer_seconds:.4g} s, {row.peer_seconds / row.seconds:,.1f}x"
             print(f"{row.work:<60} {row.seconds:>10.4g} s  {versus}  {row.note}", flush=True)
-        result = {"environment": environment(arguments.device), "rows": rows}
-        (arguments.output / f"{suite}-{arguments.device}.json").write_text(json.dumps(result, indent=1))
+            result = {"environment": environment(arguments.device), "rows": rows}
+            (arguments.output / f"{suite}-{arguments.device}.json").write_text(json.dumps(result, indent=1))
     plot(arguments.output, arguments.device)
 
 
