@@ -32,7 +32,7 @@ split:
   sample: null  # a number of distinct traces to draw from the data first
   padding: 0  # calls of held-out normal traces around each held-out trace, half on each side
 
-# What a file in conf/data may set; docs/training.md explains each.
+# What a file in conf/data may set; docs/data.md explains each.
 data:
   name: ${hydra:runtime.choices.data}
   normal: null
