@@ -29,7 +29,7 @@ import pyarrow.parquet as pq
 from backports import zstd
 
 from tracecrf import TracecrfError, Traces, read_traces
-from tracecrf.readers.formats.tables.delimited import Delimited
+from tracecrf.readers.formats.tables import delimited
 from tracecrf.readers.pipeline.scanning import Scanner
 from tracecrf.readers.streaming import StreamReader
 
@@ -180,11 +180,10 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--seed", type=int, default=0, help="the first seed")
     parser.add_argument(
-        "--compiled", action="store_true", help="use machine code for scanners, and Arrow for CSV"
+        "--compiled", action="store_true", help="use machine code for scanners, and Arrow for columns"
     )
     arguments = parser.parse_args()
-    Scanner.patience = Delimited.patience = 0 if arguments.compiled else math.inf
-    Delimited.smallest_stretch = 0
+    Scanner.patience = delimited.MANY_ROWS = 0 if arguments.compiled else math.inf
     warnings.simplefilter("error", RuntimeWarning)
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
     outcomes: Counter[str] = Counter()

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tracecrf.readers.formats.tables.delimited import Delimited
+from tracecrf.readers.formats.tables import delimited
 from tracecrf.readers.pipeline.scanning import Scanner
 from tracecrf.readers.reading import read_traces
 
@@ -16,8 +16,7 @@ def logs():
 @pytest.fixture(params=["interpreted", "compiled"])
 def engine(request, monkeypatch):
     monkeypatch.setattr(Scanner, "patience", math.inf if request.param == "interpreted" else 0)
-    monkeypatch.setattr(Delimited, "patience", Scanner.patience)
-    monkeypatch.setattr(Delimited, "smallest_stretch", 0)
+    monkeypatch.setattr(delimited, "MANY_ROWS", math.inf if request.param == "interpreted" else 0)
 
 
 @pytest.fixture

@@ -203,6 +203,6 @@ def test_the_manuals_new_format_works(read, spell, losses, monkeypatch):
     manual = (Path(__file__).parents[2] / "docs/captures.md").read_text()
     example = {}
     exec(manual.partition("```python\n")[2].partition("```")[0], example)
-    monkeypatch.setattr(recognition, "LOG_FORMATS", [example["Probe"]])
+    monkeypatch.setattr(recognition, "FORMATS", [recognition.Format("probe", example["Probe"])])
     traces = read("probe: 7 open\nprobe: 8 read\nprobe: 7\nprobe: 7 close\n")
     assert (spell(traces), losses(traces)) == (["7: open close", "8: read"], [(3,)])

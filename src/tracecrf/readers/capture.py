@@ -1,17 +1,17 @@
 """Reads one capture from bytes that come in pieces. Files and live streams both go through here."""
 
-import codecs
-import json
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import IO
 
 import numpy as np
 
 from tracecrf.errors import TracecrfError
-from tracecrf.readers.formats.foreign import MAGIC_SIZE, refuse_binary
-from tracecrf.readers.formats.forms import Maker
-from tracecrf.readers.formats.recognition import Recogniser, undecorate
+from tracecrf.readers.files.text import Text, undecorate
+from tracecrf.readers.formats.foreign import refuse_binary
+from tracecrf.readers.formats.recognition import Recogniser
+from tracecrf.readers.formats.samples import Choice
+from tracecrf.readers.formats.tables.cells import Row
 from tracecrf.readers.options import Options
 from tracecrf.readers.pipeline import events as ev
 from tracecrf.readers.pipeline.assembler import Assembler, Fragments
@@ -35,32 +35,6 @@ def unfollowed(path: str, children: dict[int, int]) -> Skipped:
     return _skipped(path, ev.UNFOLLOWED, len(children), children.values())
 
 
-class Text:
-    """Turns bytes into UTF-8 with plain line ends."""
-
-    def __init__(self, padding: bytes = b"") -> None:
-        self._padding = padding
-        self._head: bytes | None = b""
-        self._decoder: codecs.IncrementalDecoder | None = None
-        self._after_return = False
-
-    def convert(self, data: bytes, final: bool = False) -> bytes:
-        if self._head is not None:
-            data = self._head = (self._head + data).lstrip(self._padding)
-            if len(data) < MAGIC_SIZE and not final and not data[1:].endswith(b"\n"):
-                return b""
-            self._head = None
-            refuse_binary(data)
-            if data[:1] >= b"\xef":
-                self._decoder = codecs.getincrementaldecoder(json.detect_encoding(data))("replace")
-        if self._decoder:
-            data = self._decoder.decode(data, final).encode()
-        if data:
-            follows_return, self._after_return = self._after_return, data.endswith(b"\r")
-            data = data.removeprefix(b"\n") if follows_return else data
-        return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
-
-
 class CaptureReader:
     def __init__(
         self,
@@ -77,7 +51,7 @@ class CaptureReader:
         self._options = options
         self._first_serial = first_serial
         self._family = family
-        self._text = Text()
+        self._text = Text(refuse_binary)
         self._recogniser = Recogniser(options)
         self._tail = bytearray()
         self._skips: dict[int, tuple[int, list[int]]] = {}
@@ -86,8 +60,8 @@ class CaptureReader:
         text = self._text.convert(data, final)
         if self.assembler:
             yield from self._parse(self.assembler, text)
-        elif make := self._recogniser.feed(text):
-            yield from self._begin(make)
+        elif choice := self._recogniser.feed(text):
+            yield from self._begin_text(choice)
         else:
             self._check_length(self._recogniser.unfinished)
 
@@ -95,8 +69,8 @@ class CaptureReader:
         """What was held back, now that the input is idle or, if `final`, over: perhaps `broken` off."""
         if final:
             yield from self.feed(b"", final=True)
-        if self.assembler is None and (make := self._recogniser.settle(final)):
-            yield from self._begin(make)
+        if self.assembler is None and (choice := self._recogniser.settle(final)):
+            yield from self._begin_text(choice)
         if self.assembler is None:
             return
         parser = self.assembler.parser
@@ -118,13 +92,31 @@ class CaptureReader:
         from tracecrf.readers.formats.tables.parquet import Parquet
 
         parser = Parquet(self._vocabulary, file, charge, self._options)
-        self.assembler = Assembler(parser, self._options.positions, self._first_serial)
-        yield from self._assemble(self.assembler, parser.read())
+        yield from self._assemble(self._begin(parser), parser.read())
+
+    def read_sheet(self, batches: Iterator[list[Row]]) -> Iterator[Fragments]:
+        """The first rows are judged as lines with tabs. A sheet that is no table holds such lines."""
+        from tracecrf.readers.formats.tables.xlsx import Sheet
+
+        def lines(rows: list[Row]) -> bytes:
+            return "".join("\t".join(row) + "\n" for row in rows).encode(errors="replace")
+
+        head = next(batches, [])
+        choice = self._recogniser.feed(lines(head)) or self._recogniser.settle(final=True)
+        if choice and choice.schema and choice.schema.delimiter == "\t":
+            sheet = Sheet(self._vocabulary, choice.schema, "xlsx", self._options.positions)
+            assembler = self._begin(sheet)
+            for rows in chain([head[sheet.state[ev.LINES_READ] :]], batches):
+                yield from self._assemble(assembler, sheet.convert(rows))
+        elif choice:
+            yield from self._begin_text(choice)
+            for rows in batches:
+                yield from self.feed(lines(rows))
 
     def restart(self) -> Iterator[Fragments]:
         """Goes on in a new file, with the same format and processes."""
         yield from self.release(final=False)
-        self._text = Text(padding=b"\0")  # A log that was truncated under its writer starts with a hole.
+        self._text = Text(refuse_binary, b"\0")  # A log that was truncated under its writer has a hole.
         self._recogniser = Recogniser(self._options)
         if self.assembler:
             self._drop_tail(self.assembler.parser)
@@ -170,21 +162,24 @@ class CaptureReader:
                 skips.append(unfollowed(self.path, children))
         return skips
 
-    def _begin(self, make: Maker) -> Iterator[Fragments]:
-        parser = make(self._vocabulary)
+    def _begin(self, parser: Parser) -> Assembler:
+        """Skips the lines above the parser's first."""
         self.assembler = Assembler(parser, self._options.positions, self._first_serial)
         if self.assembler.resolver and parser.kind == "strace":
             self.assembler.resolver.family = self._family
-        text, start = bytes(self._recogniser.text), self._recogniser.start
+        preamble = bytes(self._recogniser.text[: self._recogniser.start]).split(b"\n")[:-1]
+        parser.state[ev.LINES_READ] = len(preamble)
+        for number, line in enumerate(preamble, 1):
+            if line.strip(b' \t,;-"') not in (b"", SIGNATURE):
+                is_title = line.startswith(b"#") or not parser.fragment.search(line.strip())
+                self._skip(ev.COMMENT if is_title else ev.DAMAGED, [number])
+        return self.assembler
+
+    def _begin_text(self, choice: Choice) -> Iterator[Fragments]:
+        assembler = self._begin(choice.make(self._vocabulary))
+        text = bytes(self._recogniser.text[self._recogniser.start :])
         self._recogniser.text.clear()
-        if start:
-            preamble = text[: start - 1].split(b"\n")
-            parser.state[ev.LINES_READ] = len(preamble)
-            for number, line in enumerate(preamble, 1):
-                if line.strip(b' \t,;-"') not in (b"", SIGNATURE):
-                    is_title = line.startswith(b"#") or not parser.fragment.search(line.strip())
-                    self._skip(ev.COMMENT if is_title else ev.DAMAGED, [number])
-        yield from self._parse(self.assembler, text[start:])
+        return self._parse(assembler, text)
 
     def _parse(self, assembler: Assembler, text: bytes) -> Iterator[Fragments]:
         parser = assembler.parser

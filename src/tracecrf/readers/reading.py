@@ -1,24 +1,20 @@
 """Reads files, folders, globs and archives into traces."""
 
 import os
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from tracecrf.atomic import is_stream
 from tracecrf.errors import TracecrfError
 from tracecrf.escaping import printable
 from tracecrf.readers.capture import CaptureReader, unfollowed
-from tracecrf.readers.files.finding import (
-    ErrorHandler,
-    PathLike,
-    by_real_path,
-    find_files,
-    is_clutter,
-    is_notes,
-    raise_error,
-)
+from tracecrf.readers.files import finding
+from tracecrf.readers.files.finding import ErrorHandler, PathLike
 from tracecrf.readers.files.unpacking import Broken, Stream, Unpacker
-from tracecrf.readers.formats.recognition import LINE_SAMPLE, check_format, starts_as_log
+from tracecrf.readers.formats.recognition import LINE_SAMPLE, check_format, log_parser
 from tracecrf.readers.options import Columns, Options, parse_columns
 from tracecrf.readers.pipeline.assembler import Fragments
 from tracecrf.readers.pipeline.joining import join_batches
@@ -34,6 +30,7 @@ LID_DS_SIDE_FILES = ("json", "pcap", "res")
 MAX_PASSES = 4
 
 Births = dict[str, dict[str, Task]]
+Reader = Callable[[CaptureReader], Iterator[Fragments]]
 
 
 def read_traces(
@@ -95,12 +92,12 @@ class Reading:
         # A cut-off archive fails in its member and again in itself.
         if self._failures[-1:] != [str(error)]:
             self._failures.append(str(error))
-            (self._on_error or raise_error)(TracecrfError(str(error)))
+            (self._on_error or finding.raise_error)(TracecrfError(str(error)))
 
     def read_path(self, path: PathLike) -> None:
         first_skip, failures = len(self._skipped), len(self._failures)
         self._named = os.path.normpath(os.path.expanduser(path))  # noqa: PTH111
-        files = by_real_path(find_files(path, self.fail))
+        files = finding.by_real_path(finding.find_files(path, self.fail))
         new_files = [(real, file) for real, file in files.items() if real not in self._gave_calls]
         for real, file in new_files:
             before = len(self.sources)
@@ -111,42 +108,56 @@ class Reading:
             self._without_calls.append((self._named, range(first_skip, len(self._skipped))))
 
     def _read_file(self, stream: Stream) -> None:
-        path = stream.path
+        if stream.container == "Parquet":
+            self._read(stream.path, lambda reader: reader.read_parquet(stream.file, stream.charge))
+        elif stream.container == "xlsx":
+            self._read_workbook(stream)
+        elif self._is_bystander(stream):
+            self._skipped.append(Skipped(stream.path, NO_CAPTURE, 0))
+        else:
+            self._read(stream.path, lambda reader: chain.from_iterable(map(reader.feed, stream.blocks())))
+
+    def _read_workbook(self, stream: Stream) -> None:
+        from tracecrf.readers.formats.tables.xlsx import Damaged, read_sheets
+
+        try:
+            for name, rows in read_sheets(stream.file, stream.charge):
+                path = f"{stream.path}/{name}" if name else stream.path
+                self._read(path, partial(CaptureReader.read_sheet, batches=rows), may_be_notes=bool(name))
+        except Damaged as error:
+            raise Broken(f"{printable(stream.path)}: {error}") from None
+
+    def _read(self, path: str, read: Reader, may_be_notes: bool = False) -> None:
         reader = CaptureReader(path, self._vocabulary, self._options, self._next_serial, self._family(path))
         batches: list[Fragments] = []
         fault: Broken | None = None
         try:
-            if self._is_bystander(stream):
-                self._skipped.append(Skipped(path, NO_CAPTURE, 0))
-                return
             try:
-                if stream.parquet:
-                    batches.extend(reader.read_parquet(stream.parquet, stream.charge))
-                for block in stream.blocks():
-                    batches.extend(reader.feed(block))
+                batches.extend(read(reader))
             except Broken as error:
                 fault = error
             batches.extend(reader.release(final=True, broken=fault is not None))
         except Unrecognised as refusal:
             if not fault:
-                is_harmless = isinstance(refusal, NoCapture) and (
-                    is_clutter(path) or stream.is_one_of_several
-                )
-                self._skipped.append(
-                    Skipped(path, NO_CAPTURE if is_harmless else str(refusal), 0, lost_calls=not is_harmless)
-                )
+                is_harmless = isinstance(refusal, NoCapture) and (finding.is_clutter(path) or may_be_notes)
+                reason = NO_CAPTURE if is_harmless else str(refusal)
+                self._skipped.append(Skipped(path, reason, 0, lost_calls=not is_harmless))
                 return
         except TracecrfError as error:
             fault = fault or Broken(f"{printable(path)}: {error}")
         calls = sum(sum(batch.lengths) for batch in batches)
-        if is_clutter(path) and not fault and sum(skip.count for skip in reader.skipped_lines) > calls:
+        if (
+            finding.is_clutter(path)
+            and not fault
+            and sum(skip.count for skip in reader.skipped_lines) > calls
+        ):
             self._skipped.append(Skipped(path, NO_CAPTURE, 0))  # Prose that quotes a few calls.
             return
-        self._keep(reader, batches, stream.container)
+        self._keep(reader, batches)
         if fault:
             raise fault
         if reader.assembler is None:
-            self._skipped.append(Skipped(path, NO_CAPTURE if is_clutter(path) else EMPTY, 0))
+            self._skipped.append(Skipped(path, NO_CAPTURE if finding.is_clutter(path) else EMPTY, 0))
         elif not calls:
             self._skipped.append(Skipped(path, NO_CALLS, 0))
 
@@ -163,26 +174,21 @@ class Reading:
     def _is_bystander(self, stream: Stream) -> bool:
         """A README in a folder may quote a log, but does not start as one. A named file is always read."""
         if (
-            not is_clutter(stream.path)
-            or is_notes(stream.path)
+            not finding.is_clutter(stream.path)
+            or finding.is_notes(stream.path)
             or os.path.normpath(stream.path) == self._named
         ):
             return False
-        return not starts_as_log(stream.peek(LINE_SAMPLE))
+        return not log_parser(stream.peek(LINE_SAMPLE).lstrip().partition(b"\n")[0].strip())
 
-    def _keep(self, reader: CaptureReader, batches: list[Fragments], container: str) -> None:
+    def _keep(self, reader: CaptureReader, batches: list[Fragments]) -> None:
         self._skipped += reader.skipped_lines
         if reader.assembler and any(batch.serials for batch in batches):
             self._next_serial = reader.assembler.next_serial
             for batch in batches:
                 batch.source = len(self.sources)
             self._batches += batches
-            source = reader.source
-            if container:
-                source = replace(
-                    source, form=", ".join(filter(None, [container, source.form.split(", ", 1)[-1]]))
-                )
-            self.sources.append(source)
+            self.sources.append(reader.source)
             self._continuities.append(reader.assembler.parser.continuity)
 
     def finish(self) -> Traces:

@@ -62,11 +62,8 @@ class Stream:
         self.path = path
         self.charge = charge
         self.container = ""
-        """"xlsx" for a sheet, which is read as CSV."""
-        self.is_one_of_several = False
-        """Whether it is a sheet beside others, and so may hold notes."""
-        self.parquet: IO[bytes] | None = None
-        """The file, if it is Parquet, and so not read as a stream."""
+        """`Parquet` or `xlsx` for a file that is no stream, and is read from `file`."""
+        self.file: Any = None
         self._blocks = blocks
         self._block = b""
         self._used = 0
@@ -197,12 +194,14 @@ class Unpacker:
             self._unpack(Stream(stream.path, decompressed(stream.blocks()), self._charge), layers + 1)
         else:
             with _blaming(stream.path), nullcontext(file) if file else _copy_of(stream) as seekable:
-                if head.startswith(ZIP):
-                    self._unzip(stream.path, seekable, layers + 1)
-                else:
-                    table = Stream(stream.path, iter(()), self._charge)
-                    table.parquet = seekable
-                    self._visit(table)
+                archive = zipfile.ZipFile(seekable) if head.startswith(ZIP) else None
+                if archive and "xl/workbook.xml" not in archive.namelist():
+                    self._unzip(stream.path, archive, layers + 1)
+                    return
+                self._charge(sum(member.file_size for member in archive.infolist()) if archive else 0)
+                table = Stream(stream.path, iter(()), self._charge)
+                table.container, table.file = "xlsx" if archive else "Parquet", seekable
+                self._visit(table)
 
     def _untar(self, stream: Stream, layers: int) -> None:
         headers: Any = TarInput(stream)
@@ -216,30 +215,17 @@ class Unpacker:
         if any(block.strip(b"\0") for block in stream.blocks()) or not headers.is_at_end_marker:
             raise _broken(stream.path, ValueError())
 
-    def _unzip(self, path: str, file: Any, layers: int) -> None:
-        with zipfile.ZipFile(file) as archive:
-            if "xl/workbook.xml" in archive.namelist():
-                self._charge(sum(member.file_size for member in archive.infolist()))
-                self._read_sheets(path, file)
-                return
-            for member in sorted(archive.infolist(), key=lambda member: member.filename):
-                if member.filename.endswith("/"):
-                    continue
-                try:
-                    inner: Any = archive.open(member)
-                except FAULTS as fault:
-                    self._on_error(_broken(f"{path}/{member.filename}", fault))
-                    continue
-                with inner:
-                    self._member(path, member.filename, _blocks_of(inner.read1), layers)
-
-    def _read_sheets(self, path: str, file: IO[bytes]) -> None:
-        from tracecrf.readers.formats.tables.xlsx import read_sheets
-
-        for name, blocks in read_sheets(file):
-            sheet = Stream(f"{path}/{name}" if name else path, blocks, self._charge)
-            sheet.container, sheet.is_one_of_several = "xlsx", bool(name)
-            self._visit(sheet)
+    def _unzip(self, path: str, archive: zipfile.ZipFile, layers: int) -> None:
+        for member in sorted(archive.infolist(), key=lambda member: member.filename):
+            if member.filename.endswith("/"):
+                continue
+            try:
+                inner: Any = archive.open(member)
+            except FAULTS as fault:
+                self._on_error(_broken(f"{path}/{member.filename}", fault))
+                continue
+            with inner:
+                self._member(path, member.filename, _blocks_of(inner.read1), layers)
 
     def _member(self, archive: str, name: str, blocks: Iterator[bytes], layers: int) -> None:
         self._charge(MEMBER_COST)

@@ -23,7 +23,6 @@ BINARY_CAPTURES = {
         "a packed file, which cannot be followed as it grows; use `tracecrf scan`"
     ),
 }
-MAGIC_SIZE = 8
 _BINARY_MAGIC = tuple(magic for magics in BINARY_CAPTURES for magic in magics)
 
 _PREFIX = r"^(?:\[pid +\d+\] +|\d[\d:./]* +){0,3}"

@@ -1,26 +1,10 @@
 """Files of nothing but calls: UNM's `PID CALL` lines, one trace per file, and one trace per line."""
 
 from tracecrf.readers.pipeline import events as ev
+from tracecrf.readers.pipeline import scanning as sc
 from tracecrf.readers.pipeline.events import Events, State
 from tracecrf.readers.pipeline.parser import Parser
-from tracecrf.readers.pipeline.scanning import (
-    DOT,
-    HASH,
-    MINUS,
-    NEWLINE,
-    NO_TIME,
-    ZERO,
-    Scanner,
-    byte_at,
-    helper,
-    is_blank,
-    is_digit,
-    is_letter,
-    line_end,
-    read_number,
-    starts,
-    word_end,
-)
+from tracecrf.readers.pipeline.scanning import Scanner, helper, starts
 from tracecrf.readers.pipeline.words import WordIndex, remember_small_number, small_number_word, word_number
 
 MAX_DIGITS = 7
@@ -40,22 +24,22 @@ def skip_separators(text: bytes, at: int) -> int:
 @helper
 def skip_zero_fraction(text: bytes, at: int) -> int:
     """Data frames write 5 as 5.0 in a column that has an empty cell."""
-    return at + 2 if text[at] == DOT and text[at + 1] == ZERO else at
+    return at + 2 if text[at] == sc.DOT and text[at + 1] == sc.ZERO else at
 
 
 @helper
 def call_end(text: bytes, start: int) -> int:
     """The end of the call's number or name that starts here, or `start` if there is none."""
     stop = start
-    if is_digit(text[start]):
-        while is_digit(text[stop]) and stop - start < MAX_DIGITS:
+    if sc.is_digit(text[start]):
+        while sc.is_digit(text[stop]) and stop - start < MAX_DIGITS:
             stop += 1
-    elif is_letter(text[start]):
-        stop = min(word_end(text, start), start + MAX_NAME_LENGTH)
-    elif text[start] == MINUS and text[start + 1] == ord("1"):
+    elif sc.is_letter(text[start]):
+        stop = min(sc.word_end(text, start), start + MAX_NAME_LENGTH)
+    elif text[start] == sc.MINUS and text[start + 1] == ord("1"):
         stop = start + 2
-    after = skip_zero_fraction(text, stop) if not is_letter(text[start]) else stop
-    return stop if text[after] == NEWLINE or IS_SEPARATOR[text[after]] else start
+    after = skip_zero_fraction(text, stop) if not sc.is_letter(text[start]) else stop
+    return stop if text[after] == sc.NEWLINE or IS_SEPARATOR[text[after]] else start
 
 
 @helper
@@ -76,29 +60,29 @@ def scan_unm(text: bytes, events: Events, state: State, calls: WordIndex) -> int
     while at < len(text):
         state[ev.LINES_READ] += 1
         # Nearly every line is two plain numbers, the second of which has been seen before.
-        process, stop = read_number(text, at)
-        if process >= 0 and is_blank(byte_at(text, stop)):
-            number, stop = read_number(text, stop + 1)
-            if is_blank(byte_at(text, stop)):
+        process, stop = sc.read_number(text, at)
+        if process >= 0 and sc.is_blank(sc.byte_at(text, stop)):
+            number, stop = sc.read_number(text, stop + 1)
+            if sc.is_blank(sc.byte_at(text, stop)):
                 stop += 1
             call = small_number_word(calls, number)
-            if call and byte_at(text, stop) == NEWLINE:
-                count = ev.emit(events, count, ev.CALLED, process, call, 0, state[ev.LINES_READ], NO_TIME)
+            if call and sc.byte_at(text, stop) == sc.NEWLINE:
+                count = ev.emit(events, count, ev.CALLED, process, call, 0, state[ev.LINES_READ], sc.NO_TIME)
                 at = stop + 1
                 continue
         first = skip_separators(text, at)
-        process, after_process = read_number(text, first)
+        process, after_process = sc.read_number(text, first)
         after_process = skip_zero_fraction(text, after_process)
         start = skip_separators(text, after_process)
         stop = call_end(text, start)
         at = skip_separators(text, skip_zero_fraction(text, stop))
-        if process >= 0 and after_process < start < stop and text[at] == NEWLINE:
+        if process >= 0 and after_process < start < stop and text[at] == sc.NEWLINE:
             call = word_number(calls, text, start, stop)
-            remember_small_number(calls, read_number(text, start)[0], call)
-            count = ev.emit(events, count, ev.CALLED, process, call, 0, state[ev.LINES_READ], NO_TIME)
-        elif text[first] != NEWLINE:
-            count = ev.emit_skip(events, count, ev.COMMENT if text[first] == HASH else ev.DAMAGED, state)
-            at = line_end(text, at)
+            remember_small_number(calls, sc.read_number(text, start)[0], call)
+            count = ev.emit(events, count, ev.CALLED, process, call, 0, state[ev.LINES_READ], sc.NO_TIME)
+        elif text[first] != sc.NEWLINE:
+            count = ev.emit_skip(events, count, ev.COMMENT if text[first] == sc.HASH else ev.DAMAGED, state)
+            at = sc.line_end(text, at)
         at += 1
     return count
 
@@ -111,34 +95,39 @@ def scan_sequence(text: bytes, events: Events, state: State, calls: WordIndex, p
     while at < len(text):
         line = state[ev.LINES_READ] + 1
         # As above: a number that has been seen before needs no look-up.
-        number, stop = read_number(text, at)
+        number, stop = sc.read_number(text, at)
         call = small_number_word(calls, number)
-        if call and IS_SEPARATOR[byte_at(text, stop)] and stop - at <= MAX_DIGITS and not state[IN_COMMENT]:
-            count = ev.emit(events, count, ev.CALLED, line * per_line, call, 0, line, NO_TIME)
+        if (
+            call
+            and IS_SEPARATOR[sc.byte_at(text, stop)]
+            and stop - at <= MAX_DIGITS
+            and not state[IN_COMMENT]
+        ):
+            count = ev.emit(events, count, ev.CALLED, line * per_line, call, 0, line, sc.NO_TIME)
             at = skip_separators(text, stop + 1)
             continue
         stop = call_end(text, at)
-        if text[at] == NEWLINE:
+        if text[at] == sc.NEWLINE:
             state[ev.LINES_READ] = line
             state[IN_COMMENT] = 0
             stop = at + 1
             if per_line:
-                count = ev.emit(events, count, ev.ENDED, line, 0, 0, line, NO_TIME)
+                count = ev.emit(events, count, ev.ENDED, line, 0, 0, line, sc.NO_TIME)
         elif stop > at and not state[IN_COMMENT]:
-            if is_digit(text[at]) or not is_padding(text, at, stop):
+            if sc.is_digit(text[at]) or not is_padding(text, at, stop):
                 call = word_number(calls, text, at, stop)
                 remember_small_number(calls, number, call)
-                count = ev.emit(events, count, ev.CALLED, line * per_line, call, 0, line, NO_TIME)
+                count = ev.emit(events, count, ev.CALLED, line * per_line, call, 0, line, sc.NO_TIME)
             stop = skip_zero_fraction(text, stop)
         else:
-            if text[at] == HASH and (text[at + 1] == HASH or IS_SEPARATOR[text[at + 1]]):
+            if text[at] == sc.HASH and (text[at + 1] == sc.HASH or IS_SEPARATOR[text[at + 1]]):
                 state[IN_COMMENT] = 1
             if state[REPORTED_LINE] != line:
                 state[REPORTED_LINE] = line
                 count = ev.emit(
                     events, count, ev.COMMENT if state[IN_COMMENT] else ev.DAMAGED, 0, 0, 0, line, 0
                 )
-            while text[stop] != NEWLINE and not IS_SEPARATOR[text[stop]]:
+            while text[stop] != sc.NEWLINE and not IS_SEPARATOR[text[stop]]:
                 stop += 1
         at = skip_separators(text, stop)
     return count

@@ -1,32 +1,55 @@
-"""Tells a file's format from its first lines.
-
-One line is enough to know a tracer's log by. Any other file is judged by a sample, in `forms.py`.
-"""
+"""Tells a file's format from its first lines. `FORMATS` lists every way to do so."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
 
 from tracecrf.errors import TracecrfError
 from tracecrf.escaping import printable
-from tracecrf.readers.formats import foreign
+from tracecrf.readers.files.text import undecorate
+from tracecrf.readers.formats import foreign, samples
 from tracecrf.readers.formats.audit.parser import Audit
-from tracecrf.readers.formats.forms import (
-    PLAIN_FORMS,
-    SAMPLE_ROWS,
-    Maker,
-    choose_form,
-    find_json,
-    is_mostly_calls,
-    is_one_trace,
-)
 from tracecrf.readers.formats.perf import PerfTrace
-from tracecrf.readers.formats.plain import OneLine, Unm
+from tracecrf.readers.formats.plain import OneLine, Sequence, TracePerLine, Unm
+from tracecrf.readers.formats.samples import SAMPLE_ROWS, Choice, Sample
 from tracecrf.readers.formats.strace.parser import Strace
+from tracecrf.readers.formats.sysdig.json_logs import SysdigJson
 from tracecrf.readers.formats.sysdig.parser import Sysdig
 from tracecrf.readers.formats.tables.cells import is_comment
 from tracecrf.readers.formats.tables.header_row import names_calls
+from tracecrf.readers.formats.tables.json_records import JsonTable
+from tracecrf.readers.formats.tracee import Tracee
 from tracecrf.readers.options import Options
 from tracecrf.readers.pipeline.parser import NoCapture, Parser, Unrecognised, decode
+
+
+class Format(NamedTuple):
+    name: str
+    """As `--format` has it."""
+    by_line: type[Parser] | None = None
+    """The parser of a tracer's log, which `recognises` any one line of it."""
+    by_sample: Callable[[Sample], Choice | None] | None = None
+    """Looks at the first lines together, if none of them is a tracer's."""
+    by_name: type[Parser] | None = None
+    """The parser that `--format` calls for, whatever the lines look like."""
+
+
+FORMATS = [
+    Format("audit", Audit, samples.find_audit_json),
+    Format("perf", PerfTrace),
+    Format("strace", Strace),
+    Format("sysdig", Sysdig, partial(samples.find_json_table, SysdigJson)),
+    Format("tracee", by_sample=partial(samples.find_json_table, Tracee)),
+    Format("table", by_sample=partial(samples.find_json_table, JsonTable)),
+    Format("table", by_sample=samples.find_table),
+    Format("unm", by_sample=samples.find_pairs, by_name=Unm),
+    Format("table", by_sample=samples.find_bare_calls),
+    Format("lines", by_name=TracePerLine),
+    Format("sequence", by_name=Sequence),
+]
+"""The first that answers wins."""
 
 MAX_PREAMBLE_LINES = 1000
 MAX_PREAMBLE_SIZE = 16 << 20
@@ -44,34 +67,18 @@ COMMENTED_HEADER = re.compile(rb"# ?\w+([,;\t]\w+)+")
 """As NumPy writes one."""
 
 
-LOG_FORMATS: tuple[type[Parser], ...] = (Audit, PerfTrace, Strace, Sysdig)
-"""The tracers' logs, which one line is enough to tell."""
+def format_names() -> str:
+    return ", ".join(sorted({known.name for known in FORMATS}))
 
 
-def format_names() -> list[str]:
-    return sorted({*(parser.kind for parser in LOG_FORMATS), *PLAIN_FORMS, "table", "tracee"})
+def log_parser(line: bytes) -> type[Parser] | None:
+    return next((parser for _, parser, *_ in FORMATS if parser and parser.recognises(line)), None)
 
 
 def check_format(name: str | None) -> str | None:
-    if name is not None and str(name).lower() not in format_names():
-        raise TracecrfError(
-            f"unknown format '{printable(str(name))}': choose one of {', '.join(format_names())}"
-        )
+    if name is not None and not any(known.name == str(name).lower() for known in FORMATS):
+        raise TracecrfError(f"unknown format '{printable(str(name))}': choose one of {format_names()}")
     return name and name.lower()
-
-
-def starts_as_log(head: bytes) -> bool:
-    line = head.lstrip().partition(b"\n")[0].strip()
-    return any(parser.recognises(line) for parser in LOG_FORMATS)
-
-
-def undecorate(text: bytes) -> bytes:
-    """Without the colours of a terminal, the fences of Markdown, and the no-break spaces of a web page."""
-    if b"`" in text:
-        text = re.sub(rb"(?m)^```\w*$", b"", text)
-    if b"\x1b" in text:
-        text = re.sub(rb"\x1b\[[0-9;]*m", b"", text)
-    return text.replace(b"\xc2\xa0", b" ") if b"\xc2" in text else text
 
 
 class Recogniser:
@@ -80,6 +87,8 @@ class Recogniser:
         self.start = 0
         """Where the parser's first line begins."""
         self._options = options
+        self._formats = [known for known in FORMATS if options.format in (None, known.name)]
+        self._named = self._formats[0].by_name if options.format else None
         self._is_open = options.format is None and not options.columns
         self._next_line = 0
         self._lines = 0
@@ -92,16 +101,14 @@ class Recogniser:
         self._is_judged = False
         self._advice: Unrecognised | None = None
 
-    def feed(self, text: bytes) -> Maker | None:
+    def feed(self, text: bytes) -> Choice | None:
         searched = len(self.text)
         self.text += text
-        if (
-            self._is_open and searched < 256 and ONE_PROCESS.match(self.text)
-        ):  # The most common file, at once.
-            return Unm
+        if self._is_open and searched < 256 and ONE_PROCESS.match(self.text):
+            return Choice(Unm)  # The most common file, at once.
         while (stop := self.text.find(b"\n", max(self._next_line, searched))) >= 0:
-            if make := self._take_line(stop):
-                return make
+            if choice := self._take_line(stop):
+                return choice
         is_json = b"{" in self.text[self._next_line : self._next_line + 8]
         return self.settle(final=True) if self.unfinished > MAX_ROW_SIZE and not is_json else None
 
@@ -110,24 +117,24 @@ class Recogniser:
         """The length of the line that has not ended."""
         return len(self.text) - self._next_line
 
-    def settle(self, final: bool) -> Maker | None:
+    def settle(self, final: bool) -> Choice | None:
         """The format, if it is clear now that no more lines are coming for a while or, if `final`, at all."""
         if not final:
             with suppress(Unrecognised):
                 return self._judge(whole=False)
             return None
         is_one_line = self.text.find(b"\n") in (-1, len(self.text) - 1)
-        if self._is_open and is_one_line and is_one_trace(self.text):
-            return OneLine
-        if self._next_line < len(self.text) and (make := self._take_line(len(self.text))):
-            return make
-        if make := self._judge(whole=True):
-            return make
+        if self._is_open and is_one_line and samples.is_one_trace(self.text):
+            return Choice(OneLine)
+        if self._next_line < len(self.text) and (choice := self._take_line(len(self.text))):
+            return choice
+        if choice := self._judge(whole=True):
+            return choice
         if self.text.strip():
             raise self._refusal()
         return None
 
-    def _take_line(self, stop: int) -> Maker | None:
+    def _take_line(self, stop: int) -> Choice | None:
         start, self._next_line = self._next_line, stop + 1
         line = undecorate(bytes(self.text[start:stop]))
         head = line[:LINE_SAMPLE].strip()
@@ -140,7 +147,7 @@ class Recogniser:
                 self._heads.append(head)
             if not self._has_header and (parser := self._recognise(head)):
                 self.start = start
-                return parser
+                return Choice(parser)
             if BINARY.search(head):
                 self._junk += 1
             elif not is_comment(decode(head[:16])) or COMMENTED_HEADER.fullmatch(head):
@@ -150,32 +157,24 @@ class Recogniser:
     def _recognise(self, line: bytes) -> type[Parser] | None:
         wanted = self._options.format
         try:
-            parser = next((parser for parser in LOG_FORMATS if parser.recognises(line)), None)
+            parser = log_parser(line)
         except Unrecognised as advice:
             self._advice = self._advice or advice
             return None
-        if (
-            parser
-            and parser.kind == "strace"
-            and not wanted
-            and any(map(foreign.is_like_strace, self._heads))
-        ):
+        if parser is Strace and not wanted and any(map(foreign.is_like_strace, self._heads)):
             raise self._refusal()
         if parser and wanted not in (None, parser.kind):
-            if wanted in (*PLAIN_FORMS, "table"):
+            if self._named or wanted == "table":
                 raise Unrecognised(f"the format is {parser.kind}, and not {wanted}")
             return None
         return parser
 
-    def _add_to_sample(self, line: str, start: int) -> Maker | None:
-        if self._options.format in PLAIN_FORMS and is_mostly_calls(line):
+    def _add_to_sample(self, line: str, start: int) -> Choice | None:
+        if self._named and samples.share_of_calls(line) > 0.5:
             self.start = start
-            return PLAIN_FORMS[self._options.format]
-        if (
-            not self._has_header
-            and names_calls(line, self._options.columns)
-            and not (self._sample and find_json(self._sample) is not None)
-        ):
+            return Choice(self._named)
+        is_header = not self._has_header and names_calls(line, self._options.columns)
+        if is_header and Sample(self._sample, self._options, False).json_start is None:
             self._has_header = len(line.split()) > 1 or not line.strip().isalpha() or not self._sample
             if self._has_header and (self._is_judged or len(self._sample) > 10):
                 self._sample, self._starts, self._is_judged = [], [], False
@@ -189,12 +188,16 @@ class Recogniser:
             return self._judge(whole=True)
         return None
 
-    def _judge(self, whole: bool) -> Maker | None:
+    def _judge(self, whole: bool) -> Choice | None:
         if self._is_judged or len(self._sample) < max(1, self._junk):
             return None
         self._is_judged = whole
+        sample = Sample(self._sample, self._options, whole)
+        answers = (known.by_sample(sample) for known in self._formats if known.by_sample)
         try:
-            choice = choose_form(self._sample, self._options, whole)
+            choice = (
+                (Choice(self._named) if whole else None) if self._named else next(filter(None, answers), None)
+            )
         except Unrecognised as advice:
             if not whole:
                 return None
@@ -203,10 +206,10 @@ class Recogniser:
                 raise
         if choice:
             self.start = self._starts[choice.first]
-        return choice.make if choice else None
+        return choice
 
     def _refusal(self) -> Unrecognised:
-        kinds = self._options.format or ", ".join(format_names())
+        kinds = self._options.format or format_names()
         is_users = self._advice and self._options.columns
         return (
             (None if is_users else foreign.name_tool(self._heads))

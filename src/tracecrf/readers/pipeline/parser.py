@@ -57,7 +57,6 @@ class Vocabulary:
         self.errors: dict[str, int] = {"": 0}
         self.kinds: dict[str, int] = {}
         """The names of attacks. As a label, the first is 2."""
-        self.table_bytes = 0
         self.error_words = Words(partial(_identify, self.errors, error_name))
         self.buffer: Events = np.empty((BLOCK_SIZE + 8, ev.COLUMNS), np.int64)
         self._call_words: dict[type[Parser], Words] = {}

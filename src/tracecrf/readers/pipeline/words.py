@@ -139,21 +139,20 @@ class Arguments(NamedTuple):
 
 
 @Scanner
-def copy_spans(text: bytes, spans: NDArray[np.int64], lines: NDArray[np.uint8]) -> None:
+def copy_spans(text: bytes, spans: NDArray[np.int64], gap: int, target: NDArray[np.uint8]) -> None:
     size = 0
     for span in range(len(spans)):
         for at in range(spans[span, 0], spans[span, 1]):
-            lines[size & NON_NEGATIVE] = byte_at(text, at)
+            target[size & NON_NEGATIVE] = byte_at(text, at)
             size += 1
-        lines[size] = NEWLINE
-        size += 1
+        size += gap
 
 
-def lines_of(text: bytes, spans: NDArray[np.int64]) -> bytes:
-    """A line for each span. Splitting these is far quicker than slicing the text."""
-    lines = np.empty(len(spans) + (spans[:, 1] - spans[:, 0]).clip(0).sum(), np.uint8)
-    copy_spans(text, spans, lines)
-    return lines.tobytes()
+def copy_of(text: bytes, spans: NDArray[np.int64], as_lines: bool) -> bytes:
+    """The spans end to end, or on a line each. That is far quicker than slicing the text."""
+    target = np.full(len(spans) * as_lines + (spans[:, 1] - spans[:, 0]).clip(0).sum(), NEWLINE, np.uint8)
+    copy_spans(text, spans, int(as_lines), target)
+    return target.tobytes()
 
 
 def texts_of(text: bytes, spans: NDArray[np.int64]) -> list[bytes]:

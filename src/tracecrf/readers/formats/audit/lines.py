@@ -8,31 +8,9 @@ The second is journald's. In a journal, syslog or dmesg, the records stand among
 
 from tracecrf.readers.formats.audit.order import PID_BITS
 from tracecrf.readers.pipeline import events as ev
+from tracecrf.readers.pipeline import scanning as sc
 from tracecrf.readers.pipeline.events import Events, State
-from tracecrf.readers.pipeline.scanning import (
-    COLON,
-    HASH,
-    MINUS,
-    NO_TIME,
-    OPEN,
-    Positions,
-    Scanner,
-    ends,
-    field_end,
-    find,
-    has_control_bytes,
-    helper,
-    is_blank,
-    is_digit,
-    is_letter,
-    number_before,
-    read_number,
-    read_time,
-    skip_blanks,
-    starts,
-    trim,
-    word_end,
-)
+from tracecrf.readers.pipeline.scanning import Scanner, ends, find, helper, skip_blanks, starts
 from tracecrf.readers.pipeline.words import Arguments, WordIndex, add_span, are_read, word_number
 
 FROM_AUDITD, FROM_JOURNALD = range(ev.OWN_STATE, ev.OWN_STATE + 2)
@@ -43,13 +21,13 @@ FROM_AUDITD, FROM_JOURNALD = range(ev.OWN_STATE, ev.OWN_STATE + 2)
 def read_stamp(text: bytes, at: int, stop: int, previous: int) -> tuple[int, int, int]:
     """The time and serial number in `audit(TIME:SERIAL)`, and the end. `ausearch -i` puts a date first."""
     end = find(text, at, min(stop, at + 80), b")")
-    serial, before = number_before(text, at, max(at, end - 1))
-    if end < 0 or serial < 0 or text[before - 1] != COLON:
-        return NO_TIME, -1, at
+    serial, before = sc.number_before(text, at, max(at, end - 1))
+    if end < 0 or serial < 0 or text[before - 1] != sc.COLON:
+        return sc.NO_TIME, -1, at
     start = before
-    while start > at and not is_blank(text[start - 1]):
+    while start > at and not sc.is_blank(text[start - 1]):
         start -= 1
-    return read_time(text, start, previous)[0], serial, end
+    return sc.read_time(text, start, previous)[0], serial, end
 
 
 @helper
@@ -58,13 +36,13 @@ def read_call(text: bytes, at: int, stop: int) -> tuple[int, int]:
     start = find(text, at, min(stop, at + 16), b"arch=")
     if start < 0:
         return at, at
-    name = skip_blanks(text, field_end(text, start))
-    if not starts(text, name, b"syscall=") or word_end(text, name + 8) == name + 8:
+    name = skip_blanks(text, sc.field_end(text, start))
+    if not starts(text, name, b"syscall=") or sc.word_end(text, name + 8) == name + 8:
         return at, at
-    end = word_end(text, name + 8)
-    if text[end] == MINUS or text[end] == OPEN:  # unknown-syscall(451), or socketcall(connect)
-        end = field_end(text, end)
-    return (start - 5, end) if is_blank(text[end]) and end - start < 80 else (at, at)
+    end = sc.word_end(text, name + 8)
+    if text[end] == sc.MINUS or text[end] == sc.OPEN:  # unknown-syscall(451), or socketcall(connect)
+        end = sc.field_end(text, end)
+    return (start - 5, end) if sc.is_blank(text[end]) and end - start < 80 else (at, at)
 
 
 @helper
@@ -74,17 +52,17 @@ def read_fields(text: bytes, at: int, stop: int, errors: WordIndex) -> tuple[int
     while at < stop:
         at = skip_blanks(text, at)
         if starts(text, at, b"pid="):
-            pid, at = read_number(text, at + 4)
-            return (pid if pid >> PID_BITS == 0 and not is_letter(text[at]) else -1), error
+            pid, at = sc.read_number(text, at + 4)
+            return (pid if pid >> PID_BITS == 0 and not sc.is_letter(text[at]) else -1), error
         if starts(text, at, b"msg="):
             break
         failed |= starts(text, at, b"success=no")
         if failed and starts(text, at, b"exit="):
-            start = at + 5 + (text[at + 5] == MINUS)
-            end = word_end(text, start)
-            if starts(text, start, b"e") or (start > at + 5 and is_digit(text[start]) and end - start < 5):
+            start = at + 5 + (text[at + 5] == sc.MINUS)
+            end = sc.word_end(text, start)
+            if starts(text, start, b"e") or (start > at + 5 and sc.is_digit(text[start]) and end - start < 5):
                 error = word_number(errors, text, start, end)
-        at = field_end(text, at + 1) if at < stop else stop
+        at = sc.field_end(text, at + 1) if at < stop else stop
     return -1, error
 
 
@@ -114,11 +92,11 @@ def reports_loss(text: bytes, start: int, stop: int, from_journald: bool) -> boo
 
 @helper
 def reason_to_skip(text: bytes, start: int, stop: int, state: State) -> int:
-    if text[start] == HASH:
+    if text[start] == sc.HASH:
         return ev.COMMENT
     if reports_loss(text, start, stop, state[FROM_JOURNALD] > 0):
         return ev.DROPPED
-    is_ruined = has_control_bytes(text, start, stop) or find(text, start, stop, b" ppid=") >= 0
+    is_ruined = sc.has_control_bytes(text, start, stop) or find(text, start, stop, b" ppid=") >= 0
     return ev.DAMAGED if is_ruined or state[FROM_AUDITD] else ev.OUTPUT
 
 
@@ -132,7 +110,7 @@ def find_journald_record(text: bytes, start: int, stop: int) -> int:
         return -1
     tag_end = body - 2
     if tag_end > start and text[tag_end - 1] == ord("]"):
-        tag_end = number_before(text, start, tag_end - 1)[1] - 1
+        tag_end = sc.number_before(text, start, tag_end - 1)[1] - 1
     return body if ends(text, start, tag_end, b" audit") else -1
 
 
@@ -147,7 +125,7 @@ def names_syscall(text: bytes, start: int, stop: int) -> bool:
 def names_object(text: bytes, start: int, stop: int) -> bool:
     """Whether a record's type is PATH, SOCKADDR, CWD or OPENAT2."""
     stop -= text[stop - 1] == ord(">")
-    if is_digit(text[stop - 1]) and number_before(text, start, stop)[0] in (1302, 1306, 1307, 1337):
+    if sc.is_digit(text[stop - 1]) and sc.number_before(text, start, stop)[0] in (1302, 1306, 1307, 1337):
         return True
     return (
         ends(text, start, stop, b"path")
@@ -162,8 +140,8 @@ def read_journald_time(text: bytes, start: int, body: int, previous: int) -> int
     """From a time of day, or from seconds at the start of the line."""
     colon = find(text, start, body - 2, b":")
     if colon >= start + 3:
-        return read_time(text, colon - 3, previous)[0]
-    return read_time(text, skip_blanks(text, start + (text[start] == ord("["))), previous)[0]
+        return sc.read_time(text, colon - 3, previous)[0]
+    return sc.read_time(text, skip_blanks(text, start + (text[start] == ord("["))), previous)[0]
 
 
 @helper
@@ -177,7 +155,7 @@ def emit_record(
 @Scanner
 def scan_audit(
     text: bytes,
-    newlines: Positions,
+    newlines: sc.Positions,
     events: Events,
     state: State,
     calls: WordIndex,
@@ -189,12 +167,14 @@ def scan_audit(
     count = next_line = 0
     for line_end in newlines:
         start = skip_blanks(text, next_line)
-        stop, next_line = trim(text, start, line_end), line_end + 1
+        stop, next_line = sc.trim(text, start, line_end), line_end + 1
         state[ev.LINES_READ] += 1
         if start == stop or starts(text, start, b"----") or starts(text, start, b"time->"):
             continue
-        if text[start] == MINUS and (starts(text, start, b"-- boot ") or starts(text, start, b"-- reboot")):
-            count = emit_record(events, count, ev.IGNORED, 0, -1, NO_TIME, state)
+        if text[start] == sc.MINUS and (
+            starts(text, start, b"-- boot ") or starts(text, start, b"-- reboot")
+        ):
+            count = emit_record(events, count, ev.IGNORED, 0, -1, sc.NO_TIME, state)
             continue
         from_auditd = starts(text, start, b"type=") or starts(text, start, b"node=")
         kind = -1 if from_auditd else find_journald_record(text, start, stop)
@@ -202,11 +182,11 @@ def scan_audit(
         # The first `type=` is the record's own; later ones may be quoted by whoever wrote the message.
         if not from_journald:
             kind = find(text, start, stop, b"type=")
-        at = field_end(text, max(kind, start))
+        at = sc.field_end(text, max(kind, start))
         stamp = find(text, at, min(stop, at + 16), b"audit(")
         is_call = kind >= 0 and names_syscall(text, kind, at)
         is_record = from_journald or is_call or stamp >= 0 or starts(text, at, b" msg=?")
-        if kind < 0 or text[start] == HASH or not is_record:
+        if kind < 0 or text[start] == sc.HASH or not is_record:
             count = ev.emit_skip(events, count, reason_to_skip(text, start, stop, state), state)
             continue
         state[FROM_AUDITD] = from_auditd
@@ -219,14 +199,14 @@ def scan_audit(
             continue
 
         if is_note and from_journald:
-            time, serial = NO_TIME, 0
+            time, serial = sc.NO_TIME, 0
         elif from_journald:
             time, serial = read_journald_time(text, start, kind, state[ev.LAST_TIME]), 0
             state[FROM_JOURNALD] = 1
         else:
             time, serial, at = read_stamp(text, max(stamp, start), stop, state[ev.LAST_TIME])
         host = find(text, start, kind, b"node=")
-        machine = word_number(hosts, text, host, field_end(text, host)) << PID_BITS if host >= 0 else 0
+        machine = word_number(hosts, text, host, sc.field_end(text, host)) << PID_BITS if host >= 0 else 0
         if is_boot:
             count = emit_record(events, count, ev.IGNORED, machine, serial, time, state)
             continue

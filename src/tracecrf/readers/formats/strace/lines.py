@@ -8,39 +8,10 @@ output or a message of strace's may also break a line: the call is then *open* u
 
 from tracecrf.readers.objects import MAX_PATH
 from tracecrf.readers.pipeline import events as ev
+from tracecrf.readers.pipeline import scanning as sc
 from tracecrf.readers.pipeline.events import Events, State
 from tracecrf.readers.pipeline.parser import SIGNATURE
-from tracecrf.readers.pipeline.scanning import (
-    CLOSE,
-    COLON,
-    DOT,
-    EQUALS,
-    HASH,
-    MINUS,
-    NO_TIME,
-    OPEN,
-    SECOND,
-    TAB,
-    Positions,
-    Scanner,
-    byte_at,
-    ends,
-    field_end,
-    find,
-    has_control_bytes,
-    helper,
-    is_blank,
-    is_digit,
-    is_letter,
-    lower,
-    number_before,
-    read_number,
-    read_time,
-    skip_blanks,
-    starts,
-    trim,
-    word_end,
-)
+from tracecrf.readers.pipeline.scanning import Scanner, ends, find, helper, skip_blanks, starts
 from tracecrf.readers.pipeline.words import (
     Arguments,
     WordIndex,
@@ -70,20 +41,20 @@ TEXT, READ, WRITE = range(3)
 @helper
 def read_prefix(text: bytes, at: int, stop: int, state: State) -> tuple[int, int, int, bool]:
     """The PID, the time, where the rest begins, and whether the PID stood bare."""
-    pid, time, previous = NO_PID, NO_TIME, state[ev.LAST_TIME]
+    pid, time, previous = NO_PID, sc.NO_TIME, state[ev.LAST_TIME]
     bracketed = starts(text, at, b"[pid ")
-    number, after = read_number(text, skip_blanks(text, at + 5) if bracketed else at)
+    number, after = sc.read_number(text, skip_blanks(text, at + 5) if bracketed else at)
     may_be_pid = 0 < number < MAX_PID and (bracketed or not state[WHOLE_SECONDS])
-    if may_be_pid and text[after] != COLON and text[after] != DOT:
+    if may_be_pid and text[after] != sc.COLON and text[after] != sc.DOT:
         if text[after] == LESS:
             after = max(after, find(text, after, stop, b">"))
         after += bracketed and text[after] == ord("]")
-        if is_blank(text[after]):
+        if sc.is_blank(text[after]):
             pid, at = number, skip_blanks(text, after)
-    if is_digit(text[at]):
-        stamp, after = read_time(text, at, previous)
-        if stamp >= 0 and is_blank(text[after]):
-            is_delta = stamp < MAX_PID * SECOND and text[read_number(text, at)[1]] != COLON
+    if sc.is_digit(text[at]):
+        stamp, after = sc.read_time(text, at, previous)
+        if stamp >= 0 and sc.is_blank(text[after]):
+            is_delta = stamp < MAX_PID * sc.SECOND and text[sc.read_number(text, at)[1]] != sc.COLON
             time, at = (stamp + previous % 2**62 if is_delta else stamp), skip_blanks(text, after)
     while text[at] == BRACKET or starts(text, at, b"(+"):
         after = find(text, at, stop, b"] ") if text[at] == BRACKET else find(text, at, stop, b") ")
@@ -97,21 +68,23 @@ def read_prefix(text: bytes, at: int, stop: int, state: State) -> tuple[int, int
 def find_result(text: bytes, start: int, stop: int) -> int:
     """Where the value after the last `) = ` starts, or -1."""
     for at in range(stop - 3, start, -1):
-        if text[at] == EQUALS and is_blank(text[at + 1]) and is_blank(text[at - 1]):
+        if text[at] == sc.EQUALS and sc.is_blank(text[at + 1]) and sc.is_blank(text[at - 1]):
             value = skip_blanks(text, at + 1)
-            before = trim(text, start, at) - 1
-            is_value = is_digit(text[value]) or text[value] == MINUS or text[value] == QUESTION
-            if is_value and before >= start and text[before] == CLOSE:
+            before = sc.trim(text, start, at) - 1
+            is_value = sc.is_digit(text[value]) or text[value] == sc.MINUS or text[value] == QUESTION
+            if is_value and before >= start and text[before] == sc.CLOSE:
                 return value
     return -1
 
 
 @helper
 def read_error(text: bytes, value: int, errors: WordIndex) -> int:
-    if value < 0 or is_digit(text[value]):
+    if value < 0 or sc.is_digit(text[value]):
         return 0
-    start = skip_blanks(text, field_end(text, value))
-    return word_number(errors, text, start, word_end(text, start)) if lower(text[start]) == ord("e") else 0
+    start = skip_blanks(text, sc.field_end(text, value))
+    return (
+        word_number(errors, text, start, sc.word_end(text, start)) if sc.lower(text[start]) == ord("e") else 0
+    )
 
 
 @helper
@@ -119,9 +92,9 @@ def read_value(text: bytes, value: int) -> int:
     """A result, or -1. A child's PID may be followed by `/* PID in strace's PID NS */`."""
     if value < 0:
         return -1
-    number, at = read_number(text, value)
-    at = field_end(text, at)
-    return read_number(text, at + 4)[0] if starts(text, at, b" /* ") else number
+    number, at = sc.read_number(text, value)
+    at = sc.field_end(text, at)
+    return sc.read_number(text, at + 4)[0] if starts(text, at, b" /* ") else number
 
 
 @helper
@@ -137,7 +110,7 @@ def role_of(text: bytes, name: int) -> int:
 def is_remark(text: bytes, at: int, stop: int) -> bool:
     """Whether the rest of a line is a signal, a stack frame, a data dump or a message of strace's."""
     if text[at] == BAR or text[at] == GREATER or text[at] == STAR:
-        return is_blank(text[at + 1])
+        return sc.is_blank(text[at + 1])
     if starts(text, at, b"--- "):
         return ends(text, at, stop, b" ---")
     return (
@@ -147,7 +120,7 @@ def is_remark(text: bytes, at: int, stop: int) -> bool:
         or starts(text, at, b"<unfinished ...>")
         or starts(text, at, b"process ")
         or starts(text, at, b"[ process ")
-        or ends(text, at, field_end(text, at), b"strace:")
+        or ends(text, at, sc.field_end(text, at), b"strace:")
     )
 
 
@@ -155,13 +128,13 @@ def is_remark(text: bytes, at: int, stop: int) -> bool:
 def find_glued(text: bytes, start: int, stop: int, known: WordIndex) -> int:
     """Where strace's line begins, if output that lacks a line end has run into it; or `start`."""
     at = start
-    while at < stop and text[at] != OPEN and text[at] != BRACKET and text[at] >= TAB:
+    while at < stop and text[at] != sc.OPEN and text[at] != BRACKET and text[at] >= sc.TAB:
         at += 1
     if text[at] == BRACKET:
         return max(start, find(text, at, stop, b"[pid ") - 5)
-    if text[at] == OPEN:
+    if text[at] == sc.OPEN:
         for name in range(max(start, at - 24), at - 3):
-            if is_letter(text[name]) and has_word(known, text, name, at):
+            if sc.is_letter(text[name]) and has_word(known, text, name, at):
                 return name
     return start
 
@@ -171,32 +144,32 @@ def names_call(text: bytes, body: int, known: WordIndex, plausible: bool) -> boo
     """Whether `call(` or `<... call resumed>` stands here. Only a `plausible` line may name a new call."""
     resumed = starts(text, body, b"<... ")
     name = body + 5 if resumed else body
-    name_end = word_end(text, name)
-    if not (starts(text, name_end, b" resumed>") if resumed else text[name_end] == OPEN):
+    name_end = sc.word_end(text, name)
+    if not (starts(text, name_end, b" resumed>") if resumed else text[name_end] == sc.OPEN):
         return False
     if plausible:
-        return is_letter(text[name])
+        return sc.is_letter(text[name])
     return has_word(known, text, name, name_end) or starts(text, name, b"syscall_")
 
 
 @helper
 def reason_to_skip(text: bytes, start: int, body: int, stop: int, finished: bool, state: State) -> int:
     """Tells a ruined line of strace's from the program's output."""
-    if text[start] == HASH:
+    if text[start] == sc.HASH:
         return ev.IGNORED if ends(text, start, stop, SIGNATURE) else ev.COMMENT
     if state[OPEN_LINE]:
         return ev.OUTPUT
-    if starts(text, start, b"[pid ") or has_control_bytes(text, start, stop):
+    if starts(text, start, b"[pid ") or sc.has_control_bytes(text, start, stop):
         return ev.DAMAGED
-    name_end = word_end(text, body)
+    name_end = sc.word_end(text, body)
     if state[PID_COLUMN] == 1:
-        is_stump = is_digit(text[start]) and (
-            name_end == stop or text[name_end] == OPEN or text[body] == LESS
+        is_stump = sc.is_digit(text[start]) and (
+            name_end == stop or text[name_end] == sc.OPEN or text[body] == LESS
         )
         return ev.DAMAGED if finished or is_stump else ev.OUTPUT
-    if text[start] == CLOSE:  # The end of a call, which the program's output seemed to end before.
+    if text[start] == sc.CLOSE:  # The end of a call, which the program's output seemed to end before.
         return ev.DAMAGED if finished and state[HAS_EXITED] else ev.OUTPUT
-    is_formula = body == start and is_letter(text[start]) and text[name_end] == OPEN
+    is_formula = body == start and sc.is_letter(text[start]) and text[name_end] == sc.OPEN
     return ev.DAMAGED if finished and not is_formula else ev.OUTPUT
 
 
@@ -204,14 +177,14 @@ def reason_to_skip(text: bytes, start: int, body: int, stop: int, finished: bool
 def is_interrupted(text: bytes, start: int, stop: int) -> bool:
     """Whether Ctrl-C, or strace's answer to it, ends the line."""
     if ends(text, start, stop, b" detached"):
-        return ends(text, start, number_before(text, start, stop - 9)[1], b"process ")
+        return ends(text, start, sc.number_before(text, start, stop - 9)[1], b"process ")
     return ends(text, start, stop, b"^c")
 
 
 @Scanner
 def scan_strace(
     text: bytes,
-    newlines: Positions,
+    newlines: sc.Positions,
     events: Events,
     state: State,
     calls: WordIndex,
@@ -222,7 +195,7 @@ def scan_strace(
     count, next_line = 0, 0
     for line_end in newlines:
         start = skip_blanks(text, next_line)
-        stop, next_line = trim(text, start, line_end), line_end + 1
+        stop, next_line = sc.trim(text, start, line_end), line_end + 1
         state[ev.LINES_READ] += 1
         line = state[ev.LINES_READ]
         while starts(text, start, b"^c") and not state[OPEN_LINE]:
@@ -236,7 +209,7 @@ def scan_strace(
 
         while True:
             pid, time, body, bare = read_prefix(text, start, stop, state)
-            prefixed = pid != NO_PID or time != NO_TIME
+            prefixed = pid != NO_PID or time != sc.NO_TIME
             is_call = names_call(text, body, known, prefixed and finished)
             is_exit = starts(text, body, b"+++ ") and ends(text, body, stop, b" +++")
             is_known = is_call or is_exit or is_remark(text, body, stop)
@@ -258,14 +231,14 @@ def scan_strace(
         is_quoted = is_exit and state[OPEN_LINE] > 0 and state[PID_COLUMN] != 1
         if is_quoted or (lacks_prefix and (is_call or is_exit)):
             is_call = is_exit = is_known = False
-        if is_known and time != NO_TIME:
+        if is_known and time != sc.NO_TIME:
             state[ev.LAST_TIME] = time
         if state[OPEN_LINE] and (is_call or is_exit or (bare and finished and state[PID_COLUMN] == 1)):
             count = ev.emit(events, count, ev.DAMAGED, 0, 0, 0, state[OPEN_LINE], 0)
             events[count - 1, ev.DETAIL] = max(0, state[OPEN_DETAIL])
             state[OPEN_LINE] = 0
         if state[PID_COLUMN] != 1 and ends(text, start, stop, b" attached"):
-            child, before = number_before(text, start, stop - 9)
+            child, before = sc.number_before(text, start, stop - 9)
             if 0 <= child < MAX_PID and ends(text, start, before, b"process "):
                 count = ev.emit(events, count, ev.IGNORED, child, 0, 0, 0, 0)
 
@@ -274,7 +247,7 @@ def scan_strace(
             if state[OPEN_ROLE] == FORKS and find(text, body, stop, b"clone_untraced") >= 0:
                 count = ev.emit(events, count, ev.UNFOLLOWED, 0, 0, 0, line, 0)
         elif is_exit and starts(text, body, b"+++ lost "):
-            state[ev.EVENTS_LOST] += min(max(0, read_number(text, body + 9)[0]), 2**40)
+            state[ev.EVENTS_LOST] += min(max(0, sc.read_number(text, body + 9)[0]), 2**40)
             count = ev.emit(events, count, ev.DROPPED, 0, 0, 0, line, 0)
         elif is_exit and starts(text, body, b"+++ only "):
             state[ONLY_OBJECTS] = 1
@@ -287,7 +260,7 @@ def scan_strace(
             if starts(text, body, b"+++ superseded"):
                 # A thread ran execve: it is gone, and its call returns under the leader's PID.
                 leader = pid
-                pid = number_before(text, body, stop - 4)[0]
+                pid = sc.number_before(text, body, stop - 4)[0]
                 state[SUPERSEDED] = 1
                 if pid >= 0:
                     count = emit_note(events, count, pid, leader, body, stop, state, wanted)
@@ -296,7 +269,7 @@ def scan_strace(
             count = ev.emit(events, count, ev.ENDED, pid, 0, 0, line, time)
         elif is_known and find(text, body, stop, b"attach: ptrace(") >= 0:
             count = ev.emit(events, count, ev.DROPPED, 0, 0, 0, line, 0)
-        elif starts(text, start, b"% time") or (starts(text, start, b"-----") and text[stop - 1] == MINUS):
+        elif starts(text, start, b"% time") or (starts(text, start, b"-----") and text[stop - 1] == sc.MINUS):
             state[IN_SUMMARY] = 1
         elif value >= 0 and not prefixed and state[SUSPENDED_LINE] == line - 1 > 0:
             # Under -z and -Z, the second half of a split call follows at once, and is not marked.
@@ -317,7 +290,7 @@ def emit_note(
 ) -> int:
     if not are_read(wanted):
         return count
-    ev.emit(events, count, ev.NOTED, pid, 0, 0, state[ev.LINES_READ], NO_TIME)
+    ev.emit(events, count, ev.NOTED, pid, 0, 0, state[ev.LINES_READ], sc.NO_TIME)
     events[count, ev.EXTRA], events[count, ev.DETAIL] = leader, add_span(wanted, body, stop, TEXT, state)
     return count + 1
 
@@ -326,7 +299,7 @@ def emit_note(
 def has_no_object(text: bytes, name: int, start: int, stop: int, state: State) -> bool:
     """Whether this is an `fcntl` that copies no descriptor, a send to no address, or work that is logged."""
     if starts(text, name, b"fcntl"):
-        return text[start] == OPEN and find(text, start, stop, b"f_dupfd") < 0
+        return text[start] == sc.OPEN and find(text, start, stop, b"f_dupfd") < 0
     if starts(text, name, b"sendto"):
         return (
             find(text, max(start, stop - 64), stop, b"}, ") < 0
@@ -343,8 +316,8 @@ def plain_path_end(text: bytes, at: int) -> int:
     if text[at] != SLASH or starts(text, at, b"/proc/") or starts(text, at, b"/dev/"):
         return -1
     stop = at + 1
-    while IS_PLAIN[byte_at(text, stop)] or (
-        byte_at(text, stop) in (SLASH, DOT) and byte_at(text, stop - 1) != SLASH
+    while IS_PLAIN[sc.byte_at(text, stop)] or (
+        sc.byte_at(text, stop) in (SLASH, sc.DOT) and sc.byte_at(text, stop - 1) != SLASH
     ):
         stop += 1
     return stop if text[stop - 1] != SLASH and stop - at < MAX_PATH else -1
@@ -353,7 +326,7 @@ def plain_path_end(text: bytes, at: int) -> int:
 @helper
 def add_arguments(text: bytes, body: int, value: int, stop: int, state: State, wanted: Arguments) -> int:
     """Hands over the text of a call; or of the commonest call, only the path and whether it is written."""
-    annotation = read_number(text, value)[1] if value >= 0 else stop
+    annotation = sc.read_number(text, value)[1] if value >= 0 else stop
     if text[annotation] == LESS:
         return add_span(wanted, body, max(value, find(text, annotation, stop, b">") - 1), TEXT, state)
     stop, path = value if value >= 0 else stop, body + 18
@@ -362,7 +335,7 @@ def add_arguments(text: bytes, body: int, value: int, stop: int, state: State, w
         return add_span(wanted, body, stop, TEXT, state)
     writes = not starts(text, end + 5, b"rdonly")
     for at in range(end + 11, stop):
-        if byte_at(text, at) == BAR:
+        if sc.byte_at(text, at) == BAR:
             writes |= starts(text, at, b"|o_creat") or starts(text, at, b"|o_trunc")
     return add_span(wanted, path, end, WRITE if writes else READ, state)
 
@@ -383,7 +356,7 @@ def open_call(
     resumed = text[body] == LESS
     name = body + 5 if resumed else body
     state[OPEN_LINE], state[OPEN_PID], state[OPEN_TIME] = state[ev.LINES_READ], pid, time
-    name_end = word_end(text, name)
+    name_end = sc.word_end(text, name)
     word = word_number(calls, text, name, name_end)
     state[OPEN_CALL], state[OPEN_DETAIL] = -word if resumed else word, 0
     state[OPEN_ROLE] = role_of(text, name)
@@ -394,8 +367,8 @@ def open_call(
     elif is_wanted(wanted, word, text, name, name_end):
         if not has_no_object(text, name, name_end, value if value >= 0 else stop, state):
             state[OPEN_DETAIL] = add_arguments(text, body, value, stop, state, wanted)
-    elif starts(text, body, b"close(") and are_read(wanted) and is_digit(text[name_end + 1]):
-        state[OPEN_DETAIL], state[OPEN_DESCRIPTOR] = ev.CLOSES, read_number(text, name_end + 1)[0]
+    elif starts(text, body, b"close(") and are_read(wanted) and sc.is_digit(text[name_end + 1]):
+        state[OPEN_DETAIL], state[OPEN_DESCRIPTOR] = ev.CLOSES, sc.read_number(text, name_end + 1)[0]
 
 
 @helper
@@ -414,9 +387,9 @@ def finish_call(
     state[SUSPENDED_LINE] = state[ev.LINES_READ] if suspended else 0
     if value >= 0 and role == EXITS and text[value] == QUESTION:
         state[HAS_EXITED] |= pid == NO_PID
-        return ev.emit(events, count, ev.ENDED, pid, 0, 0, line, NO_TIME)
+        return ev.emit(events, count, ev.ENDED, pid, 0, 0, line, sc.NO_TIME)
     if value >= 0 and role == FORKS and state[PID_COLUMN] != 1:
-        child = read_number(text, value)[0]
+        child = sc.read_number(text, value)[0]
         if 0 < child < MAX_PID:
-            return ev.emit(events, count, ev.IGNORED, child, 0, 0, line, NO_TIME)
+            return ev.emit(events, count, ev.IGNORED, child, 0, 0, line, sc.NO_TIME)
     return count

@@ -23,7 +23,7 @@ from tracecrf.readers.pipeline import events as ev
 from tracecrf.readers.pipeline.events import Events
 from tracecrf.readers.pipeline.parser import Parser, Unrecognised, Vocabulary
 from tracecrf.readers.pipeline.scanning import line_ends
-from tracecrf.readers.pipeline.words import known_calls, lines_of, texts_of
+from tracecrf.readers.pipeline.words import copy_of, known_calls, texts_of
 from tracecrf.traces import Object
 
 LINES_TO_CHECK = 30
@@ -84,7 +84,7 @@ class Strace(Parser):
         keys, is_text = self.keys_of(spans), spans[:, 2] == TEXT
         details = map(self._details.__getitem__, texts_of(text, spans[is_text]))
         self.details.update(zip(keys[is_text].tolist(), details, strict=True))
-        paths = lines_of(text, spans[~is_text]).decode().split("\n")[:-1]
+        paths = copy_of(text, spans[~is_text], as_lines=True).decode().split("\n")[:-1]
         self.details.update(zip(keys[~is_text].tolist(), paths, strict=True))
         for key in keys[spans[:, 2] == WRITE].tolist():
             self.details[key] = Object("write", str(self.details[key]))

@@ -15,37 +15,11 @@ from numpy.typing import NDArray
 from tracecrf.readers.formats.sysdig.details import read_caller, read_event
 from tracecrf.readers.objects import Memo
 from tracecrf.readers.pipeline import events as ev
+from tracecrf.readers.pipeline import scanning as sc
 from tracecrf.readers.pipeline.events import Events, State
 from tracecrf.readers.pipeline.pairing import RETURNED_ZERO, Pairing
 from tracecrf.readers.pipeline.parser import Parser, Vocabulary
-from tracecrf.readers.pipeline.scanning import (
-    CLOSE,
-    COLON,
-    DOT,
-    HASH,
-    MINUS,
-    NEWLINE,
-    NO_TIME,
-    OPEN,
-    Positions,
-    Scanner,
-    ends,
-    field_end,
-    find,
-    has_control_bytes,
-    helper,
-    is_blank,
-    is_digit,
-    is_letter,
-    line_ends,
-    number_before,
-    read_number,
-    read_time,
-    skip_blanks,
-    starts,
-    trim,
-    word_end,
-)
+from tracecrf.readers.pipeline.scanning import Scanner, ends, find, helper, skip_blanks, starts
 from tracecrf.readers.pipeline.words import (
     Arguments,
     WordIndex,
@@ -75,21 +49,21 @@ HAS_DIRECTIONS, IS_LID_DS, IN_DATA, LAST_NUMBER = range(ev.OWN_STATE, ev.OWN_STA
 @helper
 def read_thread(text: bytes, start: int, stop: int) -> int:
     """The thread in `TID`, `(TID)`, `(PID.TID)` or `(TID:VTID)`, which ends at `stop`; or -1."""
-    stop -= text[stop - 1] == CLOSE
-    thread, at = number_before(text, start, stop)
+    stop -= text[stop - 1] == sc.CLOSE
+    thread, at = sc.number_before(text, start, stop)
     if ends(text, start, stop, b"<na>"):
         at = stop - 4
-    elif at > start and text[at - 1] == MINUS:  # No thread, or no container.
+    elif at > start and text[at - 1] == sc.MINUS:  # No thread, or no container.
         thread, at = 0, at - 1
-    if at > start and text[at - 1] == COLON:
-        thread, at = number_before(text, start, at - 1)
+    if at > start and text[at - 1] == sc.COLON:
+        thread, at = sc.number_before(text, start, at - 1)
     # A container's ID has letters, or more digits.
-    return -1 if thread >= MAX_THREAD or (at > start and is_letter(text[at - 1])) else thread
+    return -1 if thread >= MAX_THREAD or (at > start and sc.is_letter(text[at - 1])) else thread
 
 
 @helper
 def is_direction(text: bytes, at: int) -> bool:
-    return (text[at] == ENTRY or text[at] == EXIT) and field_end(text, at) == at + 1
+    return (text[at] == ENTRY or text[at] == EXIT) and sc.field_end(text, at) == at + 1
 
 
 @helper
@@ -97,19 +71,19 @@ def find_event(text: bytes, start: int, stop: int, call_first: bool, state: Stat
     """The thread, where the direction stands or -1, and where the call does. A name may hold `<` or `>`."""
     may_lack_direction = state[HAS_DIRECTIONS] != 1 and not call_first
     for at in range(start + 2, stop):
-        if is_direction(text, at) and is_blank(text[at - 1]):
-            name, before = skip_blanks(text, at + 1), trim(text, start, at)
+        if is_direction(text, at) and sc.is_blank(text[at - 1]):
+            name, before = skip_blanks(text, at + 1), sc.trim(text, start, at)
             if call_first:
                 name = before
-                while name > start and not is_blank(text[name - 1]):
+                while name > start and not sc.is_blank(text[name - 1]):
                     name -= 1
-                before = trim(text, start, name)
+                before = sc.trim(text, start, name)
             thread = read_thread(text, start, before) if before > start else -1
-            if thread >= 0 and text[name] != NEWLINE:
+            if thread >= 0 and text[name] != sc.NEWLINE:
                 return thread, at, name
-        elif may_lack_direction and text[at - 2] == CLOSE and is_blank(text[at - 1]):
+        elif may_lack_direction and text[at - 2] == sc.CLOSE and sc.is_blank(text[at - 1]):
             thread = read_thread(text, start, at - 1)
-            if thread >= 0 and (is_letter(text[at]) or starts(text, at, b"<unknown>")):
+            if thread >= 0 and (sc.is_letter(text[at]) or starts(text, at, b"<unknown>")):
                 return thread, -1, at
     return -1, stop, stop
 
@@ -117,14 +91,14 @@ def find_event(text: bytes, start: int, stop: int, call_first: bool, state: Stat
 @helper
 def read_error(text: bytes, at: int, errors: WordIndex) -> int:
     """The error in a first argument such as `res=-2(ENOENT)` or `fd=-2`."""
-    at = word_end(text, skip_blanks(text, at))
-    if starts(text, at, b"=0") and not is_digit(text[at + 2]):
+    at = sc.word_end(text, skip_blanks(text, at))
+    if starts(text, at, b"=0") and not sc.is_digit(text[at + 2]):
         return RETURNED_ZERO
-    if not starts(text, at, b"=-") or not is_digit(text[at + 2]):
+    if not starts(text, at, b"=-") or not sc.is_digit(text[at + 2]):
         return 0
-    number, stop = read_number(text, at + 2)
-    if text[stop] == OPEN and starts(text, stop + 1, b"e"):
-        return word_number(errors, text, stop + 1, word_end(text, stop + 1))
+    number, stop = sc.read_number(text, at + 2)
+    if text[stop] == sc.OPEN and starts(text, stop + 1, b"e"):
+        return word_number(errors, text, stop + 1, sc.word_end(text, stop + 1))
     return word_number(errors, text, at + 2, stop) if 0 < number < 4096 else 0
 
 
@@ -132,7 +106,7 @@ def read_error(text: bytes, at: int, errors: WordIndex) -> int:
 def reason_to_skip(text: bytes, start: int, stop: int, state: State) -> int:
     """IGNORED is for data, and for the figures that -v adds at the end."""
     if starts(text, start, b"driver drops:"):
-        return ev.DROPPED if read_number(text, skip_blanks(text, start + 13))[0] > 0 else ev.IGNORED
+        return ev.DROPPED if sc.read_number(text, skip_blanks(text, start + 13))[0] > 0 else ev.IGNORED
     if (
         starts(text, start, b"driver events:")
         or starts(text, start, b"suppressed by comm:")
@@ -140,12 +114,14 @@ def reason_to_skip(text: bytes, start: int, stop: int, state: State) -> int:
         or (starts(text, start, b"^c") and stop == start + 2)
     ):
         return ev.IGNORED
-    number, at = read_number(text, start)
-    after_time = read_number(text, skip_blanks(text, at))[1]
-    is_stump = number >= 0 and after_time > at + 1 and (text[after_time] == COLON or text[after_time] == DOT)
-    if state[IN_DATA] and not is_stump and not has_control_bytes(text, start, stop):
+    number, at = sc.read_number(text, start)
+    after_time = sc.read_number(text, skip_blanks(text, at))[1]
+    is_stump = (
+        number >= 0 and after_time > at + 1 and (text[after_time] == sc.COLON or text[after_time] == sc.DOT)
+    )
+    if state[IN_DATA] and not is_stump and not sc.has_control_bytes(text, start, stop):
         return ev.IGNORED
-    return ev.COMMENT if text[start] == HASH else ev.DAMAGED
+    return ev.COMMENT if text[start] == sc.HASH else ev.DAMAGED
 
 
 @helper
@@ -170,7 +146,7 @@ def has_no_object(text: bytes, name: int, action: int) -> bool:
 @Scanner
 def scan_sysdig(
     text: bytes,
-    newlines: Positions,
+    newlines: sc.Positions,
     events: Events,
     state: State,
     calls: WordIndex,
@@ -183,17 +159,17 @@ def scan_sysdig(
     count = next_line = 0
     for line_end in newlines:
         start = skip_blanks(text, next_line)
-        stop, next_line = trim(text, start, line_end), line_end + 1
+        stop, next_line = sc.trim(text, start, line_end), line_end + 1
         state[ev.LINES_READ] += 1
         line = state[ev.LINES_READ]
         if start == stop:
             continue
-        number, at = read_number(text, start + 2 if starts(text, start, b"^c") else start)
+        number, at = sc.read_number(text, start + 2 if starts(text, start, b"^c") else start)
         time_first = number > 10**17
         thread, direction, name = find_event(text, at, stop, time_first, state)
-        name_end = field_end(text, name)
+        name_end = sc.field_end(text, name)
         is_call = has_word(known, text, name, name_end) or starts(text, name, b"<unknown>")
-        cut_off = state[ev.UNTERMINATED] and text[name_end] == NEWLINE and not is_call
+        cut_off = state[ev.UNTERMINATED] and text[name_end] == sc.NEWLINE and not is_call
         is_quoted = state[IN_DATA] and number <= state[LAST_NUMBER]  # Data that looks like an event.
         if number < 0 or thread < 0 or cut_off or is_quoted:
             reason = reason_to_skip(text, start, stop, state)
@@ -204,19 +180,21 @@ def scan_sysdig(
         state[IN_DATA] = not time_first and ends(text, name_end, stop, b" data=")
         if not state[HAS_DIRECTIONS]:
             state[HAS_DIRECTIONS] = 1 if direction >= 0 else -1
-            is_bare = direction >= 0 and is_digit(text[trim(text, start, direction) - 1])
+            is_bare = direction >= 0 and sc.is_digit(text[sc.trim(text, start, direction) - 1])
             state[IS_LID_DS] = time_first or is_bare
         slot = thread % THREAD_SLOTS
         if starts(text, name, b"procexit"):
             threads[slot] = -1
-            count = ev.emit(events, count, ev.ENDED, thread, 0, 0, line, NO_TIME)
+            count = ev.emit(events, count, ev.ENDED, thread, 0, 0, line, sc.NO_TIME)
         elif name_end == name + 4 and starts(text, name, b"drop"):
-            count = ev.emit(events, count, ev.DROPPED, 0, 0, 0, line, NO_TIME)
+            count = ev.emit(events, count, ev.DROPPED, 0, 0, 0, line, sc.NO_TIME)
         elif is_call:
             at = skip_blanks(text, at)
-            if text[read_number(text, at)[1]] == MINUS:  # A date.
-                at = skip_blanks(text, field_end(text, at))
-            time = state[ev.LAST_TIME] = number if time_first else read_time(text, at, state[ev.LAST_TIME])[0]
+            if text[sc.read_number(text, at)[1]] == sc.MINUS:  # A date.
+                at = skip_blanks(text, sc.field_end(text, at))
+            time = state[ev.LAST_TIME] = (
+                number if time_first else sc.read_time(text, at, state[ev.LAST_TIME])[0]
+            )
             action = ev.CALLED if direction < 0 else ev.BEGUN if text[direction] == ENTRY else ev.RESULT
             error = 0 if action == ev.BEGUN else read_error(text, max(name_end, direction + 1), errors)
             word = word_number(calls, text, name, name_end)
@@ -233,7 +211,7 @@ def scan_sysdig(
                 events[count - 1, ev.DETAIL] = ev.CLOSES
             if events[count - 1, ev.DETAIL]:
                 descriptor = find(text, name_end, min(stop, name_end + 32), b" fd=")
-                events[count - 1, ev.EXTRA] = read_number(text, descriptor)[0] if descriptor >= 0 else -1
+                events[count - 1, ev.EXTRA] = sc.read_number(text, descriptor)[0] if descriptor >= 0 else -1
     return count
 
 
@@ -257,7 +235,7 @@ class Sysdig(Parser):
         events, wanted = self.vocabulary.buffer, self.vocabulary.wanted(Sysdig, text)
         indexes = self.calls.index, self.errors.index, known_calls()
         events = events[
-            : scan_sysdig(text, line_ends(text), events, self.state, *indexes, wanted, self._threads)
+            : scan_sysdig(text, sc.line_ends(text), events, self.state, *indexes, wanted, self._threads)
         ]
         texts = texts_of(text, spans := wanted.take())
         for key, head, rest in zip(self.keys_of(spans)[1::2].tolist(), texts[::2], texts[1::2], strict=True):

@@ -7,19 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracecrf.readers.calls import without_prefix
-from tracecrf.readers.formats.tables import headers
+from tracecrf.readers.formats.tables import headers, meanings
 from tracecrf.readers.formats.tables.cells import MISSING, Cells, Column, read_times
-from tracecrf.readers.formats.tables.meanings import (
-    CALL_CELL,
-    ERROR_CELL,
-    EXIT_EVENT,
-    MARKER,
-    ODD,
-    RESULT_CELL,
-    is_call,
-    is_call_name,
-    is_kernel_event,
-)
+from tracecrf.readers.formats.tables.meanings import is_call, is_call_name
 from tracecrf.readers.formats.tables.order import AS_LISTED, RowOrder
 from tracecrf.readers.formats.tables.rows import Lines, Rows
 from tracecrf.readers.formats.tables.schema import DIRECTIONS, Schema
@@ -62,10 +52,10 @@ class CallRows(Rows):
     def convert(self, cells: dict[str, Cells], lines: Lines) -> Iterator[Events]:
         events = np.empty((len(lines), ev.COLUMNS), np.int64)
         calls = Column(cells["call"])
-        meanings = np.zeros((len(calls.values), ev.COLUMNS), np.int64)
-        meanings[:, ev.TIME] = NO_TIME
-        meanings[:, [ev.ACTION, ev.CALL]] = list(map(self._event, calls.values))
-        meanings.take(calls.codes, axis=0, out=events, mode="clip")
+        by_call = np.zeros((len(calls.values), ev.COLUMNS), np.int64)
+        by_call[:, ev.TIME] = NO_TIME
+        by_call[:, [ev.ACTION, ev.CALL]] = list(map(self._event, calls.values))
+        by_call.take(calls.codes, axis=0, out=events, mode="clip")
         events[:, ev.LINE] = lines
         if "detail" in cells:
             events[:, ev.DETAIL], events[:, ev.EXTRA] = cells.pop("detail"), -1
@@ -88,15 +78,17 @@ class CallRows(Rows):
             events[:, ev.ACTION] = np.where(events[:, ev.ACTION] < ev.ENDED, halves, events[:, ev.ACTION])
         if (
             np.any(processes == NO_PROCESS)
-            or np.any(meanings[:, ev.ACTION] == ev.DAMAGED)
+            or np.any(by_call[:, ev.ACTION] == ev.DAMAGED)
             or "direction" in cells
         ):
             self._mark_damage(events, cells)
         if (labels := self.labels(cells)) is not None:
             tags = Column(cells["tag"]).map(self._label) if "tag" in cells else labels
             events[:, ev.EXTRA] = np.maximum(labels, tags.clip(max=1)) << ev.TAG_BITS | tags.clip(-1, 1) + 1
-            if labels.min() == ODD:
-                events = ev.follow(events, (labels == ODD) & (events[:, ev.ACTION] < ev.ENDED), ev.ODD_LABEL)
+            if labels.min() == meanings.ODD:
+                events = ev.follow(
+                    events, (labels == meanings.ODD) & (events[:, ev.ACTION] < ev.ENDED), ev.ODD_LABEL
+                )
         yield self._with_ends(self._order.add(events))
 
     def release(self, final: bool) -> Iterator[Events]:
@@ -131,8 +123,8 @@ class CallRows(Rows):
             return ev.ENDED, 0
         if lowered == "drop" and self._names_events:
             return ev.DROPPED, 0
-        match = CALL_CELL.fullmatch(text)
-        if MARKER.match(text):
+        match = meanings.CALL_CELL.fullmatch(text)
+        if meanings.MARKER.match(text):
             return ev.NOT_A_CALL, 0
         if lowered in MISSING or not (match or lowered == "<unknown>"):
             return ev.DAMAGED, 0
@@ -141,11 +133,11 @@ class CallRows(Rows):
             word, action = returned, ev.RESULT if self._has_exits else ev.NOT_A_CALL
         elif self._has_exits and without_prefix(word) != word.lower():
             action = ev.BEGUN
-        elif word.isidentifier() or is_kernel_event(word):
+        elif word.isidentifier() or meanings.is_kernel_event(word):
             is_marker = word[0].isupper() and self._is_lower_case
             is_new = without_prefix(word) != word.lower()
             if not (is_call_name(word) or is_new) and (
-                self._names_events or is_marker or is_kernel_event(word)
+                self._names_events or is_marker or meanings.is_kernel_event(word)
             ):
                 action = ev.NOT_A_CALL
         if action == ev.NOT_A_CALL:
@@ -155,10 +147,12 @@ class CallRows(Rows):
         return action, number
 
     def _error(self, text: str) -> int:
-        return self.parser.errors.number(match[1]) if (match := ERROR_CELL.fullmatch(text)) else 0
+        return self.parser.errors.number(match[1]) if (match := meanings.ERROR_CELL.fullmatch(text)) else 0
 
     def _result(self, text: str) -> int:
-        zero, number, name = match.groups() if (match := RESULT_CELL.match(text)) else (None, None, None)
+        zero, number, name = (
+            match.groups() if (match := meanings.RESULT_CELL.match(text)) else (None, None, None)
+        )
         if zero:
             return RETURNED_ZERO if self._pairing else 0
         # The C library returns -1 for any error. Only a sensor sees the kernel's own number.
@@ -193,5 +187,5 @@ class CallRows(Rows):
 
 def _exit_of(word: str) -> str:
     """The call whose return a tracepoint such as `sys_exit_read` marks. `sys_exit_group` is a call."""
-    match = EXIT_EVENT.fullmatch(word.lower())
+    match = meanings.EXIT_EVENT.fullmatch(word.lower())
     return match[1] if match and match[1] != "group" else ""

@@ -1,197 +1,168 @@
-"""CSV and its kin. Arrow splits long stretches of regular rows; `csv` splits the rest, and finds damage."""
+"""CSV and its kin. One scanner finds the cells, and only those of the wanted columns are copied out."""
 
-import csv
-import re
 from collections.abc import Iterator
-from contextlib import suppress
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tracecrf.readers.formats.tables import headers
 from tracecrf.readers.formats.tables.cells import Cells, Row, is_comment, text_of
 from tracecrf.readers.formats.tables.parser import TableParser
 from tracecrf.readers.formats.tables.schema import Schema
 from tracecrf.readers.pipeline import events as ev
+from tracecrf.readers.pipeline import scanning as sc
 from tracecrf.readers.pipeline.events import Events
 from tracecrf.readers.pipeline.parser import MAX_LINE_LENGTH, Vocabulary, decode
+from tracecrf.readers.pipeline.words import copy_of, texts_of
 
 DELIMITERS = {"\t": "TSV", ",": "CSV", ";": "CSV", "|": "CSV", " ": "text"}
 MAX_ROW_LINES = 100
-NOT_A_ROW: Row = ["\0"]
+MANY_ROWS = 500
+"""From this many on, a column is held in an Arrow array and not in a list."""
+QUOTE = ord('"')
+# What is known of a row: its first cell, how many it has, how many up to the last that is not empty, its
+# line, and where it starts. A row that a stray quote has damaged has no cells.
+FIRST, SIZE, FILLED, LINE, START = range(5)
+Table = NDArray[np.int64]
 
-csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_LENGTH))
+
+@sc.helper
+def closing_quote(text: bytes, at: int, lines: int) -> tuple[int, int]:
+    """Where a quoted cell ends, or -1, and how many lines its row has by then."""
+    while at < len(text) and lines <= MAX_ROW_LINES:
+        if text[at] == QUOTE and text[at + 1] != QUOTE:
+            return at, lines
+        lines += text[at] == sc.NEWLINE
+        at += 1 + (text[at] == QUOTE)
+    return -1, lines
 
 
-def split_rows(lines: list[str], delimiter: str, width: int, final: bool) -> tuple[list[Row], list[int]]:
-    """The complete rows, and the index of each one's first line, with that of the lines left over at the end.
+@sc.Scanner
+def find_cells(text: bytes, mark: int, width: int, final: bool, cells: Table, rows: Table) -> int:
+    """Returns the number of whole rows. The row after them says where the rest of the text starts.
 
-    A stray quote damages one line only.
+    A row may span lines only if it is well quoted and has `width` cells, so a stray quote damages one line.
     """
-    if not any('"' in line for line in lines):
-        return [line.split(None if delimiter == " " else delimiter) for line in lines], list(
-            range(len(lines) + 1)
-        )
-    with suppress(csv.Error):
-        rows = list(csv.reader([*lines, ""], delimiter=delimiter, skipinitialspace=True))
-        if len(rows) == len(lines) + 1 and delimiter != " ":
-            return rows[:-1], list(range(len(rows)))
-    rows, starts = [], [0]
-    while (at := starts[-1]) < len(lines):
-        row, used = _split_row(lines, at, delimiter, width, final)
-        if not used:
-            break
-        rows.append(row)
-        starts.append(at + used)
-    return rows, starts
+    other = sc.TAB if mark == sc.SPACE else mark
+    at = count = total = line = 0
+    while True:
+        row, first, lines, is_tidy, stop = rows[count], total, 1, True, 0
+        row[FIRST], row[FILLED], row[LINE], row[START] = first, 0, line, at
+        if at == len(text):
+            return count
+        while stop >= 0:
+            while sc.byte_at(text, at) == sc.SPACE or (mark == sc.SPACE and text[at] == sc.TAB):
+                at += 1
+            start, is_quoted = at, sc.byte_at(text, at) == QUOTE
+            if is_quoted:
+                stop, lines = closing_quote(text, at + 1, lines)
+                at = max(at, stop + 1)
+            while sc.byte_at(text, at) not in (mark, other, sc.NEWLINE):
+                at += 1
+            end = sc.trim(text, start, at)
+            is_tidy &= not is_quoted or end == stop + 1
+            if end > start or total == first or mark != sc.SPACE:
+                cells[total, 0], cells[total, 1] = start + is_quoted, end - (is_quoted and end == stop + 1)
+                total += 1
+                row[FILLED] = total - first if cells[total - 1, 1] > cells[total - 1, 0] else row[FILLED]
+            at += 1
+            if sc.byte_at(text, at - 1) == sc.NEWLINE:
+                break
+        if stop < 0 and lines <= MAX_ROW_LINES and not final:
+            return count
+        if stop < 0 or (lines > 1 and not (is_tidy and total - first == width)):
+            at, total, lines = sc.line_end(text, row[START]) + 1, first, 1
+        row[SIZE], count, line = total - first, count + 1, line + lines
+
+
+def split(text: bytes, delimiter: str, width: int, final: bool) -> tuple[Table, Table]:
+    """The start and stop of each cell; and the rows, with one more for the text that is left over."""
+    cells, rows = np.empty((len(text) + 1, 2), np.int64), np.empty((len(text) + 1, START + 1), np.int64)
+    return cells, rows[: find_cells(text, ord(delimiter), width, final, cells, rows) + 1]
 
 
 def split_sample(lines: list[str], delimiter: str, width: int = 0) -> list[Row]:
     """The rows that are whole, with tidy cells."""
     tidy = text_of if any(".0" in line or not line.isascii() for line in lines) else str.strip
-    rows = split_rows(lines, delimiter, width, final=True)[0]
-    return [list(map(tidy, row)) for row in rows if row and row != [""] and row is not NOT_A_ROW]
-
-
-def _split_row(lines: list[str], at: int, delimiter: str, width: int, final: bool) -> tuple[Row, int]:
-    """The row that starts here and its number of lines, which is 0 if more are needed."""
-    if '"' not in lines[at]:
-        return lines[at].split(None if delimiter == " " else delimiter), 1
-    window = [f"{line.strip(' ')}\n" for line in lines[at : at + MAX_ROW_LINES]]
-    with suppress(csv.Error):
-        reader = csv.reader([*window, ""], delimiter=delimiter, skipinitialspace=True)
-        row = next(reader)
-        if reader.line_num == 1:
-            return row, 1
-        if reader.line_num > len(window):
-            return NOT_A_ROW, int(final or len(window) == MAX_ROW_LINES)
-        if len(next(csv.reader(window, delimiter=delimiter, skipinitialspace=True, strict=True))) == width:
-            return row, reader.line_num
-    return NOT_A_ROW, 1
+    if any('"' in line for line in lines):
+        cells, found = split(text := "\n".join([*lines, ""]).encode(), delimiter, width, final=True)
+        texts = [decode(cell).replace('""', '"') for cell in texts_of(text, cells[: found[-1, FIRST]])]
+        rows = [texts[first : first + size] for first, size in found[:-1, [FIRST, SIZE]].tolist()]
+    else:
+        rows = [line.split(None if delimiter == " " else delimiter) for line in lines]
+    return [list(map(tidy, row)) for row in rows if row and row != [""]]
 
 
 class Delimited(TableParser):
-    patience = 200_000
-    """Arrow is loaded only once tables have come to this many bytes."""
-    smallest_stretch = 1 << 13
-
-    def __init__(self, vocabulary: Vocabulary, schema: Schema, delimiter: str, positions: bool) -> None:
-        super().__init__(vocabulary, schema, DELIMITERS[delimiter], positions)
-        self._delimiter = delimiter
-        self._skips_header = bool(schema.names)
+    def __init__(self, vocabulary: Vocabulary, schema: Schema, positions: bool) -> None:
+        super().__init__(vocabulary, schema, DELIMITERS[schema.delimiter], positions)
         widths = list(map(len, schema.sample))
         self._width = len(schema.names) or max(set(widths), key=widths.count)
-        self._is_ragged = schema.span is not None and (schema.span.stop or -1) < 0
-        self._irregular = re.compile(b'(^|[\n%b]) +"' % re.escape(delimiter.encode()))
-        self._lines: list[str] = []
+        self._header: bytes | None = None if schema.names else b"\0"
+        self._rest = b""
         # Arguments that hold the delimiter are often not quoted, and run on over several cells.
         arguments = headers.find(list(map(headers.key_of, schema.names)), headers.ARGUMENTS)
         self._runs_on = next((index for index in arguments if index not in schema.columns.values()), None)
 
-    def blocks(self, text: bytes) -> Iterator[Events]:
-        if self._skips_header:
-            text, self._skips_header = text[text.index(b"\n") + 1 :], False
+    def blocks(self, text: bytes, final: bool = False) -> Iterator[Events]:
+        if self._header is None:
+            self._header, text = text[: text.index(b"\n") + 1], text.partition(b"\n")[2]
             self.state[ev.LINES_READ] += 1
-        self.vocabulary.table_bytes += len(text)
-        if cells := self._split_with_arrow(text):
-            first = self.state[ev.LINES_READ] + 1
-            self.state[ev.LINES_READ] += len(cells["call"])
-            return self.rows.convert(cells, np.arange(first, self.state[ev.LINES_READ] + 1))
-        self._lines += decode(text).split("\n")[:-1]
-        return self._split(final=False)
+        text, final = self._rest + text, final or len(self._rest) > MAX_LINE_LENGTH
+        cells, rows = split(text, self.schema.delimiter, self._width, final)
+        self._rest, lines = text[rows[-1, START] :], rows[:-1, LINE] + self.state[ev.LINES_READ] + 1
+        self.state[ev.LINES_READ] += rows[-1, LINE]
+        first, size, filled, _, starts = rows[:-1].T
+        size, extra, fits = self._fit(size, filled)
+        is_row = (filled > 0) | (rows[:-1, SIZE] == 0)
+        if self.schema.span:
+            is_row &= np.array([not text.startswith(self._header, start) for start in starts.tolist()], bool)
+        reasons = dict.fromkeys(lines[is_row & ~fits].tolist(), ev.DAMAGED)
+        for row in np.flatnonzero(is_row & (np.frombuffer(text, np.uint8)[starts] == sc.HASH)).tolist():
+            if is_comment(decode(text[starts[row] : starts[row] + 16])):
+                reasons[lines.item(row)], is_row[row] = ev.COMMENT, False
+        yield ev.skips(self.state, reasons)
+        if not (kept := is_row & fits).any():
+            return
+        first, size, extra = first[kept], size[kept], extra[kept]
+
+        def place(index: int) -> Table:
+            return size + index if index < 0 else index + extra * (index > (self._runs_on or 0))
+
+        def column(start: Table, stop: Table) -> Cells:
+            spans = np.column_stack(
+                [cells[first + np.minimum(start, size - 1), 0], cells[first + np.minimum(stop, size) - 1, 1]]
+            )
+            return self._copy(text, spans * (start < np.minimum(stop, size))[:, None])
+
+        columns = {role: column(place(at), place(at) + 1) for role, at in self.rows.wanted().items()}
+        if span := self.schema.span:
+            columns["call"] = column(place(span.start).clip(0), place(span.stop) if span.stop else size)
+        yield from self.rows.convert(columns, lines[kept])
+
+    def _fit(self, size: Table, filled: Table) -> tuple[Table, Table, NDArray[np.bool_]]:
+        """Each row's size, the cells that its arguments add, and whether those that matter are in place."""
+        width, columns, span = self._width, self.schema.columns, self.schema.span
+        needed = max((max(at + 1, -at) for role, at in columns.items() if role != "error"), default=1)
+        if (span and (span.stop or -1) < 0) or not self.schema.names:
+            size = filled * (size > 0) if span or min(columns.values()) < 0 else size
+            return size, 0 * size, size >= needed
+        extra = (size - width).clip(0) * (self._runs_on is not None)
+        is_whole = size >= (width if self.state[ev.UNTERMINATED] else needed)
+        return size, extra, is_whole & (filled - extra <= width)
+
+    def _copy(self, text: bytes, spans: Table) -> Cells:
+        if len(spans) < MANY_ROWS or self.schema.trace_per_row:
+            return [cell.replace(b'""', b'"') for cell in texts_of(text, spans)]
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
+        offsets = np.append(0, (spans[:, 1] - spans[:, 0]).cumsum()).astype(np.int32)
+        content = copy_of(text, spans, as_lines=False)
+        cells = pa.Array.from_buffers(pa.binary(), len(spans), [None, *map(pa.py_buffer, (offsets, content))])
+        return pc.replace_substring(cells, '""', '"') if b'""' in content else cells
 
     def released_blocks(self, final: bool) -> Iterator[Events]:
-        if final:
-            yield from self._split(final=True)
+        if final and self._rest:
+            yield from self.blocks(b"", final=True)
         yield from super().released_blocks(final)
-
-    def _split_with_arrow(self, text: bytes) -> dict[str, Cells] | None:
-        is_worth_loading = self.vocabulary.table_bytes >= self.patience
-        if not is_worth_loading or len(text) < max(1, self.smallest_stretch):
-            return None
-        if self._lines or self.schema.trace_per_row or self._delimiter == " " or self.state[ev.UNTERMINATED]:
-            return None
-        has_quotes = b'"' in text
-        if (b"#" in text and (text.startswith(b"#") or b"\n#" in text)) or (
-            has_quotes and b' "' in text and self._irregular.search(text)
-        ):
-            return None
-        import pyarrow as pa
-        from pyarrow import csv as arrow_csv
-
-        wanted = {role: str(index % self._width) for role, index in self.rows.wanted().items()}
-        words = pa.dictionary(pa.int32(), pa.binary())
-        types = {name: pa.binary() if role == "time" else words for role, name in wanted.items()}
-        # An open quote at the end would swallow this last row.
-        padded = text + self._delimiter.encode() * (self._width - 1) + b"\n" if has_quotes else text
-        try:
-            table = arrow_csv.read_csv(
-                pa.BufferReader(padded),
-                arrow_csv.ReadOptions(
-                    use_threads=False,
-                    block_size=len(padded) + 1,
-                    column_names=list(map(str, range(self._width))),
-                ),
-                arrow_csv.ParseOptions(delimiter=self._delimiter, ignore_empty_lines=False),
-                arrow_csv.ConvertOptions(include_columns=list(types), column_types=types),
-            )
-        except pa.ArrowInvalid:
-            return None
-        if has_quotes and len(table) != padded.count(b"\n"):
-            return None
-        return {
-            role: table[name].combine_chunks()[: len(table) - has_quotes] for role, name in wanted.items()
-        }
-
-    def _split(self, final: bool) -> Iterator[Events]:
-        lines, first = self._lines, int(self.state[ev.LINES_READ]) + 1
-        rows, starts = split_rows(lines, self._delimiter, self._width, final)
-        used = starts.pop()
-        self._lines = lines[used:]
-        self.state[ev.LINES_READ] += used
-        reasons: dict[int, int] = {}
-        if (
-            set(map(len, rows)) != {self._width}
-            or self.schema.span
-            or any(line.startswith("#") for line in lines)
-        ):
-            kept = []
-            for row, start in zip(rows, starts, strict=True):
-                if row == self.schema.names or not any(map(str.strip, row)):
-                    continue
-                if is_comment(lines[start]):
-                    reasons[first + start] = ev.COMMENT
-                elif fitted := self._fit(row):
-                    kept.append((fitted, start))
-                else:
-                    reasons[first + start] = ev.DAMAGED
-            rows, starts = [row for row, _ in kept], [start for _, start in kept]
-        if reasons:
-            yield ev.skips(self.state, reasons)
-        if rows:
-            wanted = self.rows.wanted()
-            cells = {role: [row[at] for row in rows] for role, at in wanted.items() if role != "error"}
-            if (at := wanted.get("error")) is not None:  # A row with no error may end before that column.
-                cells["error"] = [row[at] if at < len(row) else "" for row in rows]
-            if self.schema.span:
-                cells["call"] = [" ".join(row[self.schema.span]) for row in rows]
-            yield from self.rows.convert(cells, np.array(starts, np.int64) + first)
-
-    def _fit(self, row: Row) -> Row | None:
-        """The row with its cells in place, or None if cells that matter are missing or shifted."""
-        width, columns = self._width, self.schema.columns
-        if row is NOT_A_ROW:
-            return None
-        if self._is_ragged or not self.schema.names:
-            while not row[-1].strip():
-                row.pop()
-            return row if all(-len(row) <= index < len(row) for index in columns.values()) else None
-        if len(row) > width and self._runs_on is not None:
-            return row[: self._runs_on] + row[self._runs_on + len(row) - width :]
-        needed = max((index for role, index in columns.items() if role != "error"), default=0)
-        if (
-            len(row) <= needed
-            or any(map(str.strip, row[width:]))
-            or (self.state[ev.UNTERMINATED] and len(row) < width)
-        ):
-            return None
-        return row

@@ -48,7 +48,7 @@ class Header(NamedTuple):
             )
             return is_range or self.names == ["", "0"]
         cells = (words_of(name, 20) for name in self.names)
-        return not any(len(words) > 2 and share(list(map(is_call, words))) > 0.6 for words in cells)
+        return not any(len(words) > 2 and share(words, is_call) > 0.6 for words in cells)
 
 
 def _as_header(line: str) -> Header:
@@ -80,7 +80,7 @@ def find_header(lines: list[str], chosen: Mapping[str, str]) -> tuple[int, Heade
     found = None
     for at, line in enumerate(lines[:MAX_TITLES]):
         words = words_of(line, 20)
-        if len(line) > LONGEST_NAMES and share(list(map(is_call, words))) > 0.5 and not is_index(words):
+        if len(line) > LONGEST_NAMES and share(words, is_call) > 0.5 and not is_index(words):
             break
         header, below = _as_header(line), lines[at + 1 : at + 1 + ROWS_COMPARED]
         is_title = not any(header.names[1:]) and any(names_calls(later, chosen) for later in below[:3])

@@ -4,18 +4,9 @@ import re
 from itertools import pairwise
 from statistics import median
 
-from tracecrf.readers.formats.tables import lookalikes
+from tracecrf.readers.formats.tables import lookalikes, meanings
 from tracecrf.readers.formats.tables.cells import MISSING, Row
-from tracecrf.readers.formats.tables.meanings import (
-    MARKER,
-    is_call,
-    is_call_name,
-    is_call_number,
-    is_kernel_event,
-    is_label_word,
-    share,
-    words_of,
-)
+from tracecrf.readers.formats.tables.meanings import is_call, is_call_name, share, words_of
 from tracecrf.readers.formats.tables.schema import Schema
 from tracecrf.readers.pipeline.parser import Unrecognised
 
@@ -69,25 +60,19 @@ def _are_calls(traces: list[Row]) -> bool:
     traces = [
         trace
         for trace in traces
-        if trace and not (len(trace) == 1 and is_marker(trace[0])) and not MARKER.match(trace[0])
+        if trace
+        and not (len(trace) == 1 and meanings.is_marker(trace[0]))
+        and not meanings.MARKER.match(trace[0])
     ]
     words = [word for trace in traces for word in trace]
     lookalikes.refuse_library_calls(words)
-    numbers = share(list(map(is_call_number, words)))
+    numbers = share(words, meanings.is_call_number)
     fitting = [
-        share(list(map(is_call_number if numbers > 0.5 else is_call_name, trace))) > 0.5 for trace in traces
+        share(trace, meanings.is_call_number if numbers > 0.5 else is_call_name) > 0.5 for trace in traces
     ]
-    names = share(list(map(is_call_name, words)))
+    names = share(words, is_call_name)
     return share(fitting) >= 2 / 3 and (
         (numbers >= 0.75 and names < 0.1) or (names >= 2 / 3 and numbers < 0.2)
-    )
-
-
-def is_marker(word: str) -> bool:
-    return (
-        bool(MARKER.match(word))
-        or is_kernel_event(word)
-        or (word.isupper() and word.isidentifier() and not is_call(word))
     )
 
 
@@ -100,9 +85,9 @@ def is_index(cells: list[str]) -> bool:
 def _edge_role(cells: list[str], rest: list[Row], index: int) -> str:
     """What the column at one end is: a `label`, a 0/1 `flag`, an `index`, an `id`, or "" for calls."""
     held = [words_of(cell, 20) for cell in cells]
-    if share([share(list(map(is_call, words))) > 0.5 and len(words) > 1 for words in held]) > 0.25:
+    if share([share(words, is_call) > 0.5 and len(words) > 1 for words in held]) > 0.25:
         return ""
-    if any(map(is_label_word, cells)):
+    if any(map(meanings.is_label_word, cells)):
         return "label"
     if share([all(map(is_call_name, words)) for words in held]) >= 0.5:
         return ""
@@ -117,7 +102,7 @@ def _edge_role(cells: list[str], rest: list[Row], index: int) -> str:
     others = [word for row in rest for word in _words(row)]
     # Beside names, or beside a cell that holds a whole trace, a number is no call.
     stands_apart = (
-        share(list(map(is_call_name, others))) >= 0.25
+        share(others, is_call_name) >= 0.25
         or share([any(len(words_of(cell, 2)) > 1 for cell in row[: MAX_EDGE * 2]) for row in rest]) >= 0.5
     )
     if index >= 0 and is_index(cells) and (stands_apart or len(cells) > 2):
@@ -158,7 +143,7 @@ def _label_among_numbers(cells: list[str], others: list[str], index: int) -> str
 
 
 def _check_traces(traces: list[Row], body: list[Row]) -> None:
-    if not is_call_number(next(trace[0] for trace in traces if trace)):
+    if not meanings.is_call_number(next(trace[0] for trace in traces if trace)):
         return
     lookalikes.refuse_matrix(
         [row if len(row) > 1 else trace for row, trace in zip(body, traces, strict=True)], "--format lines"
@@ -174,7 +159,7 @@ def _call_per_row(edges: dict[int, str], rows: list[Row], calls: list[str]) -> d
     owners = [index for index, role in edges.items() if role == "id"]
     ids = [row[0] for row in rows]
     is_process = len(set(ids)) < len(ids) and not any(map(TIME_LIKE.search, ids))
-    is_named = share(list(map(is_call_name, calls))) > 0.5
+    is_named = share(calls, is_call_name) > 0.5
     if (
         "flag" in edges.values()
         or (edges and not is_named)

@@ -1,15 +1,11 @@
 """Tables that are about system calls, and yet hold no sequence of them."""
 
 from itertools import groupby, islice, pairwise
-from typing import TYPE_CHECKING
 
 from tracecrf.readers.formats.tables import headers
 from tracecrf.readers.formats.tables.cells import Row
-from tracecrf.readers.formats.tables.meanings import LIBRARY_CALL, is_call_name, share, words_of
+from tracecrf.readers.formats.tables.meanings import LIBRARY_CALL, is_call_name, share
 from tracecrf.readers.pipeline.parser import NoCapture, Unrecognised
-
-if TYPE_CHECKING:
-    from tracecrf.readers.formats.tables.schema import Schema
 
 MAX_COLUMNS = 200
 """How many columns are searched for calls."""
@@ -34,37 +30,7 @@ def refuse_by_header(keys: list[str], rows: list[Row]) -> None:
         raise Unrecognised(f"{what}, with a column for each, and so no order; export the calls themselves")
 
 
-def refuse_by_cells(schema: "Schema", keys: list[str]) -> None:
-    if schema.span:
-        refuse_matrix([row[schema.span] for row in schema.sample], "--columns call=FIRST..LAST")
-        return
-    calls, processes = schema.cells("call"), schema.cells("process")
-    refuse_library_calls(
-        [word for cell in calls for word in words_of(cell, 20 if schema.trace_per_row else 1)]
-    )
-    owners = processes if len(processes) == len(calls) and not schema.trace_per_row else [""] * len(calls)
-    is_distinct = len(set(zip(owners, calls, strict=True))) == len(calls)
-    has_counts = any(index != schema.columns["call"] for index in headers.find(keys, headers.COUNTS))
-    is_total = schema.key("call") in headers.SEQUENCES and len(set(owners)) == len(calls) > 2
-    is_sequence = schema.trace_per_row and schema.key("call") in headers.SEQUENCES + headers.MAYBE_SEQUENCES
-    is_timed = "time" in schema.columns and schema.key("time") not in headers.MAYBE_DURATIONS
-    if (
-        len(calls) > 1
-        and is_distinct
-        and not (is_sequence or is_timed)
-        and (has_counts or (is_total and calls[0].isdecimal()))
-    ):
-        raise Unrecognised(COUNTS)
-    if not schema.trace_per_row:
-        refuse_list(calls)
-    if schema.sensor == "sysdig" and "direction" not in schema.columns and _comes_twice(owners, calls):
-        raise Unrecognised(
-            "sysdig's events without their direction, and each call seems to come on entry and on exit; add"
-            " %evt.dir to sysdig's -p, or pass --columns call=evt.type if each event is a call"
-        )
-
-
-def _comes_twice(threads: list[str], calls: list[str]) -> bool:
+def comes_twice(threads: list[str], calls: list[str]) -> bool:
     events = sorted(zip(threads, calls, strict=True), key=lambda event: event[0])
     runs = [len(list(run)) for (_, call), run in groupby(events) if is_call_name(call)]
     return len(runs) > 1 and share([length % 2 == 0 for length in runs]) > 0.5

@@ -1,8 +1,10 @@
 """What the cells of a table say: calls, errors and labels."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
+from typing import Any
 from unicodedata import normalize
 
 from tracecrf.readers.calls import KNOWN_CALLS, without_prefix
@@ -72,8 +74,14 @@ def is_kernel_event(word: str) -> bool:
     return KERNEL_EVENT.fullmatch(word.lower()) is not None and not is_call_name(word)
 
 
-def share(flags: list[bool]) -> float:
-    return sum(flags) / len(flags) if flags else 0
+def is_marker(word: str) -> bool:
+    is_heading = word.isupper() and word.isidentifier() and not is_call(word)
+    return bool(MARKER.match(word)) or is_kernel_event(word) or is_heading
+
+
+def share(items: list[Any], test: Callable[[Any], object] = bool) -> float:
+    """The fraction of the items that pass the test."""
+    return sum(map(bool, map(test, items))) / len(items) if items else 0
 
 
 def label_of(text: str) -> int | str:

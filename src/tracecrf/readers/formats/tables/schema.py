@@ -5,22 +5,10 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from tracecrf.escaping import printable
-from tracecrf.readers.formats.tables import headers, lookalikes
+from tracecrf.readers.formats.tables import headers, lookalikes, meanings
 from tracecrf.readers.formats.tables.cells import Row, column_of
 from tracecrf.readers.formats.tables.headers import find, key_of
-from tracecrf.readers.formats.tables.meanings import (
-    CALL_CELL,
-    LABELS,
-    MARKER,
-    ODD,
-    is_call,
-    is_call_name,
-    is_kernel_event,
-    is_label_word,
-    label_of,
-    share,
-    words_of,
-)
+from tracecrf.readers.formats.tables.meanings import is_call, is_call_name, share, words_of
 from tracecrf.readers.pipeline.parser import NoCapture, Unrecognised
 
 DIRECTIONS = {">": True, "enter": True, "entry": True, "<": False, "exit": False}
@@ -38,6 +26,7 @@ class Schema:
     """The columns that hold the calls, if there are several."""
     trace_per_row: bool = False
     sensor: str = ""
+    delimiter: str = ""
 
     def key(self, role: str) -> str:
         return key_of(self.names[self.columns[role]]) if self.names and role in self.columns else ""
@@ -71,14 +60,51 @@ def find_schema(names: Row, rows: list[Row], chosen: Mapping[str, str]) -> Schem
         _find_calls(schema, keys)
     cells = schema.cells("call")
     several = share(
-        [len(words_of(cell.partition("(")[0] or cell, 2)) > 1 and not MARKER.match(cell) for cell in cells]
+        [
+            len(words_of(cell.partition("(")[0] or cell, 2)) > 1 and not meanings.MARKER.match(cell)
+            for cell in cells
+        ]
     )
     is_plural = schema.key("call") in headers.SEQUENCES + headers.MAYBE_SEQUENCES
     schema.trace_per_row = schema.span is not None or several >= 0.5 or (several > 0 and is_plural)
     _find_roles(schema, keys, chosen)
     if "call" not in chosen:
-        lookalikes.refuse_by_cells(schema, keys)
+        _refuse_by_cells(schema, keys)
     return schema
+
+
+def _refuse_by_cells(schema: Schema, keys: list[str]) -> None:
+    if schema.span:
+        lookalikes.refuse_matrix([row[schema.span] for row in schema.sample], "--columns call=FIRST..LAST")
+        return
+    calls, processes = schema.cells("call"), schema.cells("process")
+    lookalikes.refuse_library_calls(
+        [word for cell in calls for word in words_of(cell, 20 if schema.trace_per_row else 1)]
+    )
+    owners = processes if len(processes) == len(calls) and not schema.trace_per_row else [""] * len(calls)
+    is_distinct = len(set(zip(owners, calls, strict=True))) == len(calls)
+    has_counts = any(index != schema.columns["call"] for index in headers.find(keys, headers.COUNTS))
+    is_total = schema.key("call") in headers.SEQUENCES and len(set(owners)) == len(calls) > 2
+    is_sequence = schema.trace_per_row and schema.key("call") in headers.SEQUENCES + headers.MAYBE_SEQUENCES
+    is_timed = "time" in schema.columns and schema.key("time") not in headers.MAYBE_DURATIONS
+    if (
+        len(calls) > 1
+        and is_distinct
+        and not (is_sequence or is_timed)
+        and (has_counts or (is_total and calls[0].isdecimal()))
+    ):
+        raise Unrecognised(lookalikes.COUNTS)
+    if not schema.trace_per_row:
+        lookalikes.refuse_list(calls)
+    if (
+        schema.sensor == "sysdig"
+        and "direction" not in schema.columns
+        and lookalikes.comes_twice(owners, calls)
+    ):
+        raise Unrecognised(
+            "sysdig's events without their direction, and each call seems to come on entry and on exit; add"
+            " %evt.dir to sysdig's -p, or pass --columns call=evt.type if each event is a call"
+        )
 
 
 def _sensor(keys: list[str]) -> str:
@@ -118,7 +144,7 @@ def _find_calls(schema: Schema, keys: list[str]) -> None:
         return
     for index in find(keys, headers.CALLS):
         cells = column_of(rows, index)
-        fitting = [bool(CALL_CELL.fullmatch(word)) for cell in cells for word in words_of(cell, 1)]
+        fitting = [bool(meanings.CALL_CELL.fullmatch(word)) for cell in cells for word in words_of(cell, 1)]
         if index not in taken and (share(fitting) >= 0.5 or not rows):
             schema.columns["call"] = index
             return
@@ -154,20 +180,18 @@ def _numbered_columns(keys: list[str], rows: list[Row]) -> slice | None:
         return None
     words = [cell for index in indices[:20] for cell in column_of(rows, index)]
     fits = is_call if prefix in headers.POSITION_PREFIXES else is_call_name
-    return slice(indices[0], indices[-1] + 1) if share(list(map(fits, words))) >= 0.75 else None
+    return slice(indices[0], indices[-1] + 1) if share(words, fits) >= 0.75 else None
 
 
 def _holds_calls(key: str, cells: list[str], is_labelled: bool) -> bool:
     """Numbers could be anything, and so could a few words such as `read` and `write`."""
-    cells = [cell for cell in cells if not (MARKER.match(cell) or is_kernel_event(cell))]
+    cells = [cell for cell in cells if not (meanings.MARKER.match(cell) or meanings.is_kernel_event(cell))]
     words = [word for cell in cells for word in words_of(cell.partition("(")[0] or cell, 20)]
     names = {word.lower() for word in words if is_call_name(word)} - {"syscall"}
-    if names and share(list(map(is_call_name, words))) > 0.5:
+    if names and share(words, is_call_name) > 0.5:
         return key in headers.MAYBE_CALLS + headers.MAYBE_SEQUENCES or len(names) >= 4
     is_named = key in headers.MAYBE_SEQUENCES and len(words) >= 2 * len(cells)
-    return share(list(map(is_call, words))) >= 0.8 and (
-        is_named or (is_labelled and len(words) >= 5 * len(cells))
-    )
+    return share(words, is_call) >= 0.8 and (is_named or (is_labelled and len(words) >= 5 * len(cells)))
 
 
 def _find_roles(schema: Schema, keys: list[str], chosen: Mapping[str, str]) -> None:
@@ -215,15 +239,15 @@ def _holds_label_words(cells: list[str]) -> bool:
 
 
 def _holds_tags(cells: list[str]) -> bool:
-    return bool(cells) and all(cell.lower() in LABELS for cell in cells)
+    return bool(cells) and all(cell.lower() in meanings.LABELS for cell in cells)
 
 
 def _holds_labels(schema: Schema, index: int) -> bool:
     """A `target` may be a call's argument, and a `class` that of the call: those change from row to row."""
     cells = column_of(schema.sample, index)
-    if any(map(is_label_word, cells)) or (cells and set(cells) <= {"0", "1"}):
+    if any(map(meanings.is_label_word, cells)) or (cells and set(cells) <= {"0", "1"}):
         return True
-    if not cells or ODD in map(label_of, cells):
+    if not cells or meanings.ODD in map(meanings.label_of, cells):
         return False
     owner = schema.columns.get("process", schema.columns.get("run"))
     rows = [row for row in schema.sample if len(row) == len(schema.names)]
