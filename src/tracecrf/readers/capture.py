@@ -99,9 +99,11 @@ class CaptureReader:
         from tracecrf.readers.formats.tables.xlsx import Sheet
 
         def lines(rows: list[Row]) -> bytes:
-            return "".join("\t".join(row) + "\n" for row in rows).encode(errors="replace")
+            padded = ("\t".join(row + [""] * (width - len(row))) + "\n" for row in rows)
+            return "".join(padded).encode(errors="replace")
 
         head = next(batches, [])
+        width = max(map(len, head), default=0)
         choice = self._recogniser.feed(lines(head)) or self._recogniser.settle(final=True)
         if choice and choice.schema and choice.schema.delimiter == "\t":
             sheet = Sheet(self._vocabulary, choice.schema, "xlsx", self._options.positions)

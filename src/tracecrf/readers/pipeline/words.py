@@ -139,20 +139,22 @@ class Arguments(NamedTuple):
 
 
 @Scanner
-def copy_spans(text: bytes, spans: NDArray[np.int64], gap: int, target: NDArray[np.uint8]) -> None:
+def copy_spans(text: bytes, spans: NDArray, gap: int, target: NDArray[np.uint8], offsets: NDArray) -> None:
     size = 0
     for span in range(len(spans)):
-        for at in range(spans[span, 0], spans[span, 1]):
+        at = spans[span, 0]
+        while at < spans[span, 1]:
             target[size & NON_NEGATIVE] = byte_at(text, at)
-            size += 1
-        size += gap
+            at, size = at + 1, size + 1
+        target[size] = NEWLINE
+        size = offsets[span + 1] = size + gap
 
 
-def copy_of(text: bytes, spans: NDArray[np.int64], as_lines: bool) -> bytes:
-    """The spans end to end, or on a line each. That is far quicker than slicing the text."""
-    target = np.full(len(spans) * as_lines + (spans[:, 1] - spans[:, 0]).clip(0).sum(), NEWLINE, np.uint8)
-    copy_spans(text, spans, int(as_lines), target)
-    return target.tobytes()
+def copy_of(text: bytes, spans: NDArray, as_lines: bool) -> tuple[bytes, NDArray[np.int32]]:
+    """The spans end to end or on a line each, and their offsets. That is far quicker than slicing."""
+    target, offsets = np.empty(len(text) + len(spans) + 1, np.uint8), np.zeros(len(spans) + 1, np.int32)
+    copy_spans(text, spans, int(as_lines), target, offsets)
+    return target[: offsets[-1]].tobytes(), offsets
 
 
 def texts_of(text: bytes, spans: NDArray[np.int64]) -> list[bytes]:

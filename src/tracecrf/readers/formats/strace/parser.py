@@ -84,7 +84,7 @@ class Strace(Parser):
         keys, is_text = self.keys_of(spans), spans[:, 2] == TEXT
         details = map(self._details.__getitem__, texts_of(text, spans[is_text]))
         self.details.update(zip(keys[is_text].tolist(), details, strict=True))
-        paths = copy_of(text, spans[~is_text], as_lines=True).decode().split("\n")[:-1]
+        paths = copy_of(text, spans[~is_text], as_lines=True)[0].decode().split("\n")[:-1]
         self.details.update(zip(keys[~is_text].tolist(), paths, strict=True))
         for key in keys[spans[:, 2] == WRITE].tolist():
             self.details[key] = Object("write", str(self.details[key]))

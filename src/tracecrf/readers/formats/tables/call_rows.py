@@ -83,8 +83,8 @@ class CallRows(Rows):
         ):
             self._mark_damage(events, cells)
         if (labels := self.labels(cells)) is not None:
-            tags = Column(cells["tag"]).map(self._label) if "tag" in cells else labels
-            events[:, ev.EXTRA] = np.maximum(labels, tags.clip(max=1)) << ev.TAG_BITS | tags.clip(-1, 1) + 1
+            tags = (Column(cells["tag"]).map(self._label) if "tag" in cells else labels).clip(-1, 1)
+            events[:, ev.EXTRA] = np.maximum(labels, tags) << ev.TAG_BITS | tags + 1
             if labels.min() == meanings.ODD:
                 events = ev.follow(
                     events, (labels == meanings.ODD) & (events[:, ev.ACTION] < ev.ENDED), ev.ODD_LABEL

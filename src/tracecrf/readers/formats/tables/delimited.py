@@ -1,6 +1,7 @@
 """CSV and its kin. One scanner finds the cells, and only those of the wanted columns are copied out."""
 
 from collections.abc import Iterator
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +24,7 @@ QUOTE = ord('"')
 # What is known of a row: its first cell, how many it has, how many up to the last that is not empty, its
 # line, and where it starts. A row that a stray quote has damaged has no cells.
 FIRST, SIZE, FILLED, LINE, START = range(5)
-Table = NDArray[np.int64]
+Table = NDArray[np.signedinteger]
 
 
 @sc.helper
@@ -38,12 +39,12 @@ def closing_quote(text: bytes, at: int, lines: int) -> tuple[int, int]:
 
 
 @sc.Scanner
-def find_cells(text: bytes, mark: int, width: int, final: bool, cells: Table, rows: Table) -> int:
+def find_cells(text: bytes, ends_cell: bytes, width: int, final: bool, cells: Table, rows: Table) -> int:
     """Returns the number of whole rows. The row after them says where the rest of the text starts.
 
     A row may span lines only if it is well quoted and has `width` cells, so a stray quote damages one line.
     """
-    other = sc.TAB if mark == sc.SPACE else mark
+    by_blanks = ends_cell[sc.SPACE]
     at = count = total = line = 0
     while True:
         row, first, lines, is_tidy, stop = rows[count], total, 1, True, 0
@@ -51,17 +52,17 @@ def find_cells(text: bytes, mark: int, width: int, final: bool, cells: Table, ro
         if at == len(text):
             return count
         while stop >= 0:
-            while sc.byte_at(text, at) == sc.SPACE or (mark == sc.SPACE and text[at] == sc.TAB):
+            while sc.byte_at(text, at) == sc.SPACE or (by_blanks and text[at] == sc.TAB):
                 at += 1
             start, is_quoted = at, sc.byte_at(text, at) == QUOTE
             if is_quoted:
                 stop, lines = closing_quote(text, at + 1, lines)
                 at = max(at, stop + 1)
-            while sc.byte_at(text, at) not in (mark, other, sc.NEWLINE):
+            while not ends_cell[sc.byte_at(text, at)]:
                 at += 1
             end = sc.trim(text, start, at)
             is_tidy &= not is_quoted or end == stop + 1
-            if end > start or total == first or mark != sc.SPACE:
+            if end > start or total == first or not by_blanks:
                 cells[total, 0], cells[total, 1] = start + is_quoted, end - (is_quoted and end == stop + 1)
                 total += 1
                 row[FILLED] = total - first if cells[total - 1, 1] > cells[total - 1, 0] else row[FILLED]
@@ -75,10 +76,15 @@ def find_cells(text: bytes, mark: int, width: int, final: bool, cells: Table, ro
         row[SIZE], count, line = total - first, count + 1, line + lines
 
 
+@cache
+def _cell_ends(delimiter: str) -> bytes:
+    return bytes(chr(byte) in (delimiter, "\n", "\t" * (delimiter == " ")) for byte in range(256))
+
+
 def split(text: bytes, delimiter: str, width: int, final: bool) -> tuple[Table, Table]:
     """The start and stop of each cell; and the rows, with one more for the text that is left over."""
-    cells, rows = np.empty((len(text) + 1, 2), np.int64), np.empty((len(text) + 1, START + 1), np.int64)
-    return cells, rows[: find_cells(text, ord(delimiter), width, final, cells, rows) + 1]
+    cells, rows = np.empty((len(text) + 1, 2), np.int32), np.empty((len(text) + 1, START + 1), np.int64)
+    return cells, rows[: find_cells(text, _cell_ends(delimiter), width, final, cells, rows) + 1]
 
 
 def split_sample(lines: list[str], delimiter: str, width: int = 0) -> list[Row]:
@@ -129,16 +135,18 @@ class Delimited(TableParser):
         def place(index: int) -> Table:
             return size + index if index < 0 else index + extra * (index > (self._runs_on or 0))
 
-        def column(start: Table, stop: Table) -> Cells:
-            spans = np.column_stack(
-                [cells[first + np.minimum(start, size - 1), 0], cells[first + np.minimum(stop, size) - 1, 1]]
-            )
-            return self._copy(text, spans * (start < np.minimum(stop, size))[:, None])
+        def column(at: Table) -> Table:
+            spans = cells.take(first + at, axis=0, mode="clip")
+            spans[at >= size] = 0
+            return spans
 
-        columns = {role: column(place(at), place(at) + 1) for role, at in self.rows.wanted().items()}
+        columns = {role: column(place(index)) for role, index in self.rows.wanted().items()}
         if span := self.schema.span:
-            columns["call"] = column(place(span.start).clip(0), place(span.stop) if span.stop else size)
-        yield from self.rows.convert(columns, lines[kept])
+            start, stop = place(span.start).clip(0), np.minimum(place(span.stop) if span.stop else size, size)
+            columns["call"] = np.column_stack([column(start)[:, 0], column(stop - 1)[:, 1] * (start < stop)])
+        yield from self.rows.convert(
+            {role: self._copy(text, spans) for role, spans in columns.items()}, lines[kept]
+        )
 
     def _fit(self, size: Table, filled: Table) -> tuple[Table, Table, NDArray[np.bool_]]:
         """Each row's size, the cells that its arguments add, and whether those that matter are in place."""
@@ -157,10 +165,9 @@ class Delimited(TableParser):
         import pyarrow as pa
         import pyarrow.compute as pc
 
-        offsets = np.append(0, (spans[:, 1] - spans[:, 0]).cumsum()).astype(np.int32)
-        content = copy_of(text, spans, as_lines=False)
+        content, offsets = copy_of(text, spans, as_lines=False)
         cells = pa.Array.from_buffers(pa.binary(), len(spans), [None, *map(pa.py_buffer, (offsets, content))])
-        return pc.replace_substring(cells, '""', '"') if b'""' in content else cells
+        return pc.replace_substring(cells, '""', '"') if b'"' in content else cells
 
     def released_blocks(self, final: bool) -> Iterator[Events]:
         if final and self._rest:
