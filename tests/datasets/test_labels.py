@@ -74,8 +74,8 @@ def test_times_beside_a_recording_label_its_calls():
     Path("bad.times.json").write_text('[{"start": 1, "end": 2}]')
     traces = load_dataset(normal="ok.log", intrusion="bad.strace").traces
     assert (traces.tags, "within these times" in traces.skipped[0].reason) == (None, True)
-    Path("bad.times.json").write_text('[{"from": 1}]')
-    with pytest.raises(TracecrfError, match="must list the attacks"):
+    Path("bad.times.json").write_text('[{"start": 1, "stop": 2}]')
+    with pytest.raises(TracecrfError, match=r"must list the attacks.*/0/end"):
         tags_of(intrusion="bad.strace")
 
 

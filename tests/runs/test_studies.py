@@ -48,7 +48,8 @@ def test_a_search_finds_the_best_validation_in_either_direction(train, direction
             "data=files",
             "data.labelled=table.csv",
             "model=nb",
-            "ngram=range(1,9,4)",
+            "ngram=1,5",
+            "seed=range(0,1)",
             "model.alpha=interval(0.1,9.0)",
         ),
     )
@@ -57,11 +58,14 @@ def test_a_search_finds_the_best_validation_in_either_direction(train, direction
     best = max(runs, key=lambda run: run.metrics["validation"]["average_precision"])
     found = yaml.safe_load(Path("search/optimization_results.yaml").read_text())
     assert len(runs) == 4
-    assert {run.config["ngram"] for run in runs} <= {1, 5}
-    assert found["best_params"]["ngram"] == best.config["ngram"]
+    assert {run.config["seed"] for run in runs} == {0}  # A range leaves out its end.
+    assert found["best_params"]["ngram"] in {
+        run.config["ngram"] for run in runs if run.objective == best.objective
+    }
     assert found["best_value"] == pytest.approx(
         best.objective if direction == "maximize" else 1 - best.objective
     )
+    assert "To resume it" in result.err
     assert "missing" not in result.out
     assert any(
         f"validation: search/{run.name}" in result.out for run in runs if run.objective == best.objective

@@ -1,12 +1,13 @@
 """When a recording's attacks ran, from a JSON file beside it: LID-DS's `NAME.json`, or `NAME.times.json`."""
 
 import re
+import sys
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+from pydantic import AliasPath, BaseModel, Field, TypeAdapter, ValidationError
 
 from tracecrf.errors import TracecrfError
 from tracecrf.readers.files.unpacking import Stream, Unpacker
@@ -15,15 +16,17 @@ from tracecrf.traces import Skipped, Traces
 _LARGEST_FILE = 1 << 24
 
 
-class _Attack(BaseModel):
+class _Attack(BaseModel, allow_inf_nan=False):
+    start: float
+    end: float
+
+
+class _Exploit(BaseModel):
     start: float = Field(validation_alias="absolute")
-    end: float = np.inf
-    model_config = {"validate_by_name": True}
 
 
 class _LidDs(BaseModel):
-    time: dict[str, list[_Attack] | _Attack]
-    exploit: bool
+    exploits: list[_Exploit] = Field(validation_alias=AliasPath("time", "exploit"))
 
 
 def files_beside(recording: str) -> list[str]:
@@ -61,13 +64,15 @@ def _parse(path: str, content: bytes) -> list[_Attack]:
     try:
         if path.endswith(".times.json"):
             return TypeAdapter(list[_Attack]).validate_json(content)
-        attacks = _LidDs.model_validate_json(content).time.get("exploit")
-        return attacks if isinstance(attacks, list) else []
+        exploits = _LidDs.model_validate_json(content).exploits
+        return [_Attack(start=exploit.start, end=sys.float_info.max) for exploit in exploits]
     except ValidationError as error:
         if not path.endswith(".times.json"):  # Any other JSON file may have that name.
             return []
+        fault = error.errors()[0]
         raise TracecrfError(
-            f'{path} must list the attacks in seconds, as in [{{"start": 10.5, "end": 12}}]'
+            f'{path} must list the attacks in seconds, as in [{{"start": 10.5, "end": 12}}]. '
+            f"{fault['msg']}, at /{'/'.join(map(str, fault['loc']))}"
         ) from error
 
 

@@ -78,7 +78,7 @@ def _run_command(arguments: list[str]) -> None:
         return app.show_info(flags.info, "config", overrides)
     config = app.compose_config("config", overrides, RunMode.MULTIRUN)
     if sweeping or config.hydra.mode == RunMode.MULTIRUN:
-        return run_sweep(app, config, [*overrides, "hydra.mode=MULTIRUN"])
+        return run_sweep(app, config, overrides)
     HydraConfig.instance().set_config(config)
     check_hydra_folder(Path(config.hydra.run.dir), config.hydra.output_subdir)
     if isinstance(outcome := app.run("config", run_job, overrides).return_value, Exception):

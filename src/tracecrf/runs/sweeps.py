@@ -1,5 +1,6 @@
 """The start and end of a sweep: its plan, and its report."""
 
+import logging
 import shlex
 from collections.abc import Iterator, Sequence
 from importlib import import_module
@@ -8,6 +9,7 @@ from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from tracecrf.errors import TracecrfError
@@ -33,6 +35,7 @@ _SUBCLASSES = {
 def run_sweep(app: Any, config: DictConfig, overrides: list[str]) -> None:
     """Reports on whatever finished, and then raises if anything did not."""
     folder, error = Path(config.hydra.sweep.dir), None
+    config.hydra.mode, overrides = RunMode.MULTIRUN, [*overrides, "hydra.mode=MULTIRUN"]
     check_sweep_folder(folder)
     if config.hydra.launcher._target_ == f"{_PLUGINS}.local.LocalLauncher":
         pool.start_imports()
@@ -43,6 +46,8 @@ def run_sweep(app: Any, config: DictConfig, overrides: list[str]) -> None:
     pool.composed.clear()
     if is_search(config.hydra):
         overrides = [*overrides, *_inclusive_ranges(config)]
+        # A trial that fails says why. The sweeper would add that the error is no number.
+        logging.getLogger("hydra_plugins.hydra_optuna_sweeper").setLevel(logging.CRITICAL)
         tell(f"Search. {_how_to_resume(folder)}")
     try:
         batches = app.multirun("config", run_job, overrides) or ()
