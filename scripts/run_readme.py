@@ -1,7 +1,7 @@
 """Runs the README's shell commands in order, from the checkout, and checks how each ends.
 
-A comment that says `exits with N` gives the status to expect. One that says `Ctrl-C` gets it at the first
-line of output, or for a server, once it has given its address.
+A comment that says `exits with N` gives the status to expect. One that says `until Ctrl-C` is a server,
+which gets that once it has given its address.
 """
 
 import os
@@ -21,18 +21,13 @@ def main() -> None:
         print(f"$ {command}", flush=True)
         if command.startswith(ACTIVATE):
             prelude = f"{ACTIVATE}\n"
-        interrupt = "Ctrl-C" in command
-        shell = ["bash", "-e", "-c", prelude + "exec " * interrupt + command]
-        output, is_server = subprocess.PIPE if interrupt else None, "until Ctrl-C" in command
-        streams = {"stdout": output, "stderr": subprocess.STDOUT if is_server else None}
+        is_server = "until Ctrl-C" in command
+        shell = ["bash", "-e", "-c", prelude + "exec " * is_server + command]
+        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT} if is_server else {}
         with subprocess.Popen(shell, cwd=ROOT, text=True, start_new_session=True, **streams) as process:
             if process.stdout:
                 signal.alarm(120)
-                print(
-                    next(line for line in process.stdout if "http://" in line or not is_server),
-                    end="",
-                    flush=True,
-                )
+                print(next(line for line in process.stdout if "http://" in line), end="", flush=True)
                 signal.alarm(0)
                 os.killpg(process.pid, signal.SIGINT)
         expected = re.search(r"exits with (\d)", command)

@@ -14,13 +14,12 @@ from subprocess import Popen
 
 import numpy as np
 from benchmarks.harness import require
+from benchmarks.targets import megabytes
 from servers import SERVERS
 from servers.attaching import attached
 from servers.base import Server
 from servers.judging import NOT_JUDGED, train
 from servers.stand_ins import STAND_INS
-
-from tracecrf.capture.tree import status, threads
 
 SAMPLES, MOST_GROWTH, MOST_DELAY = 15, 0.05, 1.0
 AFTERMATH_SECONDS = 1.0
@@ -30,12 +29,6 @@ AFTERMATH_SECONDS = 1.0
 def load_until(server: Server, deadline: float) -> None:
     while time.time() < deadline:
         server.load(20)
-
-
-def megabytes(pid: int) -> float:
-    """Resident, of a process and its tracer."""
-    processes = {fields["Tgid"]: fields for fields in map(status, threads(pid)) if "VmRSS" in fields}
-    return sum(int(fields["VmRSS"].split()[0]) for fields in processes.values()) / 1024
 
 
 def observe(watch: Popen, output: Path, deadline: float) -> tuple[list[dict], list[float]]:

@@ -20,7 +20,7 @@ MAY_IMPORT = {
     "rules": {"traces"},
     "detection": {"traces", "readers", "features", "models", "rules", "evaluation"},
     "capture": {"readers"},
-    "live": {"capture", "traces", "readers", "models", "detection"},
+    "live": {"capture", "rules", "traces", "readers", "models", "detection"},
     "evaluation": {"traces", "datasets", "detection"},
     "training": {"traces", "datasets", "features", "models", "rules", "detection"},
     "runs": {"traces", "readers", "datasets", "models", "detection", "training", "evaluation"},

@@ -1,4 +1,4 @@
-"""What `watch -p` costs redis and nginx. The client, the server, the tracer and `watch` share the cores.
+"""What `watch` costs redis and nginx. The client, the server, the tracer and `watch` share the cores.
 
 Untraced and traced runs take turns. A saturated run lasts until `watch` has caught up, so that no judging is
 left out of it. The kernel's capture needs root.
@@ -13,18 +13,16 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from statistics import median
 
-from servers.attaching import attached
 from servers.base import HOST, Server
-from servers.judging import train
 
 from benchmarks.harness import TRACECRF, Row, require
-from tracecrf.capture.tree import threads
+from benchmarks.targets import cpu_seconds, entering, own_cgroup, tracing
 
 ROUNDS, SATURATED_SECONDS, PACED_SECONDS = 5, 2, 1
-MODES = {"every call": [], "only objects": ["--only-objects"]}
 NGINX = """
 user nobody nogroup; daemon off; worker_processes auto;
 pid {home}/run/nginx.pid; error_log stderr; events {{}}
@@ -99,11 +97,6 @@ def median_latency(server: Redis | Nginx, rate: float) -> float:
     return median(latencies)
 
 
-def cpu_seconds(pid: int) -> float:
-    """Of a tree's running threads."""
-    return sum(int(Path(f"/proc/{tid}/schedstat").read_text().split()[0]) for tid in threads(pid)) / 1e9
-
-
 def caught_up_at(watch: subprocess.Popen) -> float:
     """When `watch` last worked, before it rested for a third of a second."""
     busy_at, used = time.perf_counter(), cpu_seconds(watch.pid)
@@ -125,26 +118,23 @@ def saturated(server: Redis | Nginx, watch: subprocess.Popen | None = None) -> d
     return {name: value / requests for name, value in {"clock": seconds, **spent}.items()}
 
 
-def detector_for(server: Redis | Nginx, folder: Path, options: list[str]) -> Path:
-    folder.mkdir()
-    with server.running([TRACECRF, "record", "-o", folder / "normal", "--capture", "kernel", *options, "--"]):
-        server.saturate(1)
-        median_latency(server, 2000)
-    return train("crf", [folder / "normal"], folder / "run", reuse=False)
-
-
-def measure(server: Redis | Nginx, folder: Path, detectors: dict[str, Path]) -> Iterator[Row]:
-    turns = [("untraced", None, ""), *((mode, detector, "kernel") for mode, detector in detectors.items())]
+def measure(server: Redis | Nginx, folder: Path, cgroup: Path) -> Iterator[Row]:
+    target, learned, whole = ["--cgroup", cgroup], folder / "learned", folder / "whole"
+    for arguments in (["learn", "--output", learned], ["record", "--output", folder / "recording"]):
+        with tracing(*arguments, *target):
+            server.saturate(1)
+            median_latency(server, 2000)
+    subprocess.run(
+        [TRACECRF, "learn", folder / "recording", "--output", whole], check=True, capture_output=True
+    )
+    turns = [("untraced", []), ("as learn sets it up", [learned, *target]), ("every call", [whole, *target])]
     runs, rate = defaultdict(list), 0.1 / saturated(server)["clock"]
-    for name, detector, capture in [*turns * ROUNDS, ("strace", detectors["every call"], "strace")]:
-        if not detector:
-            runs[name].append(saturated(server) | {"latency": median_latency(server, rate)})
-            continue
-        with attached(server, folder / "messages", "watch", detector, "--capture", capture) as watch:
+    for name, arguments in [
+        *turns * ROUNDS,
+        ("strace", [whole, "--capture", "strace", "-p", str(server.pid)]),
+    ]:
+        with tracing("watch", *arguments) if arguments else nullcontext() as watch:
             runs[name].append(saturated(server, watch) | {"latency": median_latency(server, rate)})
-        require(
-            watch.returncode in (0, 1), f"not every call was judged:\n{(folder / 'messages').read_text()}"
-        )
     medians = {
         name: {key: median(run[key] for run in done) for key in done[0]} for name, done in runs.items()
     }
@@ -161,9 +151,8 @@ def run(device: str) -> Iterator[Row]:
     for program in ("redis-server", "redis-benchmark", "nginx", "wrk", "bpftrace", "strace"):
         require(shutil.which(program), f"this suite needs {program}")
     for kind in (Redis, Nginx):
-        with tempfile.TemporaryDirectory() as name:
+        with tempfile.TemporaryDirectory() as name, own_cgroup() as cgroup:
             (folder := Path(name)).chmod(0o711)
             server = kind(folder / "home")
-            detectors = {mode: detector_for(server, folder / mode.split()[0], MODES[mode]) for mode in MODES}
-            with server.running():
-                yield from measure(server, folder, detectors)
+            with server.running(entering(cgroup)):
+                yield from measure(server, folder, cgroup)

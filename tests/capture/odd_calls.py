@@ -34,6 +34,22 @@ def ring():
     libc.syscall(426, descriptor, 3, 3, 1, None, ctypes.c_size_t(0))
 
 
+def messages():
+    """Three datagrams in one call, of which the last goes to another port."""
+    sender, *peers = (socket.socket(type=socket.SOCK_DGRAM) for _ in range(3))
+    for peer in peers:
+        peer.bind(("127.0.0.1", 0))
+    ports = [peer.getsockname()[1] for peer in (peers[0], *peers)]
+    names = [ctypes.create_string_buffer(b"\2\0" + port.to_bytes(2) + b"\x7f\0\0\1", 16) for port in ports]
+    data = ctypes.create_string_buffer(b"hunter2")
+    vector = (ctypes.c_size_t * 2)(ctypes.addressof(data), 7)
+    headers = [
+        struct.pack("QQQQ32x", ctypes.addressof(name), 16, ctypes.addressof(vector), 1) for name in names
+    ]
+    libc.sendmmsg(sender.fileno(), b"".join(headers), 3, 0)
+    libc.open(b"/%d/%d" % tuple(ports[1:]), 0)
+
+
 def privileged():
     page = mmap.mmap(-1, mmap.PAGESIZE)
     start = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(page)))

@@ -1,7 +1,6 @@
 """The kernel's capture and strace give the same calls and objects, and nothing else."""
 
 import os
-import re
 import shutil
 import socket
 from functools import cache
@@ -92,7 +91,8 @@ def test_objects_are_whole_and_in_order(recorded, capture):
     assert [name for _, name in objects if name.startswith("/turn/")] == [f"/turn/{n}" for n in range(300)]
     assert sum(action == "connect" and name.startswith("127.0.0.1:") for action, name in objects) == 3
     assert ("run", "/bin/true") in [found[:2] for _, _, found in processes[-1][2]], "the daemon's"
-    assert re.search(r'"a<b>/passwd", [\w|]+\) = \d+</etc/passwd>', path.read_text())
+    reached = {(found.name, found.real_name) for _, _, calls in processes for _, _, found in calls}
+    assert {(f"{home}/pointer", f"{home}/again"), (f"{home}/a<b>/passwd", "/etc/passwd")} <= reached
     assert "1" not in read_traces(path).processes
 
 
@@ -129,12 +129,19 @@ def test_work_through_io_uring_is_seen_by_the_kernel_and_not_judged_under_strace
     calls = objects_of(tmp_path, "kernel", "ring")
     if calls[0][1]:
         pytest.skip("io_uring is turned off")
-    assert [found[:3] for _, _, found in calls if found.name] == [
+    assert [found[:3] for _, _, found in calls if found.action] == [
         ("write", f"{tmp_path}/created", ""),
         ("connect", f"{tmp_path}/socket", ""),
         ("rename", f"{tmp_path}/new", f"{tmp_path}/old"),
     ]
     assert {found[:2] for _, _, found in objects_of(tmp_path, "strace", "ring")} >= {("submit", "")}
+
+
+@pytest.mark.parametrize("capture", ["kernel", "strace"])
+def test_a_second_peer_of_one_call_is_seen(tmp_path, capture):
+    (call, _, peers), (_, _, ports) = objects_of(tmp_path, capture, "messages")[-2:]
+    assert (call, ports.name) == ("sendmmsg", f"/{peers.name}/{peers.old_name}".replace("127.0.0.1:", ""))
+    assert "hunter2" not in (tmp_path / "log").read_text()
 
 
 @pytest.mark.parametrize("capture", ["kernel", "strace"])

@@ -168,7 +168,7 @@ def test_only_a_recording_is_replaced_and_not_for_nothing(command, output, tmp_p
 @pytest.mark.parametrize("suffix", [".zst", ".gz", ".xz", ".bz2"])
 def test_a_recording_is_compressed_by_its_suffix_and_ends_in_time(command, tmp_path, suffix):
     require("strace")
-    output = tmp_path / f"recording{suffix}"
+    output = tmp_path / f"new/recording{suffix}"
     for name in ("first", "second"):
         script = f": >{tmp_path}/{name}; exec sleep 60"
         arguments = ["--capture", "strace", "--duration", "0.5s", "-o", output, "--", "sh", "-c", script]

@@ -123,7 +123,7 @@ files()
 peers()
 hop()
 attempt(os.execv, "/no/such/program", ["x", SECRET])
-in_child(lambda: os.execve(os.open("/bin/true", os.O_RDONLY), ["true", SECRET], {}))
+in_child(lambda: os.execve(os.open(os.path.realpath("/bin/true"), os.O_RDONLY), ["true", SECRET], {}))
 in_child(lambda: os.kill(os.getpid(), signal.SIGKILL))
 os.waitpid(os.posix_spawn("/bin/true", ["true", SECRET], os.environ), 0)
 if os.uname().machine == "x86_64":

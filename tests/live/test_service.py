@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 import shutil
 import signal
 import socket
@@ -20,7 +19,7 @@ from tracecrf.capture.chunks import IDLE, Gap
 from tracecrf.errors import TracecrfError
 from tracecrf.live import pacing, watcher
 
-MANUAL = Path(__file__).parents[2] / "docs/watching.md"
+MANUAL = Path(__file__).parents[2] / "docs/operating.md"
 INSTALLED = "/opt/tracecrf/bin/tracecrf"
 
 
@@ -82,11 +81,9 @@ def test_systemd_has_no_objection_to_the_unit(tmp_path):
     assert (result.returncode, "tracecrf" in result.stdout + result.stderr) == (0, False), result.stderr
 
 
-def test_the_units_command_reloads_and_goes_on_after_a_kill(stide, tmp_path):
-    line = re.search(r"ExecStart=(.*)", unit().replace("\\\n", ""))[1]
-    words = [re.sub(r"^/(etc|var)/.*/", f"{tmp_path}/", word) for word in shlex.split(line)]
-    assert not {"--syslog", "--http"} & set(words)  # They would reach the machine's own.
-    detector, log, alerts = Path(words[2]), Path(words[3]), Path(words[words.index("--output") + 1])
+def test_a_watcher_reloads_and_goes_on_after_a_kill(stide, tmp_path):
+    detector, log, alerts = (tmp_path / name for name in ("detector", "log", "alerts"))
+    words = [TRACECRF, "watch", detector, log, "--json", "--output", alerts, "--state", tmp_path / "state"]
     shutil.copy(stide, detector)
     for number, ending in [(1, signal.SIGKILL), (2, signal.SIGTERM)]:
         with log.open("a") as file:

@@ -116,7 +116,7 @@ def test_a_cgroup_that_stays_empty_is_an_alert_and_watching_goes_on(stide, tmp_p
         assert watcher.wait(60) == 1
     gone, intrusion, *_ = json_lines(alerts)
     assert (gone["rule"], intrusion["rule"]) == ("Target gone", "Intrusive system-call sequence")
-    assert gone["output_fields"]["tracecrf.workload"] == f"/{cgroup.name}"
+    assert {alert["output_fields"]["tracecrf.workload"] for alert in (gone, intrusion)} == {f"/{cgroup.name}"}
 
 
 @pytest.mark.parametrize("capture", ["kernel", "strace"])

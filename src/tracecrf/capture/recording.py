@@ -69,6 +69,7 @@ class _Recording:
 
 def record(targets: Targets, output: Path, only_objects: bool, seconds: float | None = None) -> int:
     """Returns the exit status. An earlier recording stays until there is something to put in its place."""
+    output.parent.mkdir(parents=True, exist_ok=True)
     require_no_input(output, targets.inputs)
     if not _is_recording(output):
         require_ours(output, re.escape(_FIRST_LINE))

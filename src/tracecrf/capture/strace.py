@@ -89,6 +89,7 @@ def _started(target: list[str], stop: Event, selected: frozenset[str] | None) ->
         "--pidns-translation",
         f"-eraw=!{_listed(DECODED_CALLS)}",
     ]
+    options.append("-eabbrev=!sendmmsg")  # Or its peers would be left out with its data.
     options += [f"-etrace={_listed(selected)}"] if selected else []
     with ExitStack() as cleanup:
         read_end, write_end = os.pipe()

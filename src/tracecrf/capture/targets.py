@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -53,6 +54,8 @@ def find_targets(
     containers: Sequence[str] = (),
     capture: str = "auto",
 ) -> Targets:
+    if sys.platform != "linux":
+        raise TracecrfError("tracing needs Linux. Elsewhere, give a recording or another tool's log")
     if bool(command) == bool(pids or cgroups or units or containers):
         raise TracecrfError(
             "give either a running target (-p, --cgroup, --unit, --container) or what to run or read"
@@ -80,8 +83,9 @@ def find_targets(
 @cache
 def cgroup_root() -> Path:
     for line in Path("/proc/self/mountinfo").read_text().splitlines():
-        if " - cgroup2 " in line and line.split()[3] == "/":
-            return Path(line.split()[4])
+        _, _, _, top, place, *_ = line.split()
+        if " - cgroup2 " in line and top == "/" and Path(place, "cgroup.controllers").exists():
+            return Path(place)
     raise TracecrfError("a cgroup, unit or container as a target needs cgroup v2, which is not mounted")
 
 
@@ -111,7 +115,7 @@ def _by_container(name: str) -> Cgroup:
     """The workload is its image without the tag, or else its root folder: the next one has the same."""
     for runtime in ("runc", "crun"):
         if (state := json.loads(_ask(runtime, "state", "--", name) or "{}")).get("pid"):
-            return Cgroup(_cgroup_of(state["pid"]), state["rootfs"])
+            return Cgroup(_cgroup_of(state["pid"]), str(Path(state.get("bundle", ""), state["rootfs"])))
     image = ""
     for engine in ("docker", "podman"):
         if answer := _ask(engine, "container", "inspect", "--format={{.Id}} {{.Config.Image}}", "--", name):

@@ -2,10 +2,12 @@
 
 import math
 import os
+import re
 import shutil
+import socket
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from threading import Event
 
@@ -42,12 +44,20 @@ def trace(
                 chunk = b"".join(note(int(pid), text, float(stamp)) for text in notes) + chunk
                 if not targets.command:
                     tell(message)
+                    _tell_systemd()
             yield chunk
             yield from presence.look()
             if time.monotonic() > stop_at:
                 stop.set()
         if not stop.is_set():
             yield from presence.look(at_once=True)
+
+
+def _tell_systemd() -> None:
+    """Under `Type=notify`, the units that come after ours wait for this."""
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+            manager.sendto(b"READY=1", re.sub("^@", "\0", address))
 
 
 class _Presence:

@@ -30,7 +30,7 @@ app.command()(research.evaluate)
 app.command()(record.record)
 app.command()(captures.inspect)
 app.command()(captures.scan)
-app.command()(learn.learn)
+app.command(cls=record.FilesOrCommand)(learn.learn)
 app.command()(learn.profile)
 app.command()(learn.accept)
 

@@ -5,23 +5,40 @@ from typing import Annotated
 
 import typer
 
-from tracecrf.cli.options import Architecture, Columns, DetectorPath, Format, Paths
+from tracecrf.cli.options import Architecture, Columns, DetectorPath, Finished, Format
+from tracecrf.cli.record import Capture, Cgroups, Containers, Duration, Pids, Units, names_files
 from tracecrf.errors import TracecrfError
 
-_OUTPUT = typer.Option(metavar="DETECTOR", help="Where to write the new detector.")
+_OUTPUT = typer.Option("-o", "--output", metavar="DETECTOR", help="Where to write the new detector.")
 
 
 def learn(
-    paths: Paths,
+    context: typer.Context,
     output: Annotated[Path, _OUTPUT],
+    words: Annotated[list[str] | None, typer.Argument(metavar="[PATH... | -- COMMAND...]")] = None,
+    pids: Pids = None,
+    cgroups: Cgroups = None,
+    units: Units = None,
+    containers: Containers = None,
+    duration: Duration = None,
+    capture: Capture = "auto",
     architecture: Architecture = None,
     format: Format = None,
     columns: Columns = None,
 ) -> None:
-    """Learn what each workload normally does, and write a detector."""
+    """Learn what each workload normally does, from captures or by tracing it, and write a detector."""
+    from tracecrf.capture.targets import find_targets
     from tracecrf.detection.learning import learn
+    from tracecrf.live.learning import learn_in_place
 
-    learn(paths, output, architecture=architecture, format=format, columns=columns)
+    words, running = words or [], (pids or [], cgroups or [], units or [], containers or [])
+    if not names_files(context, words, running, capture):
+        if architecture or format or columns:
+            raise TracecrfError("--architecture, --format and --columns are for files, not for a target")
+        raise Finished(learn_in_place(find_targets(words, *running, capture), output, duration))
+    if duration:
+        raise TracecrfError("--duration is for a target, and a file is read whole")
+    learn(words, output, architecture=architecture, format=format, columns=columns)
 
 
 def profile(

@@ -25,12 +25,16 @@ class Feed:
     """What may name a file that the feed needs."""
     is_traced: bool = False
     """By ourselves. Then it is in strace's syntax, and shows the end of every process."""
+    is_running: bool = False
+    """Whether it traces what runs already, and so misses every call until it is opened."""
     is_log: bool = False
     """Then its writer never notices that we have gone."""
 
 
 def traced(targets: Targets) -> Feed:
-    return Feed(targets.name, partial(trace, targets), targets.inputs, is_traced=True)
+    return Feed(
+        targets.name, partial(trace, targets), targets.inputs, is_traced=True, is_running=not targets.command
+    )
 
 
 def from_file(name: str) -> Feed:

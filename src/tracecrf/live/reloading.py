@@ -16,14 +16,10 @@ from tracecrf.live.feeds import Feed
 from tracecrf.live.reporting import Reporter
 from tracecrf.live.watcher import Watcher
 from tracecrf.readers.pipeline.scanning import Scanner
-from tracecrf.readers.streaming import StreamReader
+from tracecrf.readers.streaming import Piece, StreamReader
 from tracecrf.terminal import tell
 
-_REHEARSAL = (
-    b'1 1.0 execve("/rehearsal", [], 0) = 0\n'
-    + b'1 1.0 openat(AT_FDCWD, "/rehearsal", O_RDONLY) = -1 ENOENT\n'
-    + b"1 1.0 read(0) = 0\n" * (Scanner.patience // 10)
-)
+_SAMPLE = b'1 1.0 execve("/sample") = 0\n1 1.0 openat(AT_FDCWD, "/sample", O_RDONLY) = -1 ENOENT\n'
 
 
 def selection_for(detector: Detector) -> frozenset[str] | None:
@@ -36,10 +32,10 @@ def selection_for(detector: Detector) -> frozenset[str] | None:
 class Reloader:
     def __init__(self, path: Path, feed: Feed) -> None:
         self._path, self._feed = path, feed
-        self._digest, self.detector = self._file_digest(), self._load()
+        self.detector = self._load()
         """The first detector, which the feed and its reader are set up for."""
-        self._is_wanted = False
-        self._loading: Future[tuple[str, Detector] | None] | None = None
+        self._checksum, self._is_wanted = self.detector.checksum, False
+        self._loading: Future[Detector | None] | None = None
 
     def request(self) -> None:
         self._is_wanted = True
@@ -49,8 +45,8 @@ class Reloader:
             loading, self._loading = self._loading, None
             try:
                 if loaded := loading.result():
-                    watcher.switch(self._checked(loaded[1]))
-                    self._digest = loaded[0]
+                    watcher.switch(self._checked(loaded))
+                    self._checksum = loaded.checksum
                 tell(
                     f"Now judging with the new {self._path}." if loaded else f"{self._path} has not changed."
                 )
@@ -70,20 +66,30 @@ class Reloader:
             )
         return new
 
-    def _reload(self) -> tuple[str, Detector] | None:
-        return None if (digest := self._file_digest()) == self._digest else (digest, self._load())
-
-    def _file_digest(self) -> str:
-        return hash_file(path) if (path := self._path.expanduser()).is_file() else ""
+    def _reload(self) -> Detector | None:
+        is_same = (path := self._path.expanduser()).is_file() and hash_file(path) == self._checksum
+        return None if is_same else rehearse(self._load())
 
     def _load(self) -> Detector:
-        """Loads the kernels too, so that no alert waits for them, and starts no command in vain."""
+        """Nothing is traced or started for a detector that could not judge it."""
         detector = Detector.load(self._path)
-        reader = StreamReader(self._feed.name, format="strace", arguments=detector.arguments)
-        piece = reader.feed(note(1, ONLY_OBJECTS, 1.0) * detector.only_objects + _REHEARSAL)
-        for reason in detector.incompatibilities(piece.traces).values() if self._feed.is_traced else ():
+        traces = _sample(detector, 1, self._feed.name).traces
+        for reason in detector.incompatibilities(traces).values() if self._feed.is_traced else ():
             raise TracecrfError(reason)
-        monitor = Monitor(replace(detector, alert_margin=-np.inf))
-        monitor.advance(piece.traces, piece.ids)
-        monitor.end(piece.ids.tolist())
         return detector
+
+
+def rehearse(detector: Detector) -> Detector:
+    """Loads the kernels, so that no alert waits for them."""
+    monitor, piece = (
+        Monitor(replace(detector, alert_margin=-np.inf)),
+        _sample(detector, Scanner.patience // 10),
+    )
+    monitor.advance(piece.traces, piece.ids)
+    monitor.end(piece.ids.tolist())
+    return detector
+
+
+def _sample(detector: Detector, reads: int, name: str = "") -> Piece:
+    text = note(1, ONLY_OBJECTS, 1.0) * detector.only_objects + _SAMPLE + b"1 1.0 read(0) = 0\n" * reads
+    return StreamReader(name, format="strace", arguments=detector.arguments).feed(text)

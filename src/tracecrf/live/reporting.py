@@ -13,13 +13,16 @@ from tracecrf.detection.monitor import Ended
 from tracecrf.detection.outcome import Outcome
 from tracecrf.live.alerts import Event, gap_alert, gone_alert, intrusion_alert, reload_alert, trace_name
 from tracecrf.live.delivery import Delivery
+from tracecrf.live.feeds import Feed
 from tracecrf.readers.summary import describe_skipped
 from tracecrf.terminal import tell
 from tracecrf.traces import Skipped
 
 
 class Reporter:
-    def __init__(self, source: str, delivery: Delivery) -> None:
+    def __init__(self, feed: Feed, delivery: Delivery) -> None:
+        self.checksum = ""
+        """Of the detector that is judging."""
         self.outcome = Outcome()
         self.drops = 0
         self.losses_told: dict[str, int] = {}
@@ -28,14 +31,14 @@ class Reporter:
         self.raised_early: set[str] = set()
         """What was raised only because a run stopped, and so would come again in the next."""
         self._raised_before: set[str] | None = None
-        self._source, self._delivery = source, delivery
+        self._source, self._is_traced, self._delivery = feed.name, feed.is_traced, delivery
 
     def stopping(self) -> None:
         self._raised_before, self.raised_early = self.raised_early, set()
 
     def intrusions(self, alerts: list[Alert]) -> None:
         news = (a for a in alerts if self._is_news(a.process, "end" if a.at_end else a.call))
-        self._raise(intrusion_alert(alert, self._source) for alert in news)
+        self._raise(intrusion_alert(alert, self._source, self._is_traced) for alert in news)
 
     def verdicts(self, ended: Ended) -> None:
         for process in (ended.processes[at] for at in np.flatnonzero(ended.blind)):
@@ -104,6 +107,8 @@ class Reporter:
 
     def _raise(self, alerts: Iterable[Event]) -> None:
         if not self.is_quiet and (events := list(alerts)):
+            for event in events:
+                event["output_fields"]["tracecrf.detector"] = self.checksum
             self._delivery.alerts(events)
 
     def _verdict(self, ended: Ended, at: int) -> str:

@@ -30,6 +30,15 @@ def require_appendable(path: Path, inputs: Iterable[str | Path]) -> None:
         raise TracecrfError(f"will not append to {path}, which is a capture or a binary file")
 
 
+def last_incident(alerts: Path | None) -> int:
+    """The highest number in a file that we append to, so that `accept --incident` can mean only one."""
+    if not alerts or not alerts.is_file():
+        return 0
+    with alerts.open("rb") as file:
+        found = (re.search(rb'"tracecrf.incident": (\d+)', line) for line in file)
+        return max((int(match[1]) for match in found if match), default=0)
+
+
 def _holds_calls(head: bytes) -> bool:
     reader = StreamReader("")
     with suppress(TracecrfError):

@@ -32,8 +32,10 @@ class Watcher:
         new_reader: Callable[[], StreamReader],
         reporter: Reporter,
         max_processes: int,
+        first_incident: int,
     ) -> None:
-        self._monitor, self._reporter, self._max_processes = Monitor(detector), reporter, max_processes
+        self._monitor, reporter.checksum = Monitor(detector, first_incident), detector.checksum
+        self._reporter, self._max_processes = reporter, max_processes
         self._new_reader, self._reader = new_reader, new_reader()
         self._flush_at, self._losses_at = time.monotonic() + _HOLD_SECONDS, 0.0
         self._evicting = False
@@ -104,7 +106,11 @@ class Watcher:
         running = self._cut | set(self._monitor.idlest(len(self._monitor)))
         self._cut = set(running)
         self._end_all()
-        self._monitor, self._cut, self._checked = Monitor(detector), running, self._checked and ()
+        self._monitor, self._reporter.checksum = (
+            Monitor(detector, self._monitor.next_incident),
+            detector.checksum,
+        )
+        self._cut, self._checked = running, self._checked and ()
 
     def close(self, stopped: bool, expect_exits: bool) -> None:
         self.settle()
@@ -124,6 +130,8 @@ class Watcher:
         self._reporter.outcome.note_skipped([skip for skip in self._reader.skipped if not skip.lost_calls])
         if self._misfit:
             self._reporter.gap(Gap(self._misfit))
+        for line in self._monitor.unreported_repeats():
+            tell(line)
 
     def abandon(self, gap: Gap) -> None:
         """After an error that ends the run."""

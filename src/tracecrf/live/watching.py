@@ -3,6 +3,7 @@
 import signal
 from contextlib import ExitStack, closing
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 
 from tracecrf.capture.chunks import Gap
@@ -13,9 +14,9 @@ from tracecrf.live.feeds import Feed
 from tracecrf.live.following import RESUMED, Follower
 from tracecrf.live.options import Options
 from tracecrf.live.pacing import Checkpoints, StatusLine
-from tracecrf.live.reloading import Reloader, selection_for
+from tracecrf.live.reloading import Reloader, rehearse, selection_for
 from tracecrf.live.reporting import Reporter
-from tracecrf.live.sinks import require_appendable
+from tracecrf.live.sinks import last_incident, require_appendable
 from tracecrf.live.state import choose_state
 from tracecrf.live.watcher import Watcher
 from tracecrf.readers.streaming import StreamReader
@@ -41,8 +42,10 @@ def watch(detector_path: Path, feed: Feed, options: Options) -> int:
             columns=options.columns,
             arguments=reloader.detector.arguments,
         )
-        reporter = Reporter(feed.name, delivery)
-        watcher = Watcher(reloader.detector, new_reader, reporter, options.max_processes)
+        reporter = Reporter(feed, delivery)
+        watcher = Watcher(
+            reloader.detector, new_reader, reporter, options.max_processes, last_incident(options.output) + 1
+        )
         status = StatusLine(options.status_seconds, feed.name, watcher, reporter, delivery)
         if options.metrics is not None:
             from tracecrf.live.metrics import serving
@@ -59,7 +62,10 @@ def watch(detector_path: Path, feed: Feed, options: Options) -> int:
             chunks = feed.open(stop, selection_for(reloader.detector))
         is_judged = False
         try:
-            for chunk in cleanup.enter_context(closing(chunks)):
+            # A running target is traced first, and the kernel holds its calls while we get ready.
+            first = list(islice(cleanup.enter_context(closing(chunks)), int(feed.is_running)))
+            rehearse(reloader.detector)
+            for chunk in chain(first, chunks):
                 if hangup.is_set():
                     hangup.clear()
                     delivery.reopen()
