@@ -52,7 +52,7 @@ NAMES = [
 
 
 def wait_until(condition: Callable[[], object], what: str) -> None:
-    deadline = time.monotonic() + 90
+    deadline = time.monotonic() + 300
     while not condition():
         if time.monotonic() > deadline:
             raise SystemExit(f"gave up waiting for {what}")
@@ -156,6 +156,7 @@ class InContainer(InCgroup):
             "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), capabilities),
         }
         process["env"] += ["SYSTEMD_GENERATOR_PATH=/none", "SYSTEMD_ENVIRONMENT_GENERATOR_PATH=/none"]
+        process["env"] += ["NUMBA_CACHE_DIR=/var/cache/tracecrf"]
         config = {
             "ociVersion": "1.0.2",
             "root": {"path": "rootfs"},
@@ -260,7 +261,7 @@ def trial(place: InCgroup) -> bool:
             time.sleep(0.5)
             place.restart()
         time.sleep(1)
-        false_alerts = place.alerts.read_text().splitlines()
+        calm_until = time.time_ns()
         for number, name in enumerate(NAMES[:RESTARTS]):
             place.restart(STAND_INS[number % len(STAND_INS)].format(name=name))
         subprocess.run([*place.prefix, "touch", place.home / "secrets/stranger"], check=True)
@@ -271,8 +272,10 @@ def trial(place: InCgroup) -> bool:
     text = place.alerts.read_text()
     caught = sum(bool(re.search(rf'/{name}"', text)) for name in NAMES[:RESTARTS])
     entered, saw_stranger = '"/bin/sh"' in text, "stranger" in text
-    for line in false_alerts:
-        print("False alert:", json.loads(line)["output"])
+    alerts = map(json.loads, text.splitlines())
+    false_alerts = [alert for alert in alerts if alert["output_fields"]["evt.time"] < calm_until]
+    for alert in false_alerts:
+        print("False alert:", alert["output"])
     print(f"Caught {caught} of {RESTARTS}, with {len(false_alerts)} alerts in {CALM_RESTARTS} calm restarts.")
     print(f"The shell was caught: {entered}. The stranger was seen: {saw_stranger}.")
     return caught == RESTARTS and entered and not false_alerts and not saw_stranger
