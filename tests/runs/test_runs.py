@@ -173,8 +173,9 @@ def test_jobs_take_the_gpus_in_turn_and_cuda_needs_one(train, small, monkeypatch
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     if not torch.cuda.is_available():
         assert choose_device("auto").type == "cpu"  # Listed, but of no use to this build of torch.
-    monkeypatch.setattr("tracecrf.training.devices._fault_of", lambda device: "")
-    assert [choose_device("auto", job).index for job in range(3)] == [0, 1, 0]
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "ones", lambda size, device: torch.zeros(size))  # As if they worked.
+        assert [choose_device("auto", job).index for job in range(3)] == [0, 1, 0]
     assert choose_device("cpu", 0).type == "cpu"
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     result = train(*small, "trainer=gpu")

@@ -10,7 +10,9 @@ import yaml
 
 import tracecrf
 from tracecrf.datasets.loading import load_dataset
+from tracecrf.evaluation.report import report
 from tracecrf.evaluation.results import Sweep
+from tracecrf.models.nb import NaiveBayes
 
 
 def noisy(count, seed=0):
@@ -193,3 +195,18 @@ def test_labelled_calls_are_measured_against_the_spans_and_alerts():
     assert delay["median_calls"] < 8
     amid = tracecrf.train(traces, [0] * 40 + [1] * 20, model="nb", ngram=1, split={"padding": 10}).metrics
     assert (amid["per_call"]["calls"], amid["per_call"]["recall"]) == (len(tested.calls) + 120, 1)
+
+
+def test_a_model_that_names_kinds_gets_their_metrics_and_a_confusion_matrix(monkeypatch):
+    def likeliest_kinds(model, traces):
+        return ["shell" if "execve" in calls else "dos" for calls in traces]
+
+    monkeypatch.setattr(NaiveBayes, "likeliest_kinds", likeliest_kinds)
+    own = {"": ["read"] * 12, "shell": ["execve"] * 3 + ["kill"], "dos": ["fork"] * 4}
+    kinds = [kind for kind, calls in own.items() for _ in calls]
+    traces = [[call] * length for calls in own.values() for length, call in enumerate(calls, 1)]
+    options = {"model": "nb", "split": {"name": "cv", "folds": 2}, "output": "run"}
+    found = tracecrf.train(traces, [bool(kind) for kind in kinds], kinds=kinds, **options).metrics["kinds"]
+    assert (found["accuracy"], found["macro_f1"]) == pytest.approx((7 / 8, (6 / 7 + 8 / 9) / 2))
+    report(Path("run"))
+    assert "| 1. dos | 4 | 0 |\n| 2. shell | 1 | 3 |" in Path("run/report.md").read_text()

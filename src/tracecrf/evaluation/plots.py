@@ -1,4 +1,4 @@
-"""The plots of a report, as SVG and PDF, and a run's matrices."""
+"""The plots of a report, as SVG and PDF."""
 
 import io
 import math
@@ -128,17 +128,3 @@ def _saved(figure: Figure, format: str, **metadata: None) -> bytes:
     picture = io.BytesIO()
     figure.savefig(picture, format=format, metadata=metadata)
     return picture.getvalue()
-
-
-def matrix_figure(matrix: Sequence[Sequence[float]], names: Sequence[str], rows: str, columns: str) -> Figure:
-    figure, values = Figure(figsize=(side := 3.2 + 0.45 * len(names), side), dpi=80), np.array(matrix)
-    axes = figure.add_axes((0.3, 0.3, 0.68, 0.68), xlabel=columns, ylabel=rows)
-    axes.imshow(values, cmap="Blues")
-    axes.set_yticks(range(len(names)), map(printable, names), parse_math=False)
-    axes.set_xticks(range(len(names)), map(printable, names), parse_math=False, rotation=30, ha="right")
-    for (row, column), value in np.ndenumerate(values):
-        is_dark = 2 * value > values.min() + values.max()
-        axes.text(
-            column, row, round(value, 1), ha="center", va="center", color="white" if is_dark else "black"
-        )
-    return figure

@@ -25,7 +25,7 @@ from tracecrf.datasets.options import ROLE_LABELS
 from tracecrf.errors import TracecrfError
 from tracecrf.evaluation.results import Run
 from tracecrf.readers.files.finding import PathLike
-from tracecrf.runs.display import Place
+from tracecrf.runs.display import Placement
 from tracecrf.runs.experiment import run_experiment
 from tracecrf.runs.failures import describe_error, interrupts_as_such
 from tracecrf.runs.jobs import prepare
@@ -63,7 +63,7 @@ def train(
     run, data, split = prepare(run, data)
     with interrupts_as_such(), torch.random.fork_rng(devices=[]):
         if output is None:
-            return run_experiment(run, data, split, None, Place(quiet=not verbose))
+            return run_experiment(run, data, split, None, Placement(quiet=not verbose))
         folder = Path(output).expanduser().absolute()
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -71,7 +71,7 @@ def train(
             raise TracecrfError(f"cannot write {folder}: {error.strerror}") from error
         check_run_folder(folder, in_sweep=False)
         with FileLock(folder / LOCK_FILE):
-            return run_experiment(run, data, split, folder, Place(quiet=not verbose))
+            return run_experiment(run, data, split, folder, Placement(quiet=not verbose))
 
 
 def _flattened(options: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

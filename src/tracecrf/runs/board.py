@@ -1,15 +1,18 @@
 """A run's curves and results, for TensorBoard and any other of Lightning's loggers."""
 
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import filterfalse, product
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
+from PIL import Image, ImageDraw
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from torch.utils.tensorboard import SummaryWriter
 
@@ -17,7 +20,6 @@ from tracecrf.datasets.splits import CLASS_NAMES
 from tracecrf.detection.detector import Detector
 from tracecrf.escaping import printable
 from tracecrf.evaluation.formats import markdown_table
-from tracecrf.evaluation.plots import matrix_figure
 from tracecrf.evaluation.results import BOARD_METRICS, PROJECTOR_FILE, Run
 from tracecrf.evaluation.sections import flat_options
 from tracecrf.evaluation.tables import Table
@@ -26,6 +28,8 @@ from tracecrf.packaged import packaged_config
 _MAIN_SETTINGS = ("model", "ngram", "data", "split", "seed")
 _EVENTS = "events.out.tfevents.*.tracecrf-*"
 _TELLING_NGRAMS = 20
+_CELL, _MARGIN = 64, 170
+"""Pixels."""
 
 
 class Board:
@@ -175,12 +179,11 @@ def _settings(run: Run) -> dict[str, Any]:
 def _add_predictions(writer: SummaryWriter, run: Run) -> None:
     keys = [["true_negatives", "false_positives"], ["false_negatives", "true_positives"]]
     counts = [[run.metrics[key] for key in row] for row in keys]
-    writer.add_figure(
-        "confusion_matrix", matrix_figure(counts, CLASS_NAMES, "True", "Predicted"), close=False
-    )
+    _add_matrix(writer, "confusion_matrix", counts, CLASS_NAMES, "true / predicted")
     if kinds := (run.metrics["kinds"] or {}).get("confusion"):
-        counts = [list(row.values()) for row in kinds.values()]
-        writer.add_figure("kinds", matrix_figure(counts, list(kinds), "True", "Named"), close=False)
+        _add_matrix(
+            writer, "kinds", [list(row.values()) for row in kinds.values()], list(kinds), "true / named"
+        )
     if run.curve:
         # TensorBoard wants rising thresholds, spread over 0 to 1; ours are ranks of the scores.
         hits, alarms = (np.array(run.curve[key][:0:-1]) for key in ("true_positives", "false_positives"))
@@ -188,12 +191,28 @@ def _add_predictions(writer: SummaryWriter, run: Run) -> None:
         writer.add_pr_curve_raw("precision_recall", *columns, num_thresholds=len(hits))
 
 
+def _add_matrix(writer: SummaryWriter, tag: str, matrix: ArrayLike, names: Sequence[str], axes: str) -> None:
+    """Columns are numbered as the rows are. matplotlib would take longer than a baseline's fit."""
+    values, side = np.array(matrix), _CELL * len(names)
+    draw = ImageDraw.Draw(image := Image.new("RGB", (_MARGIN + side, _CELL // 2 + side), "white"))
+    write = partial(draw.text, fill="black", anchor="mm", font_size=14)
+    write((_MARGIN / 2, _CELL / 4), axes)
+    for (row, column), value in np.ndenumerate(values):
+        left, top = _MARGIN + _CELL * column, _CELL * (row + 0.5)
+        pale = 245 - round(150 * (value - values.min()) / (np.ptp(values) or 1))
+        draw.rectangle((left, top, left + _CELL - 2, top + _CELL - 2), (pale, (pale + 245) // 2, 250))
+        write((left + _CELL / 2, top + _CELL / 2), str(round(value, 1)))
+        if row == column:
+            write((left + _CELL / 2, _CELL / 4), str(row + 1))
+            write((4, top + _CELL / 2), f"{row + 1}. {ascii(names[row])[1:-1][:20]}", anchor="lm")
+    writer.add_image(tag, np.asarray(image), dataformats="HWC")
+
+
 def _add_model(writer: SummaryWriter, detector: Detector) -> None:
     model, names = detector.model, detector.model.vocabulary.names
     if (transitions := model.transitions()) is not None:
         tags = CLASS_NAMES if len(transitions) == 2 else [f"tag {tag}" for tag in range(len(transitions))]
-        figure = matrix_figure(np.maximum(transitions, -50).tolist(), tags, "From", "To")
-        writer.add_figure("transitions", figure, close=False)
+        _add_matrix(writer, "transitions", np.maximum(transitions, -50), tags, "from / to")
     if ngrams := model.telling_ngrams(_TELLING_NGRAMS):
         rows = [[ngram, f"{weight:+.3g}"] for ngram, weight in ngrams]
         writer.add_text("telling_ngrams", markdown_table(Table("", ["n-gram", "weight"], rows)))

@@ -19,7 +19,7 @@ told_in_sweep: set[str] = set()
 
 
 @dataclass(frozen=True)
-class Place:
+class Placement:
     """Where a run is made."""
 
     in_sweep: bool = False
@@ -46,7 +46,7 @@ def introduce(data: LabelledTraces, in_sweep: bool) -> None:
 
 @contextmanager
 def progress(
-    run: Run, data: LabelledTraces, fits: int, place: Place
+    run: Run, data: LabelledTraces, fits: int, place: Placement
 ) -> Iterator[Callable[[int, str, str], None]]:
     """Yields a function of the number of fits done, the current fit's name and how that one is doing."""
     if place.quiet:

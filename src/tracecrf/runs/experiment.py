@@ -38,7 +38,7 @@ _LIBRARIES = (
 
 
 def run_experiment(
-    run: Run, data: LabelledTraces, split: Split, folder: Path | None, place: display.Place
+    run: Run, data: LabelledTraces, split: Split, folder: Path | None, place: display.Placement
 ) -> Result:
     """Returns once all is in `folder`. With no folder, it writes nothing."""
     started, options = time.perf_counter(), run.config

@@ -22,7 +22,7 @@ from tracecrf.evaluation.measuring import Outcomes, outcomes_of
 from tracecrf.evaluation.metrics import Predictions
 from tracecrf.evaluation.results import Run
 from tracecrf.runs.board import Board, FitLoggers, Recorder
-from tracecrf.runs.display import Place
+from tracecrf.runs.display import Placement
 from tracecrf.runs.pool import forked, room
 from tracecrf.runs.progress import Progress
 from tracecrf.training.checkpoints import fingerprint_of
@@ -43,7 +43,7 @@ class Folds:
     """With no `progress` and no `board`, it writes nothing."""
 
     def __init__(
-        self, run: Run, data: LabelledTraces, place: Place, progress: Progress | None, board: Board | None
+        self, run: Run, data: LabelledTraces, place: Placement, progress: Progress | None, board: Board | None
     ) -> None:
         options = run.config
         self.data, self.progress, self.board, self._place = data, progress, board, place

@@ -35,7 +35,7 @@ def run_job(config: DictConfig) -> float | Exception | None:
     """
     launch = HydraConfig.get()
     in_sweep, folder = launch.mode == RunMode.MULTIRUN, Path(launch.runtime.output_dir)
-    place = display.Place(
+    place = display.Placement(
         in_sweep, launch.launcher.get("worker", launch.job.num) if in_sweep else 0, may_fork=True
     )
     run = plan_run(config, launch.overrides.task)
@@ -62,7 +62,7 @@ def run_job(config: DictConfig) -> float | Exception | None:
     return 1 - objective if objective is not None and minimises else objective
 
 
-def _train(run: Run, folder: Path, place: display.Place) -> Run:
+def _train(run: Run, folder: Path, place: display.Placement) -> Run:
     run, data, split = prepare(run)
     with FileLock(folder / LOCK_FILE):
         earlier = load_finished(folder) if place.in_sweep else None

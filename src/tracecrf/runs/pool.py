@@ -18,7 +18,6 @@ import cloudpickle
 from hydra.core.singleton import Singleton
 from hydra.core.utils import JobReturn, JobStatus, env_override, run_job
 from hydra.types import HydraContext, TaskFunction
-from joblib import cpu_count
 from omegaconf import DictConfig, open_dict, read_write
 from pebble import ProcessExpired, ProcessFuture, ProcessPool
 
@@ -99,12 +98,18 @@ def job_return(overrides: Sequence[str], outcome: Any) -> JobReturn:
     return result
 
 
+def _cores() -> int:
+    from joblib import cpu_count  # It knows a container's quota. A worker is spared the import.
+
+    return cpu_count()
+
+
 def room() -> int:
     """How many jobs the cores and the memory allow."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with suppress(OSError, ValueError):
         memory = min(memory, int(_MEMORY_LIMIT.read_text()))
-    return max(min(cpu_count(), memory // _BYTES_PER_JOB), 1)
+    return max(min(_cores(), memory // _BYTES_PER_JOB), 1)
 
 
 @contextmanager
@@ -134,7 +139,7 @@ def _work_in_copy(item: Any) -> Any:
 def _start_pool(width: int, *launch: Any) -> ProcessPool:
     forking = multiprocessing.get_context("forkserver")
     pickled = cloudpickle.dumps((launch, Singleton.get_state()))
-    setting = [pickled, dict(os.environ), max(cpu_count() // width, 1), forking.Value("i")]
+    setting = [pickled, dict(os.environ), max(_cores() // width, 1), forking.Value("i")]
     return ProcessPool(width, initializer=_start_worker, initargs=setting, context=forking)
 
 
