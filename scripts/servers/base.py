@@ -104,6 +104,9 @@ class Server:
     def install(self) -> None:
         """Makes the first content."""
 
+    def deploy(self) -> None:
+        """Installs a new release, if the server has releases."""
+
     def configure(self) -> list[str | Path]:
         """Writes what this run needs, and returns the command."""
         raise NotImplementedError

@@ -20,15 +20,21 @@ from servers.scoring import Outcome
 from tracecrf.cli import run
 from tracecrf.errors import FAILED
 
-DETECTORS = ("crf-each", "crf-all", "stide-each", "stide-all", "list")
+DETECTORS = ("learn-each", "learn-all", "crf-each", "crf-all", "stide-each", "stide-all", "list")
 NOT_JUDGED = "System calls not judged"
 
 
 def train(model: str, normal: list[Path], folder: Path, reuse: bool) -> Path:
     detector = folder / "detector.safetensors"
     if not (reuse and detector.exists()):
-        options = [f"model={model}", f"hydra.run.dir={folder}"]
-        command = [TRACECRF, "train", "data=files", f"data.normal=[{','.join(map(str, normal))}]", *options]
+        folder.mkdir(parents=True, exist_ok=True)
+        options = [f"data.normal=[{','.join(map(str, normal))}]", f"model={model}", f"hydra.run.dir={folder}"]
+        arguments = (
+            ["learn", *normal, "--output", detector]
+            if model == "learn"
+            else ["train", "data=files", *options]
+        )
+        command = [TRACECRF, *arguments]
         result = subprocess.run(command, capture_output=True, text=True, check=False)
         require(result.returncode == 0, f"training {folder.name} failed:\n{result.stderr[-2000:]}")
     return detector

@@ -34,6 +34,7 @@ env[STRANGER] = {stranger}
 SETTINGS = """
 display_errors = off
 log_errors = on
+ffi.enable = true
 error_log = {home}/log/errors.log
 sys_temp_dir = {home}/tmp
 session.save_path = {home}/data/sessions

@@ -19,14 +19,14 @@ STAND_IN_RUNS, STAND_IN_REQUESTS = 3, 250
 
 
 def read_manifest(folder: Path, name: str) -> dict[str, dict]:
-    """Per recording: `seed` and `requests`. A stand-in adds `kind`, `late`, `start`, `stop`, and the least
-    number of `requests_before` its start.
+    """Per recording: `seed` and `requests`. A stand-in adds `kind`, `has_object`, `start`, `stop`, and
+    the least number of `requests_before` its start.
     """
     file = folder / name / "manifest.json"
     return json.loads(file.read_text()) if file.exists() else {}
 
 
-def plan(name: str) -> Iterator[tuple[str, int, Act | None, dict]]:
+def plan(name: str, repeats: int) -> Iterator[tuple[str, int, Act | None, dict]]:
     for number in range(TRAINING_RUNS):
         yield f"train/{number}.strace", TRAINING_REQUESTS, None, {}
     if name == Php.name:
@@ -34,8 +34,8 @@ def plan(name: str) -> Iterator[tuple[str, int, Act | None, dict]]:
     for number in range(NORMAL_RUNS):
         yield f"normal/{number}.strace", NORMAL_REQUESTS, None, {}
     for kind, stand_in in STAND_INS.items():
-        for number in range(STAND_IN_RUNS * (SERVERS[name] in stand_in.servers)):
-            facts = {"kind": kind, "late": stand_in.late, "variant": number}
+        for number in range(repeats * (SERVERS[name] in stand_in.servers)):
+            facts = {"kind": kind, "has_object": stand_in.has_object, "variant": number}
             yield f"stand-ins/{kind}-{number}.strace", STAND_IN_REQUESTS, stand_in.act, facts
 
 
@@ -50,15 +50,17 @@ def restoring(home: Path) -> Iterator[None]:
         saved.rename(home)
 
 
-def record(folder: Path, name: str, seed: int) -> None:
+def record(folder: Path, name: str, seed: int, repeats: int) -> None:
     """Adds the recordings that are missing. The server's data carries over, but not a stand-in's traces."""
     manifest = read_manifest(folder, name)
-    for path, requests, act, facts in plan(name):
+    for path, requests, act, facts in plan(name, repeats):
         if path in manifest:
             continue
         log = (folder / name / path).resolve()
         log.parent.mkdir(parents=True, exist_ok=True)
         server = SERVERS[name](folder / "scratch" / name, f"{seed} {name} {path}", facts.get("variant", 0))
+        if path.startswith("normal/"):
+            server.deploy()
         with (
             restoring(server.home) if act else nullcontext(),
             server.running(["strace", "-f", "-ttt", "-o", log]),

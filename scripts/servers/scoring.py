@@ -31,12 +31,13 @@ def score(outcomes: list[Outcome]) -> dict[str, dict]:
     """One detector's column of the table."""
     stand_ins = [run for run in outcomes if "kind" in run]
     rows: dict[str, dict] = {}
-    for late, kind in sorted({(run["late"], run["kind"]) for run in stand_ins}):
-        rows[f"`{kind}`" + " (late)" * late] = caught([run for run in stand_ins if run["kind"] == kind])
+    for kind in sorted({run["kind"] for run in stand_ins}):
+        rows[f"`{kind}`"] = caught([run for run in stand_ins if run["kind"] == kind])
     rows["All stand-ins"] = caught(stand_ins)
     rows["With later alerts counted too"] = caught(stand_ins, grace=inf)
-    if late_kinds := [run for run in stand_ins if run["late"]]:
-        rows["Written after the model was fixed"] = caught(late_kinds)
+    rows["Those that name no object"] = caught([run for run in stand_ins if not run["has_object"]])
+    for server in dict.fromkeys(run["server"] for run in stand_ins):
+        rows[f"Stand-ins, {server}"] = caught([run for run in stand_ins if run["server"] == server])
     for server in dict.fromkeys(run["server"] for run in outcomes):
         rows[f"False alerts, {server}"] = false_alerts([run for run in outcomes if run["server"] == server])
     rows["False alerts per 10,000 requests"] = false_alerts(outcomes)
@@ -47,7 +48,7 @@ def score(outcomes: list[Outcome]) -> dict[str, dict]:
 def cell(figures: dict) -> str:
     if "caught" in figures:
         return "{caught} of {of}".format(**figures)
-    return ("{per_10000:,.1f}" if "per_10000" in figures else "{alerts:,}").format(**figures)
+    return ("{per_10000:,.2f}" if "per_10000" in figures else "{alerts:,}").format(**figures)
 
 
 def table(columns: dict[str, dict[str, dict]]) -> str:

@@ -8,6 +8,7 @@ import pytest
 import safetensors.numpy
 from examples import ENCODERS, MODELS, fitted, synthetic
 from fuzz_detector import run_case
+from services import SHELL, service_log
 
 from tracecrf import Detector, TracecrfError, read_traces
 from tracecrf.datasets.loading import load_dataset
@@ -73,3 +74,13 @@ def test_damage_is_refused_or_changes_nothing(detector, tmp_path):
 def test_nonsense_with_a_right_checksum_is_refused_or_scans(tmp_path):
     outcomes = Counter(run_case(seed, tmp_path / "detector") for seed in range(300))
     assert outcomes["refused"] > outcomes["scanned"] > 0
+
+
+@pytest.mark.parametrize("name", ["crf", "stide"])
+def test_a_detector_of_format_3_can_still_accept(name, tmp_path, command):
+    fine, other = (tmp_path / "fine", tmp_path / "other")
+    fine.write_text(service_log("web", 7, SHELL, requests=20))
+    other.write_text(service_log("store", 7, SHELL, requests=20))
+    old, new = SAVED / f"{name}-3.safetensors", tmp_path / "new"
+    assert [command("scan", old, fine)[0], command("accept", old, fine, "--output", new)[0]] == [1, 0]
+    assert [command("scan", new, log)[0] for log in (fine, other)] == [0, 1]

@@ -20,9 +20,8 @@ _ONE_ACT = 64
 """After so many calls, a new program or another kind of object is an incident of its own."""
 _LONGEST_SECONDS = 60.0
 _HOLD_SECONDS = 0.25
-"""A parent's unusual calls come just before the program that it starts, which says more."""
-_HOLD_LOG_SECONDS = 1.0
-"""The same on the log's clock, for a log that is read faster than it was written."""
+"""A parent's unusual calls come just before the program that it starts, which says more.
+The log's own clock counts too, since a log may be read faster than it was written."""
 _FIRST_REMINDER, _LAST_REMINDER = 10.0, 3600.0
 _NAMES_PER_ALERT = 256
 _REMEMBERED = 1 << 15
@@ -149,7 +148,7 @@ class Incidents:
         if key:
             _remember(self._named, key, (incident, instance))
         draft = self.held.get(incident)
-        if draft and (abs(time - draft.began) > _HOLD_LOG_SECONDS or draft.size >= _NAMES_PER_ALERT):
+        if draft and (abs(time - draft.began) > _HOLD_SECONDS or draft.size >= _NAMES_PER_ALERT):
             self._ready.append(self._finished(incident))
         if is_news and incident not in self.held:
             self.held[incident], incident.told_at = _Draft(monotonic() + _HOLD_SECONDS, time), time

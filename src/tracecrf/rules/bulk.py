@@ -1,9 +1,10 @@
 """Reading, rewriting or removing far more files of one folder than the workload usually does.
 
-Among a workload's last 100 objects, and within a minute, it counts the different files that share a folder,
-up to three levels up.
+Among a workload's last 100 uses of files, and within a minute, it counts the different ones that share a
+folder, up to three levels up.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
@@ -35,7 +36,7 @@ _ACTIONS: dict[str, Action] = {
     "rename": "write",
     "remove": "remove",
 }
-_UNCOUNTED = (0,) * _LEVELS
+_IN_LIBRARY = re.compile(f"/({LIBRARY.pattern})/")
 
 
 class Bulk(Rule):
@@ -62,7 +63,7 @@ class Bulk(Rule):
         for (_, workload), latest in self._latest.items():
             fullest[workload] = max(fullest[workload], len(latest) + 1)
         for workload, peaks in self._peaks.items():
-            headroom = _HEADROOM * _WINDOW / fullest[workload]  # Training may never have filled the window.
+            scale = _WINDOW / fullest[workload]  # Training may never have filled the window.
             fields = lesson.fields[workload]
             folders = {pattern.rpartition("/")[0] for own in fields["objects"].values() for pattern in own}
             folders |= {folder.rsplit("/", up)[0] for folder in folders for up in range(1, _LEVELS)}
@@ -70,7 +71,7 @@ class Bulk(Rule):
             for (action, pattern), (peak, folder) in peaks.items():
                 limits = fields["bulk"].setdefault(action, {})
                 for place in list(places.matching(folder)) or [pattern]:
-                    limits[place] = max(limits.get(place, 0), int(headroom * peak) + _MARGIN)
+                    limits[place] = max(limits.get(place, 0), _limit_above(scale * peak))
 
     def advance(self, calls: Calls) -> Iterator[Evidence]:
         if "read" not in self.profile.actions or self.profile.is_format_3:
@@ -88,9 +89,11 @@ class Bulk(Rule):
     def _counted(self, calls: Calls, least: int) -> Iterator[tuple[Stream, Positions, Action, str, NDArray]]:
         """For each folder that gets above `least`, the calls at which it is, and their counts."""
         positions = calls.with_found_objects
+        is_file = np.array([item.action in _ACTIONS for item in calls.traces.object_table])
+        positions = positions[is_file[calls.objects[positions]]]
         numbers, inverse = np.unique(calls.objects[positions], return_inverse=True)
         items = [calls.traces.object_table[number] for number in numbers.tolist()]
-        rows = np.array([(hash(item), *_folder_keys(item), 0) for item in items], np.int64)[inverse]
+        rows = np.fromiter(map(_row, items), (np.int64, _LEVELS + 2), len(items))[inverse]
         if len(rows) and calls.traces.times is not None:
             rows[:, -1] = np.nan_to_num(calls.traces.times[positions]).clip(-1e15, 1e15)
         for stream, own in calls.by_stream(positions):
@@ -110,20 +113,27 @@ class Bulk(Rule):
                     yield stream, positions[own[same]], _ACTIONS[item.action], folder, counts[level, same]
 
 
-def _folder_keys(item: Object) -> tuple[int, ...]:
-    """Code does not count: a lazy import reads a whole package."""
-    if item.action not in _ACTIONS or (item.action == "read" and is_code(item.name)):
-        return _UNCOUNTED
-    return _keys_above(_ACTIONS[item.action], item.name.rpartition("/")[0])
+def _limit_above(peak: float) -> int:
+    """It leaves some room below a window that is all one folder's, unless training came close to that."""
+    return int(max(min(_HEADROOM * peak + _MARGIN, (peak + _WINDOW) / 2), peak + _MARGIN))
 
 
-@lru_cache(4096)
-def _keys_above(action: str, folder: str) -> tuple[int, ...]:
-    parts = folder.split("/")
-    if action == "read" and any(map(LIBRARY.fullmatch, parts)):
-        return _UNCOUNTED
-    above = ("/".join(parts[: max(len(parts) - level, 0)]) for level in range(_LEVELS))
-    return tuple(hash((action, path)) if path else 0 for path in above)
+def _row(item: Object) -> tuple[int, ...]:
+    """Keys of the file and of the folders above it, or 0 for those that do not count; and room for a time."""
+    action, name = _ACTIONS[item.action], item.name
+    # A lazy import reads a whole package.
+    if action == "read" and (is_code(name) or _IN_LIBRARY.search(name)):
+        return hash(item), 0, 0, 0, 0
+    first = name.rpartition("/")[0]
+    second = first.rpartition("/")[0]
+    third = second.rpartition("/")[0]
+    return (
+        hash(item),
+        hash(first and action + first),
+        hash(second and action + second),
+        hash(third and action + third),
+        0,
+    )
 
 
 def _pattern(folder: str) -> str:

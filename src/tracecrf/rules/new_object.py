@@ -82,7 +82,7 @@ class NewObject(Rule):
             self._spans[recording] = min(first, float(times[own[0]])), max(last, float(times[own[-1]]))
             pairs = calls.actor_ids[own].astype(np.int64) << 32 | calls.objects[own]
             own = own[np.sort(np.unique(pairs, return_index=True)[1])]
-            columns = calls.actor_ids[own].tolist(), calls.objects[own].tolist(), times[own].tolist()
+            columns = calls.actor_ids[own].data, calls.objects[own].data, times[own].data
             for actor, number, moment in zip(*columns, strict=True):
                 item = traces.object_table[number]
                 if item.action in self.profile.actions and not (

@@ -35,8 +35,13 @@ _REMEMBERED = 4096
 
 _SPECIAL = re.compile(r"[\\*?#{]")
 _ALIASES = re.compile(r"/(?:s?bin|lib(?:32|64)?)/|/var/run/")
-_ONE_NUMBER = r"[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}|(?<![a-z])(?=[a-f]*\d)[\da-f]{7,}(?![a-z])|\d+"
-_NUMBER = re.compile(rf"(?=[\da-f])(?:{_ONE_NUMBER})(?:[-._:T](?:{_ONE_NUMBER}))*", re.IGNORECASE | re.ASCII)
+_ONE_NUMBER = (
+    r"[\da-fA-F]{8}(?:-[\da-fA-F]{4}){3}-[\da-fA-F]{12}"
+    r"|(?<![a-zA-Z])(?=[a-fA-F]*\d)[\da-fA-F]{7,}(?![a-zA-Z])|\d+"
+)
+_NUMBER = re.compile(
+    rf"(?=\d|[a-fA-F][\da-fA-F]{{6}})(?:{_ONE_NUMBER})(?:[-._:T](?:{_ONE_NUMBER}))*", re.ASCII
+)
 _EXTENSION = re.compile(r"(?<=[^.])(\.(?:\d[a-z]|[a-z][a-z\d]{0,4}))(?:[-._]\d+)*$", re.IGNORECASE | re.ASCII)
 _ADDRESS = re.compile(r"([\d.]+|\[[^]/]*\]):(\d{1,5})")
 _ADDRESS_PATTERN = re.compile(r"([\d.]+|(\d+\.){0,3}\*|\[[^]/*]*(:\*)?\]):(\d{1,5}|\*|\{ephemeral\})")

@@ -174,7 +174,12 @@ def _template(names: Names, action: str) -> str | None:
     are_random = action != "read" and len(middles[0]) >= _RANDOM_WIDTH
     if action == "read" and not start and len(texts) < 2 * _ALIKE_FOLDERS:
         return None
-    return f"{start}{'?' * len(middles[0])}{ending}" if keep_coming(names.values(), are_random) else None
+    is_made_up = are_random and start and any(map(_MKSTEMP.fullmatch, middles))
+    return (
+        f"{start}{'?' * len(middles[0])}{ending}"
+        if is_made_up or keep_coming(names.values(), are_random)
+        else None
+    )
 
 
 def _common_start(texts: list[str]) -> str:

@@ -62,7 +62,7 @@ class Segments:
         changes += [
             (trace, starts[trace] + calls, "user", user)
             for trace, process in enumerate(table)
-            for calls, user in getattr(process, "later_users", ())
+            for calls, user in process.later_users
         ]
         if traces.objects is not None:
             is_run = np.array([item.action == "run" for item in traces.object_table])

@@ -18,6 +18,7 @@ _POOLED = "/"
 """Stands for all programs together. Those that the profile does not know are judged by that."""
 _STRANGERS = "unknown programs"
 _HAD_NO_OBJECTS = ("sendmmsg", "fchmod", "fchown", "fchown32", "fsetxattr", "fremovexattr")
+_DESCRIPTOR = "/dev/fd/"
 
 
 class Format3Profile(Profile):
@@ -74,7 +75,11 @@ class Format3Profile(Profile):
             Object("read" if action == "open" else action, name, old_name if action == "rename" else "")
             for action, name, old_name, _ in traces.object_table
         ]
-        return replace(traces, objects=traces.objects * had_objects[traces.calls], object_table=table)
+        were_named = np.array(
+            [item.action != "change" or not item.name.startswith(_DESCRIPTOR) for item in table]
+        )
+        objects = traces.objects * (had_objects[traces.calls] & were_named[traces.objects])
+        return replace(traces, objects=objects, object_table=table)
 
     def _normal_for(self, actor: Actor) -> Normal:
         return _Format3Normal(self, actor)
