@@ -23,6 +23,9 @@ def traces_of(recordings, one_file=False):
         ["1"] * len(recordings),
         objects=np.arange(1, len(table), dtype=np.uint32),
         object_table=table,
+        # Refused, so that the process stays the same program.
+        errors=np.array([item.action == "run" for item in table[1:]], np.uint16),
+        error_names=("", "EAGAIN"),
         process_table=[Process("1", "/usr/sbin/web")] * len(recordings),
     )
 
@@ -51,7 +54,7 @@ def one_each(*texts):
     return [[text] for text in texts]
 
 
-ETC = ["passwd", "group", "hosts", "shells", "fstab", "a.conf", "b.conf", "c.conf", "profile", "networks"]
+ETC = ["passwd", "group", "hosts", "shells", "fstab", "a.conf", "b.conf", "c.conf", "profile"]
 CASES = {
     "one file admits no other": (
         always("read /c/app.json"),

@@ -128,7 +128,7 @@ def _add_evidence(allowed: Allowed, detector: Detector, seen: Observation) -> No
                     objects[workload, action] = Arrivals(action, spans)
                 objects[workload, action].add(name, source, float(moments[position]))
     for (workload, action), arrivals in objects.items():
-        allowed[workload, "new_object", action].update(arrivals.accepted_patterns())
+        allowed[workload, "new_object", action].update(arrivals.patterns(with_folders=True))
 
 
 def _add_blamed_windows(allowed: Allowed, detector: Detector, traces: Traces) -> bool:

@@ -45,14 +45,21 @@ class Arrivals:
             self._settle()
         return True
 
-    def patterns(self, written: Collection[str] = ()) -> Learned:
-        names = (Name(literal(name), self._arrival(*when)) for name, *when in self._names.values())  # type: ignore[arg-type]
-        return learn_patterns(self._action, names, written) | self._settled
-
-    def accepted_patterns(self) -> set[str]:
-        """For exceptions, which allow no more than their patterns say: so these name each folder too."""
-        found = Patterns(patterns := set(self.patterns()))
-        return patterns | {folded(literal(name)) for name, *_ in self._names.values() if name not in found}
+    def patterns(self, written: Collection[str] = (), with_folders: bool = False) -> Learned:
+        """They match every name. A folder that they lead through needs none, unless `with_folders`."""
+        names = {key: (name, self._arrival(*when)) for key, (name, *when) in self._names.items()}  # type: ignore[arg-type]
+        learned = learn_patterns(
+            self._action, (Name(literal(name), at) for name, at in names.values()), written
+        )
+        tree = Patterns(learned := learned | self._settled)
+        for key, (name, arrival) in names.items():
+            if (
+                key not in learned
+                and name not in tree
+                and (with_folders or not tree.allow_as_folder(self._action, name))
+            ):
+                learned[key] = arrival
+        return learned
 
     def folders(self) -> set[str]:
         return {name.rpartition("/")[0] for name, *_ in self._names.values()}

@@ -188,10 +188,9 @@ def _allows(normal: Normal, action: Action, name: str) -> bool:
     if action == "run":
         return _may_run(normal, normal.actor, name)
     trees = [tree for one in _IMPLIED.get(action, [action]) for tree in normal.trees(one)]
-    if any(name in tree for tree in trees) or (action == "read" and _RUNTIME.fullmatch(name)):
+    if any(name in tree for tree in trees) or any(tree.allow_as_folder(action, name) for tree in trees):
         return True
-    is_folder = action in ("read", "write") and not extension_of(name.rpartition("/")[2])
-    return is_folder and (name == "." or any(tree.lead_through(name) for tree in trees))
+    return action == "read" and (name == "." or bool(_RUNTIME.fullmatch(name)))
 
 
 def _may_run(normal: Normal, actor: Actor, name: str) -> bool:

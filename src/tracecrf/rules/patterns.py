@@ -198,8 +198,10 @@ class Patterns:
             if node.ends:
                 yield from filter(None, map(node.ends.get, self._labels(last, node)))
 
-    def lead_through(self, folder: str) -> bool:
-        """Whether a pattern names this folder on its way to a file."""
+    def allow_as_folder(self, action: str, folder: str) -> bool:
+        """A folder that a pattern leads through may be listed or made."""
+        if action not in ("read", "write") or extension_of(folder.rpartition("/")[2]):
+            return False
         *above, last = parts_of(literal(folder))
         nodes = self._nodes_at(tuple(above))
         return any(label in node.folders for node in nodes for label in self._labels(last, node))

@@ -61,8 +61,8 @@ def _paths(folder: Folder, path: str, action: str) -> Iterator[tuple[str, Arriva
         for label, (name, arrival) in files.items():
             yield path + (label if re.fullmatch(r"\D+\d+(\.\d+)+", name) else name), arrival
     else:
-        if action in ("read", "write"):  # A folder that patterns lead through may be listed or made.
-            files = {label: name for label, name in files.items() if not _is_way(folder, label, name)}
+        if action in ("read", "write"):  # A folder that patterns lead through needs none of its own.
+            files = {label: name for label, name in files.items() if label not in folder.folders}
         for wildcard, members in _file_wildcards(dict(files), action, path in _CLOSED):
             yield path + wildcard, _ALWAYS
             for label in members:
@@ -72,11 +72,6 @@ def _paths(folder: Folder, path: str, action: str) -> Iterator[tuple[str, Arriva
         folder.merge(members, wildcard)
     for label, inner in folder.folders.items():
         yield from _paths(inner, f"{path}{label}/", action)
-
-
-def _is_way(folder: Folder, label: str, name: Name) -> bool:
-    inner = folder.folders.get(label)
-    return bool(inner and not extension_of(name.example) and any(one.files for _, one in inner.walk()))
 
 
 def _file_wildcards(files: dict[str, Name], action: str, is_closed: bool) -> Iterator[tuple[str, list[str]]]:
