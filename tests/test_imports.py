@@ -1,6 +1,7 @@
 import ast
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -18,11 +19,11 @@ MAY_IMPORT = {
     "features": {"traces"},
     "models": {"traces", "features", "crf"},
     "rules": {"traces"},
-    "detection": {"traces", "readers", "features", "models", "rules", "evaluation"},
+    "detection": {"traces", "readers", "features", "models", "rules"},
     "capture": {"readers"},
     "live": {"capture", "rules", "traces", "readers", "models", "detection"},
     "evaluation": {"traces", "datasets", "detection"},
-    "training": {"traces", "datasets", "features", "models", "rules", "detection"},
+    "training": {"traces", "datasets", "features", "models", "rules", "detection", "evaluation"},
     "runs": {"traces", "readers", "datasets", "models", "detection", "training", "evaluation"},
     "cli": {"capture", "readers", "detection", "live", "evaluation", "runs"},
 }
@@ -57,3 +58,16 @@ def test_commands_load_only_what_they_need(arguments, unwanted, tmp_path):
     filled = [argument.format(log=tmp_path / "log") for argument in arguments]
     result = subprocess.run([sys.executable, "-c", program, *filled], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_no_modules_import_each_other():
+    modules = {
+        ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path
+        for path in PACKAGE.rglob("*.py")
+    }
+    graph = {}
+    for name, path in modules.items():
+        imports = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)]
+        targets = {f"{node.module}.{alias.name}" for node in imports for alias in node.names}
+        graph[name] = (targets | {node.module for node in imports}) & modules.keys()
+    assert len(list(TopologicalSorter(graph).static_order())) == len(modules)

@@ -11,7 +11,7 @@ from tracecrf.errors import TracecrfError
 if TYPE_CHECKING:
     from tracecrf.crf.layer import CRF
     from tracecrf.datasets.loading import load_dataset
-    from tracecrf.detection.detector import Detector
+    from tracecrf.evaluation.detector import Detector
     from tracecrf.readers.reading import read_traces
     from tracecrf.runs.api import train
     from tracecrf.traces import Traces
@@ -20,7 +20,7 @@ __all__ = ["CRF", "Detector", "TracecrfError", "Traces", "load_dataset", "read_t
 
 _HOMES = {
     "CRF": "crf.layer",
-    "Detector": "detection.detector",
+    "Detector": "evaluation.detector",
     "Traces": "traces",
     "load_dataset": "datasets.loading",
     "read_traces": "readers.reading",

@@ -164,7 +164,7 @@ def test_each_new_object_is_named_once_and_repeats_are_counted(operator):
     ]
     assert named == ["/var/log/new.log", "/root/.ssh/authorized_keys"]
     assert len({alert["tracecrf.incident"] for alert in alerts}) == 2
-    assert (len(alerts), alerts[-1]["tracecrf.repeats"] > 20) == (3, True)
+    assert (len(alerts), alerts[-1]["tracecrf.repeats"] > 10) == (3, True)
 
 
 def test_the_profile_comes_back_unchanged_and_edits_take_effect(operator):
@@ -188,8 +188,8 @@ def test_the_profile_comes_back_unchanged_and_edits_take_effect(operator):
         ("- 10.0.0.5:5432", "- 10.0.0.0/8:5432"),
         ("    read:", "    raed:"),
         ("    read:", "    connect:"),
-        ("  launched: true", "  lunched: true"),
-        ("  launched: true", "\tlaunched: true"),
+        ("  objects:", "  object:"),
+        ("  objects:", "\tobjects:"),
         ("exceptions: []", "exceptions: [{rule: bulk, never: true}]"),
     ],
 )

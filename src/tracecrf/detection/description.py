@@ -28,6 +28,7 @@ class Description(Schema):
     accepted_calls: tuple[str, ...]
     profile: dict[str, Any] | None
     first_format: int
+    rules_alone: bool = False
 
     def read_vocabulary(self) -> Vocabulary:
         return Vocabulary(self.vocabulary, self.ngram, self.incidental, self.longest_skip)

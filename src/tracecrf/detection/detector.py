@@ -1,14 +1,13 @@
 """A trained model, a profile or both, with all that scoring needs."""
 
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from tracecrf.atomic import require_ours
 from tracecrf.detection import storage
@@ -38,6 +37,7 @@ _PLAIN_FIELDS = (
     "only_objects",
     "accepted_calls",
     "first_format",
+    "rules_alone",
 )
 """Of a detector, which its description holds as they are."""
 
@@ -90,6 +90,8 @@ class Detector:
     profile: Profile | None = None
     accepted_calls: tuple[str, ...] = ()
     """Those that `accept` has added to the model's."""
+    rules_alone: bool = False
+    """Whether the model stays out of the verdicts: it knows no attacks, and the rules judge what is new."""
     first_format: int = storage.FORMAT_VERSION
     """The one in which it was first saved."""
     checksum: str = ""
@@ -99,6 +101,11 @@ class Detector:
     def arguments(self) -> bool:
         """Whether it has any use for the programs and objects of a capture."""
         return bool(self.profile and self.profile.has_rules) or self.model.reads_objects
+
+    @property
+    def scorer(self) -> "Model":
+        """The model, if it has a part in the verdicts."""
+        return cast("Model", NoModel(self.model.vocabulary)) if self.rules_alone else self.model
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -175,27 +182,15 @@ class Detector:
             chances += np.split(joined, details.tokens.offsets[1:-1])
         return chances
 
-    def evaluate(
-        self,
-        traces: Traces | Sequence[Sequence[str | int]] | None = None,
-        labels: ArrayLike | None = None,
-        **options: Any,
-    ) -> dict[str, Any]:
-        """The fields of `metrics.json`, on `traces` with their `labels` (by default `traces.labels`), or on
-        the paths in `normal`, `intrusion` and `labelled`."""
-        from tracecrf.evaluation.measuring import evaluate
-
-        return evaluate(self, traces, labels, **options)
-
     def judge(self, traces: Traces) -> Verdicts:
         judge, ids = Judge(self.profile) if self.profile else None, list(range(len(traces)))
         seen = judge.advance(traces, ids) if judge and len(traces) else None
         shown = seen.shown if seen else traces
         scores = [
-            self.model.score_whole(self.tokenised(shown.part(part))) for part in batches(traces.offsets)
+            self.scorer.score_whole(self.tokenised(shown.part(part))) for part in batches(traces.offsets)
         ]
         margins = self.margins(np.concatenate([[], *scores]), judge, ids)
-        return Verdicts(self.model, self.threshold, self.tokenised, traces, *margins, seen)
+        return Verdicts(self.scorer, self.threshold, self.tokenised, traces, *margins, seen)
 
     def margins(
         self, scores: NDArray[np.float64], judge: Judge | None, ids: list[int]
@@ -209,7 +204,7 @@ class Detector:
 
     def highest_on_the_way(self, traces: Traces) -> float:
         """A running sum may pass the threshold and fall back: how far traces get that end normal."""
-        if self.model.monotone:
+        if self.scorer.monotone:
             return 0.0
         traces = traces if traces.lengths.all() else traces.take(traces.lengths > 0)
         judge, ids = Judge(self.profile) if self.profile else None, list(range(len(traces)))

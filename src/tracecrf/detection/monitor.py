@@ -100,7 +100,7 @@ class Monitor:
         self._slot_of_pid: dict[str, int] = {}
         self._incidents = Incidents(first_incident)
         self._judge = Judge(detector.profile or Profile())
-        self._states = np.zeros(0, detector.model.state_type)
+        self._states = np.zeros(0, detector.scorer.state_type)
         self._ledger = np.zeros(0, _ledger_type(self._vocabulary.ngram))
         self._clock = 0
         self._warned: dict[str, float] = {}
@@ -132,7 +132,7 @@ class Monitor:
         states, ledger = self._states[slots], self._ledger[slots]
         seen = self._judge.advance(traces, slots)
         tokens = detector.tokenised(seen.shown)
-        levels = detector.model.advance(states, tokens)
+        levels = detector.scorer.advance(states, tokens)
         if traces.vocabulary != self._names.vocabulary:
             self._incidental = is_incidental(traces.vocabulary, self._vocabulary)
         self._states[slots], self._names = states, traces
@@ -189,7 +189,7 @@ class Monitor:
         slots = [self._slots.pop(serial) for serial in serials if serial in self._slots]
         self._free += slots
         ledger = self._ledger[slots]
-        model_scores = self.detector.model.score(self._states[slots])
+        model_scores = self.detector.scorer.score(self._states[slots])
         scores, alerts = self.detector.margins(model_scores, self._judge, slots)[1], []
         for at in np.flatnonzero((scores > 0) & ~ledger["suspect"]):
             line, time = int(ledger["line"][at]), float(ledger["time"][at])
@@ -341,7 +341,7 @@ class Monitor:
         recalled = self._recalled(entry)
         ngrams = self._recent_ngrams(recalled, min(new_calls, _RECALLED_WINDOWS)) if entry["scored"] else []
         ngrams = ngrams or [WeightedNgram(ngram=last_call, weight=0.0)]
-        [kind] = self.detector.model.kinds(self.detector.tokenised(recalled)) or [None]  # type: ignore[list-item]
+        [kind] = self.detector.scorer.kinds(self.detector.tokenised(recalled)) or [None]  # type: ignore[list-item]
         return Alert(
             self._processes[slot],
             float(score),
@@ -375,7 +375,7 @@ class Monitor:
 
     def _recent_windows(self, entry: np.void) -> list[str]:
         """The keys of those that the model blames. A call that it does not know stands for itself."""
-        recalled, model = self._recalled(entry), self.detector.model
+        recalled, model = self._recalled(entry), self.detector.scorer
         calls = History().begin(recalled, [0])
         is_known = np.array([name in model.vocabulary.calls for name in recalled.vocabulary])[recalled.calls]
         keys, weights = (
@@ -386,7 +386,7 @@ class Monitor:
 
     def _recent_ngrams(self, recalled: Traces, windows: int) -> list[WeightedNgram]:
         tokens, n = self.detector.tokenised(recalled), self._vocabulary.ngram
-        weights = self.detector.model.evidence(tokens)
+        weights = self.detector.scorer.evidence(tokens)
         scored = scored_positions(recalled.calls, self._incidental, self._vocabulary.longest_skip)
         first = scored[max(len(scored) - windows, min(n, len(scored)) - 1)]
         return heaviest_ngrams(

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tracecrf.jit import kernel
 from tracecrf.rules.base import Evidence, Rule
@@ -95,15 +94,14 @@ class Keyring:
         self._rule = rule
         self.keys: dict[Workload, dict[int, Moment | None]] = defaultdict(dict)
 
-    def add(self, calls: Calls, positions: Positions, keys: Keys, counted: NDArray[np.bool_]) -> None:
-        """Only the `counted` calls would raise a count, if they were new."""
+    def add(self, calls: Calls, positions: Positions, keys: Keys) -> None:
         streams = calls.segments.per_call(calls.segment_streams[0])[positions]
         scoped = keys ^ streams.astype(np.uint64)
         firsts = np.unique(scoped, return_index=True)[1]
         lasts = len(scoped) - 1 - np.unique(scoped[::-1], return_index=True)[1]
         order = np.argsort(firsts)
         firsts, lasts = firsts[order], lasts[order]
-        is_lone = (counted[firsts] & (positions[lasts] - positions[firsts] < PIECE)).tolist()
+        is_lone = (positions[lasts] - positions[firsts] < PIECE).tolist()
         owners, own_keys = streams[firsts].tolist(), keys[firsts].tolist()
         for at, moment in self._rule.moments(calls, positions[firsts]):
             known, key = self.keys[calls.streams[owners[at]][1]], own_keys[at]

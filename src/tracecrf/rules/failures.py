@@ -41,7 +41,7 @@ class Failures(CountingRule):
     def learn(self, calls: Calls) -> None:
         self._clocks = calls.history.clocks
         keys, is_named = self._keys(calls)
-        self._known.add(calls, calls.failed, keys, np.ones(len(keys), bool))
+        self._known.add(calls, calls.failed, keys)
         for _, moment in self.moments(calls, calls.failed[~is_named]):
             self._unnamed[moment[0][1]].append(moment)  # type: ignore[index]
 

@@ -26,7 +26,7 @@ KINDS = {name: kind for rule in RULES for name, kind in rule.kinds.items()}
 class Observation:
     calls: Calls
     shown: Traces
-    """For the model: with a gap in place of each call that was accepted, or that the rules have judged."""
+    """For the model: with a gap in place of each call that was accepted."""
     evidence: list[Evidence]
     """Each is in the order of its positions."""
     unjudged: dict[int, str]

@@ -24,13 +24,14 @@ TOLERATED = 0.5
 
 
 class Learning:
-    """`actions` are those whose objects are to be judged. `salt` and `hides_noise` are as in `Profile`."""
+    """`actions` are those whose objects are to be judged. `salt` is as in `Profile`."""
 
-    def __init__(self, actions: tuple[str, ...] = ACTIONS, salt: int = 0, hides_noise: bool = False) -> None:
-        self._settings = Profile(actions=actions, salt=salt, hides_noise=hides_noise)
+    def __init__(self, actions: tuple[str, ...] = ACTIONS, salt: int = 0) -> None:
+        self._settings = Profile(actions=actions, salt=salt)
         self._history, self._rules = History(), [rule(self._settings) for rule in RULES]
         self._uids: dict[Workload, str] = {}
         self._launched: set[Workload] = set()
+        self._unnamed: set[Workload] = set()
         self._follows_links = False
         self._fresh_ids = count(-1, -1)
         self.calls = 0
@@ -77,7 +78,7 @@ class Learning:
         kept = {
             who: own
             for who, own in lesson.fields.items()
-            if who.program or own["objects"] or who in self._launched
+            if who.program or own["objects"] or who in self._unnamed
         }
         keys = {
             name: np.unique(
@@ -103,9 +104,11 @@ class Learning:
         self._follows_links = self._follows_links or any(item.real_name for item in calls.traces.object_table)
         for actor in calls.segments.actors:
             workload = with_user_name(actor.workload)
+            if not workload.program and not actor.is_launch:
+                self._unnamed.add(workload)
             if actor.workload.user.isdecimal():
                 self._uids[workload] = actor.workload.user
-            if not actor.is_launch and not (actor.starter and actor.starter.program):
+            if workload.name and not actor.is_launch and not (actor.starter and actor.starter.program):
                 self._launched.add(workload)
 
     def _id(self, workload: Workload) -> int:

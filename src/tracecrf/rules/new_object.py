@@ -197,7 +197,8 @@ def _may_run(normal: Normal, actor: Actor, name: str) -> bool:
     profile = normal.profile
     if actor.is_launch:
         started = profile.behaviours_of(actor.workload._replace(program=program_name(name)), any_user=True)
-        return any(one.launched for one in started or ())
+        # Only a workload that was learned under its name has shown all that is started in it.
+        return any(one.launched or not one.workload for one in started or ())
     starter = hashed_name(actor.starter.program if actor.starter else "", profile.salt)
     return any(
         name in profile.tree(one.objects["run"])

@@ -21,7 +21,7 @@ SENSITIVE = re.compile(
     r"|setns|\w+_module|bpf|memfd_create|kexec\w+|personality|keyctl|listen"
 )
 NOISE = "noise"
-"""The kind of a new window that says nothing. It is no evidence, and the model can be spared it."""
+"""The kind of a new window that says nothing. Format 3 could hide it from the model."""
 _LIMIT, _LIMIT_WITHOUT_OBJECTS = Limit(5.0, 0.1, 2), Limit(12.0, 0.1, 2)
 """One call in new surroundings makes six new windows."""
 
@@ -35,10 +35,8 @@ class NewOrder(CountingRule):
         self._windows = Keyring(self)
 
     def learn(self, calls: Calls) -> None:
-        positions = np.flatnonzero(
-            calls.outward if self.profile.hides_noise else calls.outward & ~calls.unremarkable
-        )
-        self._windows.add(calls, positions, calls.window_keys[positions], ~calls.unremarkable[positions])
+        positions = np.flatnonzero(calls.outward & ~calls.unremarkable)
+        self._windows.add(calls, positions, calls.window_keys[positions])
 
     def conclude(self, lesson: Lesson) -> None:
         lesson.keys["windows"] = {workload: list(keys) for workload, keys in self._windows.keys.items()}
@@ -48,10 +46,11 @@ class NewOrder(CountingRule):
 
     def advance(self, calls: Calls) -> Iterator[Evidence]:
         profile = self.profile
-        sees_all = profile.hides_noise or profile.is_format_3
-        positions = np.flatnonzero(calls.outward if sees_all else calls.outward & ~calls.unremarkable)
+        positions = np.flatnonzero(
+            calls.outward if profile.is_format_3 else calls.outward & ~calls.unremarkable
+        )
         new = positions[profile.unknown(calls, positions, calls.window_keys[positions], profile.windows)]
         is_noise = calls.repeats("order", new, calls.window_keys[new]) | calls.unremarkable[new]
         yield Evidence("order", new[~is_noise], as_text(calls.window_keys[new[~is_noise]]))
-        if profile.hides_noise:
-            yield Evidence(NOISE, new[is_noise] if profile.is_format_3 else new, [])
+        if getattr(profile, "hides_noise", False):
+            yield Evidence(NOISE, new[is_noise], [])

@@ -41,7 +41,7 @@ class Behaviour(Schema):
     id: Hexadecimal = "0"
     """The windows and failures that were learned are filed under it."""
     launched: bool = False
-    """Whether it may be started from outside, as by systemd or `record`."""
+    """In a unit or container: whether it may be started from outside, as by systemd or `docker exec`."""
     objects: dict[Action, list[Pattern]] = Field(default_factory=dict)
     run_under: dict[str, list[Pattern]] = Field(default_factory=dict)
     """By the program that started this one: which of the programs in `objects` it may start."""
@@ -92,8 +92,6 @@ class Profile(Document):
     """Those whose objects it judges."""
     follows_links: bool = False
     """Whether its recordings showed where links lead."""
-    hides_noise: bool = False
-    """Whether the model is spared the new windows that `new_order` has found harmless."""
     windows: SortedKeys = Field(default_factory=no_keys)
     """Each is the exclusive or of a window's key and a behaviour's id."""
     failures: SortedKeys = Field(default_factory=no_keys)

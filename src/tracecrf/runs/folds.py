@@ -16,8 +16,8 @@ from pebble import ProcessExpired
 
 from tracecrf.datasets.labelled import LabelledTraces
 from tracecrf.datasets.padding import padded
-from tracecrf.detection.detector import Detector
 from tracecrf.errors import TracecrfError
+from tracecrf.evaluation.detector import Detector
 from tracecrf.evaluation.measuring import Outcomes, outcomes_of
 from tracecrf.evaluation.metrics import Predictions
 from tracecrf.evaluation.results import Run

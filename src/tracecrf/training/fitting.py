@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from tracecrf.datasets.labelled import LabelledTraces
 from tracecrf.detection.compatibility import recorded_alike
-from tracecrf.detection.detector import Detector
 from tracecrf.errors import TracecrfError
+from tracecrf.evaluation.detector import Detector
 from tracecrf.features.vocabulary import with_error_names
 from tracecrf.hashing import hash_values
 from tracecrf.models.base import Model
@@ -27,6 +27,10 @@ from tracecrf.training.thresholds import DEFAULT_BUDGET
 _CHECKED_CALLS = 500
 _MANY_PROGRAMS = 30
 _TOLERATED_WITH_ATTACKS = 0.05
+_RULES_ALONE = (
+    "There are no attacks to learn from, so the rules judge alone, as after `tracecrf learn`. "
+    "Set alarm_budget to let the model raise alerts too."
+)
 
 
 class Fitter:
@@ -90,7 +94,7 @@ class Fitter:
         profile = self._profile(chosen, bool(corpus.labels.any()))
         # Recordings of ever new programs are samples of a population, not runs of a service.
         if profile and profile.unknown_programs == "ignored" and corpus.groups.max() >= _MANY_PROGRAMS:
-            corpus, profile = replace(corpus, recorded=False), profile.changed(hides_noise=False)
+            corpus = replace(corpus, recorded=False)
         model, threshold = self.learner.fit(corpus, context, self._named_budget)
         if threshold >= model.highest_score():
             raise TracecrfError(
@@ -101,15 +105,20 @@ class Fitter:
             self.data.traces.sources[source] for source in np.unique(self.data.traces.source_ids[chosen])
         ]
         architectures, only_objects = recorded_alike(sources)
+        # With no attacks to learn from, the model could only judge new windows a second time.
+        is_unsupervised = corpus.recorded and not corpus.labels.any() and self._named_budget is None
+        if rules_alone := bool(is_unsupervised and profile and "read" in profile.actions):
+            self._profile_notes.append(_RULES_ALONE)
         return Detector(
             model,
             name=self.learner.name,
             options=model.saved_options(self.learner.options),
-            threshold=threshold + (model.margin_beside_rules() if profile and profile.hides_noise else 0.0),
+            threshold=0.0 if rules_alone else threshold,
             error_names=self.error_names,
             architectures=architectures,
             only_objects=only_objects,
             profile=profile,
+            rules_alone=rules_alone,
         )
 
     def prepare_to_watch(self, detector: Detector, chosen: NDArray[np.int64]) -> None:
@@ -117,7 +126,7 @@ class Fitter:
         self.notes += self._profile_notes
         sample = self.data.traces.take(chosen[:: max(len(chosen) // 8, 1)])
         _check_streaming(detector.model, detector.tokenised(sample))
-        if not detector.model.monotone:
+        if not detector.scorer.monotone:
             normal = chosen[self.data.labels[chosen] == 0]
             _, distinct = np.unique(self.corpus.sequence_ids[normal], return_index=True)
             detector.alert_margin = detector.highest_on_the_way(self.data.traces.take(normal[distinct]))
@@ -126,15 +135,13 @@ class Fitter:
         if not self._actions or self.data.traces.process_table is None:
             return None
         normal = self.data.traces.take(chosen[self.data.labels[chosen] == 0])
-        # With no attacks to learn from, a model could only judge new windows a second time.
-        spares_model = "read" in self._actions and not has_attacks and self._named_budget is None
-        learning = Learning(self._actions, int(hash_values(normal.lengths)[:16], 16) | 1, spares_model)
+        learning = Learning(self._actions, int(hash_values(normal.lengths)[:16], 16) | 1)
         learning.add(normal)
         tolerated = _TOLERATED_WITH_ATTACKS if has_attacks else TOLERATED
         profile, self._profile_notes = learning.profile(
             tolerated if self._named_budget is None else self._named_budget
         )
-        return profile if profile.actions else profile.changed(hides_noise=False)
+        return profile
 
     def _training_corpus(self, chosen: NDArray[np.int64]) -> Corpus:
         normal = self.data.labels[chosen] == 0

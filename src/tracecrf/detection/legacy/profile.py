@@ -27,6 +27,8 @@ class Format3Profile(Profile):
 
     format: Literal[3]
     muted: tuple[str, ...]
+    hides_noise: bool
+    """Whether the model is spared the later turns of a new loop, and new windows of ordinary calls."""
     patterns: SortedKeys
     """Of objects and of failures."""
     accepted: SortedKeys
