@@ -166,7 +166,7 @@ class Incidents:
             draft.alert = draft.alert() if callable(draft.alert) else draft.alert
         due = [incident for incident, draft in self.held.items() if everything or draft.due <= monotonic()]
         ready, self._ready = self._ready + [self._finished(incident) for incident in due], []
-        return ready
+        return sorted(ready, key=lambda alert: alert.time or 0.0)
 
     def unreported_repeats(self) -> list[str]:
         incidents = dict.fromkeys(incident for incident, _ in self._named.values())

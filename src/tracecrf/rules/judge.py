@@ -113,7 +113,10 @@ def _unexcused(rule: Rule, evidence: Evidence, calls: Calls, normals: list[Norma
         return evidence
     pairs = list(zip(calls.actor_ids[evidence.positions].tolist(), evidence.names, strict=True))
     excused = {
-        pair for pair in set(pairs) if normals[pair[0]].is_ignored or exceptions[pair[0]].excuse(pair[1])
+        (actor, name)
+        for actor, name in set(pairs)
+        if exceptions[actor].excuse(name)
+        or (normals[actor].is_ignored and not exceptions[actor].forbid(name))
     }
     return evidence.take(np.array([pair not in excused for pair in pairs], bool))
 
