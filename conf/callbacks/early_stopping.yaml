@@ -4,3 +4,4 @@ early_stopping:
   mode: min
   patience: 5
   min_delta: 0.001
+  check_on_train_epoch_end: false  # after each validation, which an epoch that is cut short may not have

@@ -2,4 +2,4 @@
 accelerator: auto  # auto, cpu or gpu; this one is read for every model
 devices: 1
 precision: 32-true
-max_epochs: 12
+max_epochs: 8

@@ -16,6 +16,7 @@ import torch
 from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import LambdaCallback
 from torch.utils.data import DataLoader
+from tracecrf.training.settings import Settings
 
 from benchmarks.harness import Row, data_folder, require
 from benchmarks.plain import PlainTagger, padded_batch
@@ -27,7 +28,6 @@ from tracecrf.training.context import FitContext
 from tracecrf.training.datamodule import Batch, TraceDataModule
 from tracecrf.training.examples import Examples
 from tracecrf.training.fitting import Fitter
-from tracecrf.training.settings import Settings
 from tracecrf.training.tagger_fit import train_tagger
 
 EPOCHS, PEER_BATCHES = 4, 8

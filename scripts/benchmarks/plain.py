@@ -12,12 +12,12 @@ from pytorch_lightning import LightningModule
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
+from tracecrf.training.settings import Settings
 
 from tracecrf.models.tagger.emissions import Gaussian
 from tracecrf.models.tagger.encoders import Convolution
 from tracecrf.models.tagger.model import Tagger
 from tracecrf.training.examples import Examples
-from tracecrf.training.settings import Settings
 
 
 class Emitter(nn.Module):

@@ -14,13 +14,28 @@ if TYPE_CHECKING:
     from tracecrf.evaluation.detector import Detector
     from tracecrf.readers.reading import read_traces
     from tracecrf.runs.api import train
+    from tracecrf.runs.datamodule import TraceDataModule
     from tracecrf.traces import Traces
+    from tracecrf.training.module import TaggerModule
 
-__all__ = ["CRF", "Detector", "TracecrfError", "Traces", "load_dataset", "read_traces", "train"]
+__all__ = [
+    "CRF",
+    "Detector",
+    "TaggerModule",
+    "TraceDataModule",
+    "TracecrfError",
+    "Traces",
+    "load_dataset",
+    "read_traces",
+    "train",
+]
 
 _HOMES = {
     "CRF": "crf.layer",
     "Detector": "evaluation.detector",
+    "Detector": "detection.detector",
+    "TaggerModule": "training.module",
+    "TraceDataModule": "runs.datamodule",
     "Traces": "traces",
     "load_dataset": "datasets.loading",
     "read_traces": "readers.reading",

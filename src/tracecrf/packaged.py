@@ -14,7 +14,9 @@ def packaged_config(*path: str) -> dict[str, Any]:
     own = yaml.safe_load(files("tracecrf.conf").joinpath(*group, f"{name}.yaml").read_text())
     for entry in own.pop("defaults", []):
         if isinstance(entry, Mapping):
-            chosen = {key: choice for key, choice in entry.items() if "hydra/" not in key}
+            chosen = {
+                key.removeprefix("override "): choice for key, choice in entry.items() if "hydra/" not in key
+            }
             config |= {key: packaged_config(*group, key, choice) for key, choice in chosen.items()}
         elif entry != "_self_":
             config |= packaged_config(*group, entry)

@@ -62,7 +62,7 @@ def test_a_fit_frees_its_training_data_at_once(model):
 
 @pytest.mark.parametrize("model", [*MODELS, "mix"])
 def test_held_out_traces_and_labels_change_nothing(model):
-    data, name = (shifted_mix(), "crf") if model == "mix" else (synthetic(), model)
+    data, name = (shifted_mix(), "ensemble") if model == "mix" else (synthetic(), model)
     count = len(data.labels)
     train = np.flatnonzero(np.arange(count) % 5 != 0)
     sequences = list(data.traces)

@@ -21,7 +21,6 @@ def services(seed, count):
 def test_the_tagger_finds_and_places_an_attack_that_it_was_never_shown(tmp_path):
     fit(synthetic(attacks=0)).save(tmp_path / "detector")
     detector, test = Detector.load(tmp_path / "detector"), synthetic(seed=1)
-    assert not detector.model.frame_poolings
     assert (detector.score(test.traces) > 0).tolist() == (test.labels == 1).tolist()
     calls = normal_calls(np.random.default_rng(0))
     [span] = detector.scan(Traces.from_calls([calls + ATTACK + calls]))[0]["spans"]
@@ -34,9 +33,8 @@ def test_normal_only_trains_as_if_there_were_no_intrusions():
     assert fit(data, normal_only=True).score(test).tolist() == without.score(test).tolist()
 
 
-def test_neighbours_join_the_chain_where_normal_traces_are_irregular():
+def test_whole_processes_are_compared_where_normal_traces_are_irregular():
     detector = fit(labelled(services(0, 400), []), alarm_budget=0.05)
-    assert detector.model.frame_poolings == ["neighbours"]
     assert 0.02 < (detector.score(Traces.from_calls(services(1, 2000))) > 0).mean() < 0.09
     strange = [np.random.default_rng(run).choice(60, 6).repeat(13).tolist() for run in range(100, 150)]
     assert (detector.score(Traces.from_calls(strange)) > 0).mean() > 0.5

@@ -8,6 +8,7 @@ import pytest
 import torch
 from examples import (
     ATTACK,
+    CONTEXTS,
     ENCODERS,
     POOLINGS,
     attacked_calls,
@@ -27,7 +28,7 @@ from pytorch_lightning.loggers import CSVLogger
 from tracecrf import Detector, Traces
 from tracecrf.features.frames import Frames
 from tracecrf.features.history import tokenise
-from tracecrf.models.tagger.kernel import Neighbours
+from tracecrf.models.tagger.poolings import Pooling
 from tracecrf.packaged import packaged_config
 from tracecrf.training.context import FitContext
 from tracecrf.training.examples import Examples
@@ -87,7 +88,7 @@ def test_spans_find_the_foreign_stretch_of_held_out_sample_runs(seed):
 
 
 def test_the_score_is_above_zero_just_where_the_crf_tags_an_intrusion():
-    detector, generator = fit(synthetic(), options={"guard": {"enabled": False}}), np.random.default_rng(5)
+    detector, generator = fit(synthetic(), options=part("context/none")), np.random.default_rng(5)
     traces = Traces.from_calls([normal_calls(generator, 9) + ATTACK[:length] for length in range(7)])
     tagger = detector.model
     tagger.network.crf.enter.mean -= float(tagger.threshold)
@@ -107,15 +108,16 @@ def test_the_score_is_above_zero_just_where_the_crf_tags_an_intrusion():
     np.testing.assert_allclose(tagger.marginals(traces), marginals[:, 1], rtol=1e-9)
 
 
-def test_marginals_cover_the_guards_stretches_and_the_calls_that_are_passed_over():
-    tagger, calls = fitted("crf").model, normal_calls(np.random.default_rng(3))
+@pytest.mark.parametrize("model", ["crf", "ensemble"])
+def test_marginals_cover_an_unknown_call_and_the_calls_that_are_passed_over(model):
+    tagger, calls = fitted(model).model, normal_calls(np.random.default_rng(3))
     attacked = [*calls, *ATTACK[:-1], "futex", ATTACK[-1]]
     traces = Traces.from_calls([attacked, ["brk"], [], ["brk", *calls], ["brk", "setuid", *calls]])
     attack, lone, _, normal, stray = np.split(tagger.marginals(traces), traces.offsets[1:-1])
     assert attack[-2] == attack[-3] > 0.5 > attack[0]
     assert lone.tolist() == [0]
     assert 0 < normal[0] == normal[1] <= normal.max() < 0.01
-    assert stray[:2].tolist() == [1, 1]
+    assert stray[:2].min() > 0.999
     assert stray[-1] < 0.01
     assert tagger.marginals(Traces.from_calls([[]])).size == 0
 
@@ -130,56 +132,53 @@ def test_one_unknown_call_is_an_intrusion_unless_normal_traces_have_calls_of_the
     assert fit(labelled(varied, [attacked_calls(generator) for _ in range(12)])).score(stray) < 0
 
 
-def test_the_frame_poolings_are_kept_only_where_the_chain_falls_short():
-    assert not fitted("crf").model.frame_poolings
-    assert {"damped_mean", "tfidf", "kernel"} <= set(fitted("mix").model.frame_poolings)
+def test_the_ensemble_is_the_weighted_sum_that_its_config_gives():
+    weights = {name: each["weight"] for name, each in packaged_config("model", "ensemble")["pooling"].items()}
+    assert fitted("mix").model.describe()["poolings"] == weights
     test = shifted_mix(seed=1)
     assert ((fitted("mix").score(test.traces) > 0) == test.labels).mean() > 0.98
 
 
-@pytest.mark.parametrize("data", [synthetic, shifted_mix])
-def test_on_much_data_the_poolings_are_trained_only_if_the_chain_alone_falls_short(data, monkeypatch):
-    started = []
-    monkeypatch.setattr(Neighbours, "finish", lambda pooling: started.append(pooling))
-    detector, test = fit(data(), options={"batch_size": 16, "min_batches": 2}), data(seed=1)
-    assert bool(started) == bool(detector.model.frame_poolings) == (data is shifted_mix)
-    assert ((detector.score(test.traces) > 0) == test.labels).mean() > 0.95
+def test_a_part_that_nothing_reads_changes_nothing_and_is_noted():
+    data, scores = synthetic(), []
+    for options in (part("conv"), part("transformer") | part("context/gru") | {"embedding_size": 4}):
+        fitter = Fitter(data, model={"name": "crf", "min_batches": 1, **part("kernel"), **options}, ngram=2)
+        detector = fitter.fit(np.arange(len(data.labels)))
+        scores.append(detector.score(data.traces).tolist())
+    assert scores[0] == scores[1]
+    assert "The encoder, transformer, is unused" in fitter.notes[0]
+    assert detector.model.describe()["unused"] == ["encoder", "context"]
 
 
-@pytest.mark.parametrize("data", [synthetic, shifted_mix])
-def test_a_resumed_fit_keeps_the_poolings_that_its_trial_chose(data, tmp_path):
-    options = {"batch_size": 16, "min_batches": 1, "validation": {"refit": False}}
-    fitter, everything = (
-        Fitter(data(), model={"name": "crf", **options}, ngram=4),
-        np.arange(len(data().labels)),
-    )
-    trainer = packaged_config("trainer", "default") | {"max_epochs": 2}
-    context = FitContext(trainer=trainer, callbacks=packaged_config("callbacks", "default"), folder=tmp_path)
-    unbroken = fitter.fit(everything, context)
-    resumed = fitter.fit(everything, replace(context, checkpoint=tmp_path / "checkpoints/last.ckpt"))
-    assert bool(resumed.model.frame_poolings) == (data is shifted_mix)
-    assert resumed.score(data().traces).tolist() == unbroken.score(data().traces).tolist()
+class Largest(Pooling):
+    def __init__(self, statistics, width):
+        super().__init__()
+        self.linear = torch.nn.Linear(width, 1)
+
+    def forward(self, tagging):
+        values = self.linear(tagging.vectors)[tagging.chains.rows, 0]
+        return torch.stack([own.max() for own in values.split(np.diff(tagging.chains.offsets).tolist())])
+
+
+def test_a_users_pooling_finds_each_positions_vector_by_the_chains_rows():
+    detector = fit(synthetic(), options={"pooling": {"largest": {"_target_": Largest, "weight": 1}}})
+    test = synthetic(seed=1)
+    assert (detector.score(test.traces) > 0).tolist() == (test.labels == 1).tolist()
 
 
 @pytest.mark.parametrize(("limit", "epochs"), [({"max_steps": 5}, 2), ({"limit_train_batches": 2}, 3)])
 def test_an_epoch_that_is_cut_short_logs_its_loss(limit, epochs, tmp_path):
     data, logger = synthetic(), CSVLogger(tmp_path)
-    fitter = Fitter(data, model={"name": "crf", "min_batches": 3, "validation": {"refit": False}}, ngram=4)
+    fitter = Fitter(
+        data,
+        model={"name": "crf", "min_batches": 3, "batch_size": 64, "validation": {"refit": False}},
+        ngram=4,
+    )
     trainer = packaged_config("trainer", "default") | {"max_epochs": 3} | limit
     fitter.fit(np.arange(len(data.labels)), FitContext(trainer=trainer, loggers=[logger]))
     with Path(logger.log_dir, "metrics.csv").open() as file:
         rows = list(csv.DictReader(file))
     assert sum(bool(row["train/loss"]) for row in rows) == epochs
-
-
-@pytest.mark.parametrize("variant", ["crf", "mix"])
-def test_calibration_sees_the_scores_that_detection_gives(variant):
-    tagger, (usual, odd) = fitted(variant).model, data_for(variant, 2, 1, 1).traces
-    traces = Traces.from_calls([usual, ["brk"], usual * 99 + ["-1"] + odd, odd * 99])
-    states = np.zeros(len(traces), tagger.state_type)
-    tagger.advance(states, traces)
-    whole = Frames.of(*tokenise(traces, tagger.vocabulary)[:2], tagger.vocabulary)
-    np.testing.assert_allclose(tagger.whole_scores(whole), tagger.mixed(*tagger.log_odds(states)))
 
 
 @pytest.mark.parametrize("normal_only", [False, True])
@@ -200,13 +199,13 @@ def test_frozen_weights_give_the_emissions_that_training_gives(normal_only):
 
 
 def test_every_frame_of_a_long_trace_is_judged():
-    detector = fit(shifted_mix(), ngram=1, options={"frame": 200})
+    detector = fit(shifted_mix(), "ensemble", 1, options={"frame": 200})
     usual, odd = shifted_mix(1, 1, 1).traces
     traces = [usual * 9 + usual[:9], usual * 9 + odd + usual * 9, usual * 9 + usual[:99] + odd]
     assert (detector.score(Traces.from_calls(traces)) > 0).tolist() == [False, True, True]
 
 
-@pytest.mark.parametrize("variant", ENCODERS + POOLINGS)
+@pytest.mark.parametrize("variant", ENCODERS + CONTEXTS + POOLINGS)
 def test_each_encoder_and_pooling_learns_and_is_saved(variant, tmp_path):
     test, detector = data_for(variant, 1), fitted(variant)
     assert ((detector.score(test.traces) > 0) == test.labels).mean() > 0.98
@@ -215,7 +214,7 @@ def test_each_encoder_and_pooling_learns_and_is_saved(variant, tmp_path):
     assert Detector.load(tmp_path / "detector").scan(test.traces) == detector.scan(test.traces)
 
 
-@pytest.mark.parametrize("variant", [*ENCODERS, "marginals", "attention", "mix"])
+@pytest.mark.parametrize("variant", [*ENCODERS, *CONTEXTS[:3], "marginals", "attention", "mix"])
 def test_gradient_descent_moves_every_part(variant):
     short, long = (
         fit(data_for(variant), options=part(variant) | {"lr": lr, "min_batches": 1, "weight_decay": 0}).model
@@ -231,7 +230,7 @@ def test_gradient_descent_moves_every_part(variant):
     assert not [name for name in unmoved if not re.search(idle, name)]
 
 
-@pytest.mark.parametrize("variant", [*ENCODERS, *POOLINGS, "mix"])
+@pytest.mark.parametrize("variant", [*ENCODERS, *CONTEXTS, *POOLINGS, "mix"])
 def test_a_score_does_not_depend_on_how_the_calls_arrive(variant, monkeypatch):
     generator, tagger = np.random.default_rng(0), fitted(variant).model
     names = [*tagger.vocabulary.names, "-1", "ptrace", *["futex"] * 30]
@@ -248,9 +247,6 @@ def test_a_score_does_not_depend_on_how_the_calls_arrive(variant, monkeypatch):
         )
         pieces.append(np.split(tagger.advance(states, piece), piece.offsets[1:-1]))
     np.testing.assert_allclose(tagger.score(states), tagger.score(whole), atol=1e-8)
-    np.testing.assert_allclose(
-        tagger.score_whole(Traces.from_calls(processes)), tagger.score(whole), atol=1e-8
-    )
     in_order = [piece for process in zip(*pieces, strict=True) for piece in process]
     np.testing.assert_allclose(np.concatenate(in_order), levels, atol=1e-8)
     ends = np.cumsum([len(calls) for calls in processes])
@@ -271,7 +267,7 @@ def test_deeds_that_no_attack_example_showed_are_flagged(normal_only):
 
 def test_a_large_class_is_sampled_and_keeps_its_weight():
     corpus = Fitter(synthetic(), model={"name": "crf"}, ngram=4).corpus
-    examples = Examples.of(corpus, fitted("crf").model, 4)
+    examples = Examples.of(corpus, corpus.statistics, 2048, 4)
     sample = examples.at_most(30, 0)
     assert np.bincount(sample.labels).tolist() == [30, 12]
     np.testing.assert_allclose(*(np.bincount(part.labels, part.weights) for part in (sample, examples)))
@@ -283,5 +279,7 @@ def test_a_large_class_is_sampled_and_keeps_its_weight():
 )
 def test_only_heavy_steps_repay_a_gpu(kinds, encoder, repays):
     calls = np.random.default_rng(0).integers(kinds, size=(80, 500)).tolist()
-    fitter = Fitter(labelled(calls[:70], calls[70:]), model={"name": "crf", **part(encoder)}, ngram=5)
+    fitter = Fitter(
+        labelled(calls[:70], calls[70:]), model={"name": "crf", "batch_size": 64, **part(encoder)}, ngram=5
+    )
     assert fitter.learner.repays_a_gpu(fitter.corpus) == repays

@@ -16,7 +16,7 @@ from tracecrf import Detector, read_traces
 
 @pytest.fixture
 def tagger(small):
-    return [*small[1:], "model.min_batches=4"]
+    return [*small[1:], "model.min_batches=4", "model.validation.most_fits=1"]
 
 
 def scalars(run, tag):
@@ -144,3 +144,33 @@ def test_a_sweep_of_parts_names_them_in_its_report(train, tagger):
     assert report.count("finished") == 4
     assert "encoder=none pooling=tfidf" in report
     assert "tracecrf.models" not in report
+
+
+def test_a_fit_that_stops_within_its_first_epoch_gives_a_detector(train, tagger):
+    assert train(*tagger, "model.min_batches=8", "trainer.max_steps=5", "hydra.run.dir=run").code == 0
+    assert np.isfinite(scores("run")).all()
+    result = train(*tagger, "callbacks.early_stopping.monitor=val/absent")
+    assert (result.code, "val/absent" in result.err) == (2, True)
+
+
+def test_without_a_refit_the_epoch_that_a_checkpoint_finds_best_is_kept(train, tagger):
+    worst_is_best = ["callbacks.model_checkpoint.monitor=val/loss", "callbacks.model_checkpoint.mode=max"]
+    options = [*tagger, "trainer.max_epochs=4", "model.validation.refit=false", *worst_is_best]
+    assert train(*options, "hydra.run.dir=run").code == 0
+    [best] = Path("run").rglob("epoch_000.ckpt")
+    kept = Detector.load("run/detector.safetensors").model.network.embedding.weight
+    assert torch.equal(kept.float(), torch.load(best)["state_dict"]["tagger.network.embedding.weight"])
+
+
+def test_a_users_trainer_class_is_used(train, tagger, monkeypatch):
+    Path("own_trainer.py").write_text(
+        "import pathlib, pytorch_lightning\n"
+        "class Marking(pytorch_lightning.Trainer):\n"
+        "    def fit(self, *arguments, **options):\n"
+        "        pathlib.Path('marked').touch()\n"
+        "        super().fit(*arguments, **options)\n"
+    )
+    monkeypatch.syspath_prepend(".")
+    assert train(*tagger, "trainer.max_epochs=1", "+trainer._target_=own_trainer.Marking").code == 0
+    assert Path("marked").exists()
+    assert "or a subclass" in train(*tagger, "+trainer._target_=pathlib.Path").err

@@ -16,8 +16,9 @@ from tracecrf.datasets.splits import grouped_holdout
 from tracecrf.packaged import packaged_config
 from tracecrf.training.fitting import Fitter
 
-MODELS = ["crf", "crf_copied", "nb", "svm", "markov", "stide", "knn"]
+MODELS = ["crf", "ensemble", "crf_copied", "nb", "svm", "markov", "stide", "knn"]
 ENCODERS = ["conv", "gru", "lstm", "transformer", "none"]
+CONTEXTS = ["context/tcn", "context/gru", "context/transformer", "context/none"]
 POOLINGS = ["stretch", "marginals", "damped_mean", "attention", "tfidf", "kernel"]
 TRACECRF = str(Path(sys.executable).with_name("tracecrf"))
 JOBS = [
@@ -64,7 +65,8 @@ def shifted_mix(seed=0, normal=60, attacks=40, length=100):
 
 
 def fit(data, model="crf", ngram=4, chosen=None, options=None, **settings):
-    fitter = Fitter(data, model={"name": model, **(options or {})}, ngram=ngram, **settings)
+    quick = {"validation": {"most_fits": 1}, "batch_size": 64} if model == "crf" else {}
+    fitter = Fitter(data, model={"name": model, **quick, **(options or {})}, ngram=ngram, **settings)
     chosen = np.arange(len(data.labels)) if chosen is None else np.asarray(chosen)
     detector = fitter.fit(chosen)
     fitter.prepare_to_watch(detector, chosen)
@@ -73,21 +75,35 @@ def fit(data, model="crf", ngram=4, chosen=None, options=None, **settings):
 
 @cache
 def fitted(variant):
-    """A model, an encoder or pooling of the tagger, or its `mix` on data that the chain cannot tell apart."""
+    """A model, a part of the tagger, or the ensemble's `mix` on data that the chain cannot tell apart."""
     if variant in MODELS:
         return fit(synthetic(), variant)
-    return fit(
-        data_for(variant), ngram=4 if variant in ENCODERS else 1 + (variant != "mix"), options=part(variant)
-    )
+    if variant == "mix":
+        return fit(shifted_mix(), "ensemble", 1)
+    options = part(variant) | ({"batch_size": 24} if variant in CONTEXTS else {})
+    return fit(data_for(variant), ngram=2 if variant in POOLINGS else 4, options=options)
 
 
 def part(variant):
-    group = "encoder" if variant in ENCODERS else "pooling"
-    return {group: packaged_config("model", group, variant)}
+    group = "encoder" if variant in ENCODERS else "context" if variant in CONTEXTS else "pooling"
+    return {group: packaged_config("model", group, variant.removeprefix("context/"))}
 
 
 def data_for(variant, *arguments):
     return (shifted_mix if variant == "mix" else synthetic)(*arguments)
+
+
+def busy(seed=0, normal=150, attacks=50):
+    """Both classes have every window. An attack has more `read` than usual, for some hundred calls."""
+    generator = np.random.default_rng(seed)
+
+    def run(reads):
+        shares = [reads, *[(1 - reads) / 3] * 3]
+        return generator.choice(
+            ["read", "poll", "close", "write"], generator.integers(200, 400), p=shares
+        ).tolist()
+
+    return labelled([run(0.25) for _ in range(normal)], [run(0.55) for _ in range(attacks)])
 
 
 def sample_holdout(seed):

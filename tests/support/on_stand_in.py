@@ -19,8 +19,9 @@ from tracecrf.training.fitting import Fitter
 def life_cycle(variant, folder):
     data, test = data_for(variant, 0, 30, 10), data_for(variant, 1, 10, 10)
     options = {} if variant in MODELS else part(variant)
-    if variant == "crf" or options:
-        options = {"name": "crf", "min_batches": 4, **options}
+    if variant in ("crf", "ensemble") or options:
+        name = "ensemble" if variant in ("ensemble", "mix") else "crf"
+        options = {"name": name, "min_batches": 8, "validation": {"most_fits": 1}, **options}
     fitter = Fitter(
         data, model={"name": variant} | options, ngram=1 if variant == "mix" else 3, device=stand_in.DEVICE
     )

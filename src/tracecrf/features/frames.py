@@ -42,6 +42,25 @@ class Frames:
     def take(self, chosen: NDArray[np.int64]) -> "Frames":
         return self.cut(self.offsets[chosen], self.offsets[chosen + 1])
 
+    def without_first(self, counts: NDArray[np.int64]) -> "Frames":
+        """Each frame without its first positions. The windows stay as they are."""
+        if not counts.any():
+            return self
+        ids = take_ranges(self.ids, self.offsets[:-1] + counts, self.offsets[1:])
+        return Frames(self.windows, ids, offsets_of(self.lengths - counts))
+
+    def range_stops(self, stride: int, least: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The positions at each of `strides` and at each frame's end, in order, and their frames."""
+        ends, frames = strides(np.zeros(len(self), np.int64), self.lengths, stride, least)
+        stops = np.union1d(self.offsets[frames] + ends, self.offsets[1:][self.lengths > 0])
+        return stops, np.searchsorted(self.offsets, stops) - 1
+
+    def split_by(self, marks: NDArray[np.bool_]) -> tuple["Frames", NDArray[np.bool_]]:
+        """The same, but that marked frames share no window with the others. Also which windows are theirs."""
+        ids = self.ids + np.repeat(np.int32(len(self.windows)) * marks, self.lengths)
+        marked, windows = np.divmod(_renumber(ids, 2 * len(self.windows)), max(len(self.windows), 1))
+        return Frames(self.windows[windows], ids, self.offsets), marked == 1
+
     @cached_property
     def counts(self) -> csr_array:
         """Frames by windows."""
@@ -61,6 +80,16 @@ def frame_ranges(offsets: NDArray[np.int64], frame: int) -> tuple[NDArray[np.int
     traces = np.repeat(np.arange(len(counts)), counts)
     stops = np.minimum(offsets[traces] + frame * (1 + ranks_within(counts)), offsets[traces + 1])
     return np.maximum(stops - frame, offsets[traces]), stops, traces
+
+
+def strides(
+    before: NDArray[np.int64], after: NDArray[np.int64], stride: int, least: int
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The multiples of `stride`, from `least` up, that traces' lengths grow past, and their traces."""
+    firsts = np.maximum(before // stride + 1, -(-least // stride))
+    counts = np.maximum(after // stride + 1 - firsts, 0)
+    traces = np.repeat(np.arange(len(counts)), counts)
+    return stride * (firsts[traces] + ranks_within(counts)), traces
 
 
 def ranks_within(lengths: NDArray[np.int64]) -> NDArray[np.int64]:

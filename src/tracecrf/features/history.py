@@ -1,12 +1,17 @@
-"""Turns calls into tokens as they arrive, and keeps each process's latest in a ring."""
+"""Turns calls into tokens as they arrive, and keeps each process's latest in a ring, and its counts."""
+
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.sparse import csr_array
 
 from tracecrf.features.ngram_kernels import GAP_TOKEN, token_at
 from tracecrf.features.vocabulary import Vocabulary
 from tracecrf.jit import kernel
 from tracecrf.traces import Traces, offsets_of
+
+_ENTRY = np.dtype([("column", np.int32), ("count", np.float64)])
 
 
 def history_type(length: int) -> np.dtype:
@@ -40,6 +45,22 @@ def extend(
     _extend(histories["ring"], histories["count"].copy(), recalled, tokens, offsets, joined)
     histories["count"] += np.diff(offsets)
     return joined, joined_offsets
+
+
+def counts_so_far(packed: NDArray[np.object_], width: int) -> csr_array:
+    """Processes by features. Each process keeps the bytes of its columns and counts, or 0 at its start."""
+    rows = [row or b"" for row in packed.tolist()]
+    entries = np.frombuffer(b"".join(rows), _ENTRY)
+    starts = offsets_of([len(row) for row in rows]) // _ENTRY.itemsize
+    return csr_array((entries["count"].copy(), entries["column"].copy(), starts), (len(rows), width))
+
+
+def add_counts(packed: NDArray[np.object_], added: csr_array) -> None:
+    total = added + counts_so_far(packed, added.shape[1]) if packed.any() else added
+    entries = np.empty(total.nnz, _ENTRY)
+    entries["column"], entries["count"] = total.indices, total.data
+    content, bounds = entries.tobytes(), (total.indptr.astype(np.int64) * _ENTRY.itemsize).tolist()
+    packed[:] = np.fromiter((content[start:stop] for start, stop in pairwise(bounds)), object)
 
 
 @kernel

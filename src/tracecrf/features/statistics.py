@@ -28,12 +28,19 @@ class NgramStatistics:
         known_suffixes(index.nodes_of(rows), index.suffixes, index.orders, table)
         return table
 
-    def familiar_orders(self, rows: NDArray[np.int32], own_group: bool = False) -> NDArray[np.int64]:
+    def familiar_orders(
+        self, rows: NDArray[np.int32], own_group: bool | NDArray[np.bool_] = False
+    ) -> NDArray[np.int64]:
         """The length of each window's longest suffix that normal traces have; `ngram` if they have all of it.
 
         With `own_group`, the windows are from a normal training trace, which must not make them familiar.
         """
-        return self._familiar_orders[int(own_group)].take(rows).astype(np.int64)
+        return self._familiar_orders.take(rows + 2 * self.index.size * own_group).astype(np.int64)
+
+    def oddness(self, rows: NDArray[np.int32]) -> NDArray[np.float64]:
+        """A first guess at each window's evidence, from its novelty and contrast. A usual one is below 0."""
+        contrasts = self.contrast[self.suffixes(rows)].mean(axis=1)
+        return 0.5 - self.familiar_orders(rows) / self.index.n + 5 * contrasts
 
     @cached_property
     def _familiar_orders(self) -> NDArray[np.uint8]:

@@ -12,10 +12,13 @@ from torch import Tensor, nn
 from tracecrf.errors import TracecrfError
 from tracecrf.features.vocabulary import Vocabulary
 from tracecrf.models.corpus import Corpus
+from tracecrf.models.registry import check_options
 from tracecrf.traces import Traces, batches
 
 INCIDENTAL_CALLS = ("brk", "futex", "sched_yield")
 """Where these fall depends on the heap's layout and on the scheduler, not on what a program is doing."""
+
+_HEAVY_INDEX = 100_000
 
 
 class Solver(Protocol):
@@ -32,6 +35,9 @@ class Solver(Protocol):
     def report(self, loss: float) -> None:
         """Records a step of a model's own optimiser."""
 
+    def train(self, model: "Model", corpus: Corpus) -> None:
+        """Trains a tagger in epochs, under Lightning's Trainer, and sets its thresholds."""
+
 
 class Model(nn.Module, ABC):
     """Scores processes as their calls arrive. Higher is more intrusive, and 0 is the model's own threshold.
@@ -42,6 +48,9 @@ class Model(nn.Module, ABC):
 
     supervised: ClassVar[bool] = True
     """If not, `fit` sees normal traces only, and the alarm budget sets the threshold."""
+
+    needs_attacks: ClassVar[bool] = True
+    """Whether it cannot do without them, if it is supervised."""
 
     incidental: ClassVar[tuple[str, ...]] = ()
     """Calls that the model's windows pass over."""
@@ -61,6 +70,19 @@ class Model(nn.Module, ABC):
     def __init__(self, vocabulary: Vocabulary) -> None:
         super().__init__()
         self.vocabulary = vocabulary
+        self.normal_scores: NDArray[np.float64] | None = None
+        """A fit can spare further fits with these: its normal traces' scores, as if each were left out."""
+
+    @classmethod
+    def read_options(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The options for `for_corpus`, from those of the config. Raises if one is wrong."""
+        check_options("model", cls, given, 1)
+        return dict(given)
+
+    @classmethod
+    def repays_a_gpu(cls, corpus: Corpus, options: Mapping[str, Any]) -> bool:
+        """A full-batch fit on few distinct n-grams ends before CUDA has started."""
+        return cls.scores_on_device or (cls.iterative and corpus.index.size >= _HEAVY_INDEX)
 
     @classmethod
     def for_corpus(cls, corpus: Corpus, **options: Any) -> Self:
@@ -86,7 +108,7 @@ class Model(nn.Module, ABC):
         """All that is kept per process, as a structured type. Zeros are a fresh start."""
 
     def fit(self, corpus: Corpus, solver: Solver) -> None:
-        """Sets the weights, on `solver.device`. The tagger is trained by Lightning instead."""
+        """Sets the weights, on `solver.device`."""
         raise TracecrfError(f"{type(self).__name__} has no way to be fitted")
 
     @abstractmethod

@@ -95,6 +95,8 @@ class Corpus:
     """A label is true of its capture: at least one trace of an intrusive capture is intrusive."""
     recorded: bool = False
     """Whether the traces are the processes of recordings, where a run may hold something quite its own."""
+    is_cut: bool = field(default=False, kw_only=True)
+    """Whether its normal traces are pieces of the real ones."""
     kinds: NDArray[np.object_] | None = None
     """Each trace's kind of attack, or ""; None if the data names no kinds."""
     tags: NDArray[np.object_] | None = None
@@ -156,6 +158,13 @@ class Corpus:
     def copies(self, label: int) -> NDArray[np.int64]:
         """How many traces with this label each sequence stands for."""
         return np.bincount(self.sequence_ids[self.labels == label], minlength=len(self.sequences))
+
+    def distinct(self, members: NDArray[np.bool_]) -> tuple[NDArray[np.int64], ...]:
+        """The sequences of these traces, a group that each is in, and its number of copies."""
+        sequences, first, copies = np.unique(
+            self.sequence_ids[members], return_index=True, return_counts=True
+        )
+        return sequences, self.groups[members][first], copies
 
     def group_frequencies(self, members: NDArray[np.bool_]) -> NDArray[np.int32]:
         """In how many groups each n-gram occurs, among these traces."""
@@ -242,6 +251,7 @@ class Corpus:
         sequence_ids = offsets_of(pieces)[self.sequence_ids[trace]] + ranks_within(per_trace)
         return replace(
             self._rows(trace),
+            is_cut=True,
             sequences=sequences,
             sequence_ids=sequence_ids,
             groups=np.where(normal[trace], self.groups.max() + 1 + sequence_ids, self.groups[trace]),

@@ -6,14 +6,18 @@ from functools import cache
 from importlib.metadata import EntryPoints, entry_points
 from inspect import Parameter, signature
 from pkgutil import resolve_name
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from tracecrf.errors import TracecrfError
-from tracecrf.models.base import Model
 
-MODELS, ENCODERS, POOLINGS = "tracecrf.models", "tracecrf.encoders", "tracecrf.poolings"
+if TYPE_CHECKING:
+    from tracecrf.models.base import Model
+
+MODELS, ENCODERS = "tracecrf.models", "tracecrf.encoders"
+CONTEXTS, POOLINGS = "tracecrf.contexts", "tracecrf.poolings"
+NO_PART = "none"
 
 
 @cache
@@ -31,16 +35,20 @@ def find(group: str, name: str) -> Any:
     return registered[name].load()
 
 
-def find_model(name: str) -> type[Model]:
+def find_model(name: str) -> "type[Model]":
     return find(MODELS, name)
 
 
-def build_part(group: str, option: str, config: Mapping[str, Any], *arguments: Any) -> nn.Module:
+def class_of_part(group: str, option: str, config: Mapping[str, Any]) -> Any:
     """`config` has an entry point's `name` or, in training, a class as its `_target_`."""
-    options = {key: value for key, value in config.items() if key not in ("name", "_target_")}
     if not config.keys() & {"name", "_target_"}:
         raise TracecrfError(f"{option} needs a _target_")
-    part = config.get("_target_") or find(group, config["name"])
+    return config.get("_target_") or find(group, config["name"])
+
+
+def build_part(group: str, option: str, config: Mapping[str, Any], *arguments: Any) -> nn.Module:
+    options = {key: value for key, value in config.items() if key not in ("name", "_target_")}
+    part = class_of_part(group, option, config)
     check_options(option, part, options, len(arguments))
     try:
         return part(*arguments, **options)

@@ -35,7 +35,10 @@ def peak_stretches(
 
 
 def intrusive_tags(gains: NDArray[np.float64], offsets: NDArray[np.int64], cost: float) -> NDArray[np.bool_]:
-    """The Viterbi tags, from each call's gain."""
+    """Whether Viterbi gives each call an intrusive tag.
+
+    `gains` has a row for each such tag, or is one row. Only the first tag has a cost.
+    """
     layer, emissions, bounds = _chain(gains, offsets, cost)
     return layer.decode(emissions, offsets=bounds).numpy().astype(bool)
 
@@ -43,18 +46,20 @@ def intrusive_tags(gains: NDArray[np.float64], offsets: NDArray[np.int64], cost:
 def intrusive_marginals(
     gains: NDArray[np.float64], offsets: NDArray[np.int64], cost: float
 ) -> NDArray[np.float64]:
-    """Each call's chance of the intrusive tag."""
+    """Each call's chance of an intrusive tag."""
     layer, emissions, bounds = _chain(gains, offsets, cost)
-    return layer.marginals(emissions, offsets=bounds)[:, 1].numpy()
+    return layer.marginals(emissions, offsets=bounds)[:, 1:].sum(1).clamp_(max=1).numpy()
 
 
 def _chain(gains: NDArray[np.float64], offsets: NDArray[np.int64], cost: float) -> tuple[CRF, Tensor, Tensor]:
+    emissions = pad(torch.from_numpy(np.atleast_2d(gains).T), (1, 0))
     with torch.random.fork_rng([]):
-        layer = CRF(2).double().requires_grad_(False)
+        layer = CRF(emissions.size(1)).double().requires_grad_(False)
     for scores in layer.parameters():
         scores.zero_()
-    layer.start_transitions[1] = layer.transitions[0, 1] = -max(cost, 0.0)
-    return layer, pad(torch.from_numpy(gains)[:, None], (1, 0)), torch.from_numpy(np.unique(offsets))
+    layer.start_transitions[1] = layer.transitions[:, 1] = -max(cost, 0.0)
+    layer.transitions[1, 1] = 0.0
+    return layer, emissions, torch.from_numpy(np.unique(offsets))
 
 
 @kernel

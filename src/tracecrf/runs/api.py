@@ -20,8 +20,10 @@ from numpy.typing import ArrayLike
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from tracecrf.datasets.labelled import LabelledTraces
 from tracecrf.datasets.memory import TracesLike, from_memory
 from tracecrf.datasets.options import ROLE_LABELS
+from tracecrf.datasets.splits import Split
 from tracecrf.errors import TracecrfError
 from tracecrf.evaluation.results import Run
 from tracecrf.readers.files.finding import PathLike
@@ -54,13 +56,10 @@ def train(
     `traces.labels`), `groups` and `kinds` of attack; or else what the `data` option names.
     A run's files are written only if `output` names a folder for them.
     """
-    settings = dict(_flattened(options))
-    output = settings.pop("hydra.run.dir", output)
-    if traces is None and any(given is not None for given in (labels, groups, kinds)):
-        raise TracecrfError("labels, groups and kinds go with traces, and there are none")
-    run = _plan(settings, [overrides] if isinstance(overrides, str) else overrides, config_dir, traces)
-    data = None if traces is None else from_memory(traces, labels, groups, kinds, run.config["arguments"])
-    run, data, split = prepare(run, data)
+    output = options.pop("hydra.run.dir", output)
+    run, data, split = prepare_run(
+        traces, labels, groups=groups, kinds=kinds, overrides=overrides, config_dir=config_dir, **options
+    )
     with interrupts_as_such(), torch.random.fork_rng(devices=[]):
         if output is None:
             return run_experiment(run, data, split, None, Placement(quiet=not verbose))
@@ -74,11 +73,37 @@ def train(
             return run_experiment(run, data, split, folder, Placement(quiet=not verbose))
 
 
+def prepare_run(
+    traces: TracesLike | None = None,
+    labels: ArrayLike | None = None,
+    *,
+    groups: ArrayLike | None = None,
+    kinds: ArrayLike | None = None,
+    overrides: Sequence[str] = (),
+    config_dir: PathLike | None = None,
+    **options: Any,
+) -> tuple[Run, LabelledTraces, Split]:
+    """The run that `train` would make, with its data and split."""
+    if traces is None and any(given is not None for given in (labels, groups, kinds)):
+        raise TracecrfError("labels, groups and kinds go with traces, and there are none")
+    typed = [overrides] if isinstance(overrides, str) else overrides
+    run = _plan(dict(_flattened(options)), typed, config_dir, traces)
+    data = None if traces is None else from_memory(traces, labels, groups, kinds, run.config["arguments"])
+    return prepare(run, data)
+
+
+def compose_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """All options of a run, from some that `train` takes."""
+    return _plan(dict(_flattened(options)), (), None, None).config
+
+
 def _flattened(options: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """With dotted keys."""
     for name, value in options.items():
         key = f"{prefix}{name}".lstrip("+").replace("/", ".")
-        if isinstance(value, Mapping) and key != "data.columns":
+        if isinstance(value, type) and not key.endswith("._target_"):  # A user's own part.
+            yield f"{key}._target_", value
+        elif isinstance(value, Mapping) and key != "data.columns":
             yield from _flattened(value, f"{key}.")
         else:
             yield key, value
@@ -102,6 +127,8 @@ def _take_choices(settings: dict[str, Any], folders: list[str]) -> list[str]:
 def _plain(value: Any) -> Any:
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
+    if isinstance(value, type):
+        return f"{value.__module__}:{value.__qualname__}"
     if isinstance(value, list | tuple):
         return list(map(_plain, value))
     return os.fspath(value).replace("${", r"\${") if isinstance(value, os.PathLike) else value

@@ -85,7 +85,7 @@ def run_experiment(
 def _with_fit(run: Run, folds: Folds, detector: Detector) -> Run:
     fitted, device = detector.model.describe(), folds.fitter.device
     unused = [f"model.{option}" for option in fitted.get("unused", ())]
-    if not folds.fitter.learner.settings:
+    if not folds.fitter.learner.used_trainer:
         unused += ["callbacks", *(f"trainer.{key}" for key in run.config["trainer"] if key != "accelerator")]
     name = f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "cpu"
     return replace(run, fitted=fitted, unused=unused, device=name, notes=[*run.notes, *folds.fitter.notes])

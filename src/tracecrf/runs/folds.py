@@ -67,17 +67,13 @@ class Folds:
         self.context = FitContext(device=fitter.device, trainer=trainer, callbacks=options["callbacks"])
         self.checkpoint = Path(options["ckpt_path"]).expanduser() if options["ckpt_path"] else None
 
-        for_lightning = [
+        self._for_lightning = [
             key for key in run.overridden if re.match(r"trainer\.(?!accelerator)|callbacks", key)
         ]
-        if for_lightning or fitter.learner.settings:
+        if self._for_lightning:
             from tracecrf.training.trainer import check_trainer
 
             check_trainer(self.context)
-        if for_lightning and not fitter.learner.settings:
-            fitter.notes.append(
-                f"model={run.model} is fitted without Lightning, and has no use for {for_lightning[0]}."
-            )
 
     def owner_of_checkpoint(self, fits: list[Fit]) -> Fit | None:
         """A checkpoint goes to the fit that wrote it: any other would learn its held-out traces."""
@@ -127,6 +123,11 @@ class Folds:
                 detector = fitted if fit is fits[-1] else detector
         all_outcomes = [found[fit.name] for fit in fits]
         self.fitter.prepare_to_watch(detector, fits[-1].train)
+        if self._for_lightning and not self.fitter.learner.used_trainer:
+            self.fitter.notes.append(
+                f"model={detector.name} is fitted without Lightning, "
+                f"and has no use for {self._for_lightning[0]}."
+            )
         return all_outcomes, detector
 
     def _spare_cores(self) -> int:
@@ -134,7 +135,7 @@ class Folds:
         context = self.context
         is_plain = context.device.type == "cpu" and context.trainer["devices"] == 1
         is_plain &= context.callbacks.keys() <= {"early_stopping", "model_checkpoint"}
-        may_fork = self._place.may_fork and sys.platform == "linux" and self.fitter.learner.settings
+        may_fork = self._place.may_fork and sys.platform == "linux" and self.fitter.learner.used_trainer
         return min(torch.get_num_threads(), room()) if is_plain and may_fork else 1
 
     def _fit_apart(self, fit: Fit) -> tuple[Outcomes, list[str], list[tuple[Mapping, int]]]:

@@ -35,4 +35,4 @@ class Bags:
 
     def highest(self, scores: NDArray[np.float64]) -> NDArray[np.float64]:
         """Each bag's score, from those of the sequences."""
-        return np.maximum.reduceat(scores[self.contents.indices], self.contents.indptr[:-1])
+        return np.maximum.reduceat(scores[..., self.contents.indices], self.contents.indptr[:-1], axis=-1)

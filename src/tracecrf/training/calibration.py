@@ -1,157 +1,168 @@
-"""What is settled after gradient descent: the poolings' weights, and the threshold."""
+"""Sets the tagger's thresholds, from the scores of traces that it was not trained on."""
 
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from scipy.special import expit
 
-from tracecrf.features.frames import Frames
+from tracecrf.datasets.labelled import LabelledTraces
+from tracecrf.datasets.padding import padded
+from tracecrf.datasets.splits import grouped_folds, without_copies
 from tracecrf.models.corpus import Corpus
-from tracecrf.models.tagger.model import Tagger
+from tracecrf.models.tagger.model import PROCESS, WINDOWS, Tagger
+from tracecrf.models.tagger.options import NormalOnly, Settings, Validation
 from tracecrf.training.bags import Bags
-from tracecrf.training.settings import NormalOnly, Validation
-from tracecrf.training.thresholds import DEFAULT_BUDGET, budget_threshold
+from tracecrf.training.thresholds import DEFAULT_BUDGET, ONE_OFFS, budget_threshold
 
-_LEAST_LOSS = 0.01
-"""Losses below this are all as good as 0."""
-_SHIFTS = 8 * np.sinh(np.arange(-8, 129) / 32)
+_SHIFTS = 8 * np.sinh(np.r_[-48:64, 64:320:8] / 64)
+_MOST_PADDED = 600
+"""Traces of each class, in one fold."""
+_PADDED_WEIGHT = 0.25
+_CONTEXT_PRICE = 0.1
+_FEW_ERRORS = 0.05, 0.002
+"""Per intrusion, or per trace. With no more, further folds would hardly move a threshold."""
+_FEWEST_INTRUSIONS = 10
+OFF = 1e4
+"""The threshold of a path that plays no part."""
+
+
+def inner_folds(corpus: Corpus, count: int, seed: int) -> Iterator[tuple[Corpus, Corpus]]:
+    """Grouped folds that leave each class on both sides. What both sides hold is only trained on."""
+    bags, copies = Bags.of(corpus), 2 * corpus.sequence_ids + corpus.labels
+    folds = grouped_folds(bags.intrusive, bags.groups, count, seed)
+    for fold in range(count):
+        held_out = np.isin(corpus.groups, bags.groups[folds == fold])
+        train = np.flatnonzero(~held_out)
+        validation = without_copies(np.flatnonzero(held_out), train, copies)
+        if set(corpus.labels[train]) == set(corpus.labels[validation]) == set(corpus.labels):
+            yield corpus.take(train), corpus.take(validation)
 
 
 @dataclass(frozen=True)
 class Scores:
-    values: NDArray[np.float64]
+    log_odds: NDArray[np.float64]
+    """Paths by traces."""
     intrusive: NDArray[np.bool_]
     weights: NDArray[np.float64]
-
-    def __add__(self, other: "Scores") -> "Scores":
-        return Scores(*map(np.append, astuple(self), astuple(other)))
-
-    @property
-    def intrusions(self) -> float:
-        return float(self.weights @ self.intrusive)
-
-    def errors(self, alarms: NDArray) -> float:
-        """1 - F1, on the scale of a count of errors. A plain count would favour never raising an alarm."""
-        intrusions, raised = self.intrusions, self.weights @ alarms
-        caught = self.weights @ (alarms * self.intrusive)
-        return float(2 * intrusions * (1 - 2 * caught / (intrusions + raised)))
-
-    def suffice(self, threshold: float, errors_per_intrusion: float) -> bool:
-        return self.errors(self.values > threshold) <= errors_per_intrusion * self.intrusions
-
-    def threshold(self, normal_margin: float, price: float) -> float:
-        """The threshold with the fewest errors, near misses counting in part.
-
-        Normal traces are far commoner in use than in training, so they get `normal_margin` times the room.
-        A raised threshold also misses new kinds of attack, so a move has a `price`, in errors.
-        """
-        slopes = np.where(self.intrusive, 1.0, 1 / normal_margin)
-        errors = [self.errors(expit(slopes * (self.values - shift))) for shift in _SHIFTS]
-        return float(_SHIFTS[np.argmin(errors + price * np.log1p(np.abs(_SHIFTS) / 8))])
-
-
-@dataclass(frozen=True)
-class NormalTraces:
-    """The distinct normal traces of a training corpus."""
-
-    whole: Frames
-    groups: NDArray[np.int64]
-    copies: NDArray[np.int64]
-    guard_peaks: NDArray[np.float64]
-    recorded: bool
+    is_padded: NDArray[np.bool_]
 
     @classmethod
-    def of(cls, corpus: Corpus, tagger: Tagger) -> "NormalTraces":
-        normal = np.flatnonzero(corpus.comparable())
-        sequences, first, copies = np.unique(
-            corpus.sequence_ids[normal], return_index=True, return_counts=True
+    def joined(cls, parts: Sequence["Scores"]) -> "Scores":
+        return cls(*(np.concatenate(column, axis=-1) for column in zip(*map(astuple, parts), strict=True)))
+
+    def errors(self, alarms: NDArray, padded: bool) -> NDArray[np.float64]:
+        """1 - F1, on the scale of a count of errors. A plain count would favour never raising an alarm."""
+        weights = self.weights * (self.is_padded == padded)
+        intrusions = weights @ self.intrusive
+        return (
+            2
+            * intrusions
+            * (1 - 2 * alarms @ (weights * self.intrusive) / (intrusions + alarms @ weights + 1e-9))
         )
-        whole, groups = (
-            corpus.sequences.frames(tagger.vocabulary).take(sequences),
-            corpus.groups[normal[first]],
+
+    def false_alarms(self, alarms: NDArray, padded: bool) -> NDArray[np.float64]:
+        normal = (self.is_padded == padded) & ~self.intrusive
+        return alarms @ normal / max(normal.sum(), 1)
+
+
+def held_out_scores(tagger: Tagger, corpus: Corpus, seed: int) -> Scores:
+    """Of the traces as they are and, where there are attacks, of the short ones amid normal calls."""
+    bags, padding = Bags.of(corpus), Settings.of(tagger.options).validation.padding
+    log_odds = bags.highest(tagger.whole_log_odds(corpus.traces))
+    plain = Scores(log_odds, bags.intrusive, bags.weights, np.zeros(len(bags), bool))
+    sequences = bags.contents.indices[bags.contents.indptr[:-1]]
+    is_short = (np.diff(bags.contents.indptr) == 1) & (corpus.traces.lengths[sequences] < padding)
+    order = np.random.default_rng(seed).permutation(np.flatnonzero(is_short))
+    by_class = [order[bags.intrusive[order] == label] for label in (0, 1)]
+    if len(tagger.paths) == 1 or not all(map(len, by_class)):
+        return plain
+    chosen = np.concatenate([members[:_MOST_PADDED] for members in by_class])
+    labels, apart = bags.intrusive[chosen].astype(np.int8), np.arange(len(chosen))
+    data = LabelledTraces(corpus.traces.take(sequences[chosen]), labels, apart, apart)
+    weights = bags.weights[chosen] * np.maximum(np.array([*map(len, by_class)]) / _MOST_PADDED, 1)[labels]
+    log_odds = tagger.whole_log_odds(padded(data, apart, padding, seed))
+    log_odds[np.array(tagger.paths) == PROCESS] = -OFF  # Pieces of several processes are not one.
+    return Scores.joined([plain, Scores(log_odds, labels == 1, weights, np.ones(len(chosen), bool))])
+
+
+def are_enough(tagger: Tagger, held_out: Sequence[Scores]) -> bool:
+    """Whether these folds tell as much as more would."""
+    scores, rules = Scores.joined(held_out), Settings.of(tagger.options).validation
+    if len(held_out) >= rules.most_fits or not scores.intrusive.any():
+        return True
+    alarms = (scores.log_odds - _best_thresholds(tagger, scores, rules)[:, None]).max(axis=0) > 0
+    plain = scores.intrusive[~scores.is_padded]
+    few = max(np.multiply(_FEW_ERRORS, [plain.sum(), len(plain)]))
+    return bool(plain.sum() >= _FEWEST_INTRUSIONS and scores.errors(alarms, False) <= few)
+
+
+def calibrate(tagger: Tagger, train: Corpus, held_out: Sequence[Scores]) -> None:
+    settings, scores = Settings.of(tagger.options), Scores.joined(held_out) if held_out else None
+    if not train.labels.any():
+        thresholds = _without_attacks(tagger, train, scores, settings.normal_only)
+    else:
+        thresholds = (
+            _best_thresholds(tagger, scores, settings.validation) if scores else np.zeros(len(tagger.paths))
         )
-        return cls(whole, groups, copies, tagger.guard.left_out_peaks(whole, groups), corpus.recorded)
+    tagger.threshold.copy_(torch.from_numpy(thresholds).squeeze())
 
 
-def reweigh_poolings(tagger: Tagger, losses: list[float], sharpness: float) -> None:
-    """Moves weight to the supervised poolings with the lowest validation losses."""
-    loss_of = dict(zip(tagger.weights, losses, strict=True))
-    names = [name for name in tagger.frame_poolings if tagger.network.pooling(name).supervised]
-    given = np.array([tagger.weights[name] for name in names])
-    earned = given * np.array([loss_of[name] + _LEAST_LOSS for name in names]) ** -sharpness
-    for name, weight in zip(names, earned, strict=True):
-        tagger.weights[name] = float(weight * given.sum() / earned.sum())
+def _best_thresholds(tagger: Tagger, scores: Scores, rules: Validation) -> NDArray[np.float64]:
+    """Those with the fewest errors, near misses counting in part, and with few alarms amid normal calls.
 
-
-def scores_of(tagger: Tagger, corpus: Corpus, chain_alone: bool = False) -> Scores:
-    bags, whole = Bags.of(corpus), corpus.sequences.frames(tagger.vocabulary)
-    scores = tagger.chain_scores(whole) if chain_alone else tagger.whole_scores(whole)
-    return Scores(bags.highest(scores), bags.intrusive, bags.weights)
-
-
-def chain_suffices(chain: Tagger, train: Corpus, validation: Corpus, rules: Validation) -> bool:
-    """Whether a chain makes so few errors, on both splits together, that no other pooling need be trained."""
-    scores = scores_of(chain, train) + scores_of(chain, validation)
-    return scores.suffice(scores.threshold(rules.normal_margin, rules.price), rules.tolerated_errors)
-
-
-def choose_poolings(tagger: Tagger, train: Corpus, validation: Corpus, rules: Validation) -> Scores:
-    """Where the chain makes few errors, it works alone, and so alerts at once. Gives the scores that hold.
-
-    A small validation split can be lucky, so the chain must do as well on the traces that it was trained on.
+    A raised threshold also misses new kinds of attack, so a move from even odds has a price, in errors.
+    That is mostly the chain's, since it is the path that knows what is new.
     """
-    mixed = scores_of(tagger, validation)
-    if not (tagger.chain_name and tagger.frame_poolings):
-        return mixed
-    by_chain = scores_of(tagger, validation, chain_alone=True)
-    threshold = by_chain.threshold(rules.normal_margin, rules.price)
-    chain_errors = by_chain.errors(by_chain.values > threshold)
-    far_better = 2 * (chain_errors + 1) < mixed.errors(mixed.values > mixed.threshold(1.0, rules.price))
-    if far_better or (
-        by_chain.suffice(threshold, rules.tolerated_errors)
-        and scores_of(tagger, train, chain_alone=True).suffice(threshold, rules.tolerated_errors)
-    ):
-        tagger.keep([tagger.chain_name])
-        return by_chain
-    return mixed
+    room, prices = np.zeros_like(scores.log_odds), np.full(len(tagger.paths), rules.price * _CONTEXT_PRICE)
+    prices[0] = rules.price
+    if not tagger.frame_poolings:  # Normal traces are far commoner in use, and the chain has no bound.
+        room[0, ~scores.intrusive] = rules.normal_margin
+
+    def costs(thresholds: NDArray[np.float64], path: int) -> NDArray[np.float64]:
+        """Of each shift of one path's threshold."""
+        margins = scores.log_odds + room - thresholds[:, None]
+        others = np.delete(margins, path, 0).max(axis=0, initial=-OFF)
+        margins = np.maximum(scores.log_odds[path] + room[path] - _SHIFTS[:, None], others)
+        chances, alarms = expit(margins), (margins > 0).astype(np.float64)
+        errors = scores.errors(chances, False) + _PADDED_WEIGHT * scores.errors(chances, True)
+        allowed = np.maximum(scores.false_alarms(alarms, False), rules.padded_alarms)
+        excess = (scores.false_alarms(alarms, True) - allowed).clip(min=0) * scores.weights.sum()
+        tried = np.where(np.arange(len(prices)) == path, _SHIFTS[:, None], thresholds)
+        return errors + excess + np.log1p(np.abs(tried) / 8) @ prices
+
+    # Paths can stand in for each other, so each in turn has the first chance.
+    found = []
+    for first in range(len(prices)):
+        thresholds = np.full(len(prices), OFF)
+        for path in np.roll(np.tile(np.arange(len(prices)), 2), -first):
+            by_shift = costs(thresholds, path)
+            thresholds[path] = _SHIFTS[by_shift.argmin()]
+        found.append((by_shift.min(), thresholds))
+    return min(found, key=lambda each: each[0])[1]
 
 
-def choose_without_attacks(tagger: Tagger, normal: NormalTraces, rules: NormalOnly) -> None:
-    """Where normal traces seldom have a stretch of their own, the chain works alone."""
-    odd = normal.guard_peaks[1] > 2 * tagger.vocabulary.ngram  # More than two stray calls would make.
-    unsupervised = [name for name in tagger.weights if not tagger.network.pooling(name).supervised]
-    tagger.keep(
-        [tagger.chain_name, *(unsupervised if odd.mean() >= rules.irregular or not tagger.chain_name else ())]
-    )
-
-
-def threshold_with_attacks(tagger: Tagger, train: Corpus, validated: Scores, rules: Validation) -> float:
-    """The training scores keep the threshold in step with this very fit. Alone, they would flatter it."""
-    scores = validated + scores_of(tagger, train)
-    return scores.threshold(1.0 if tagger.frame_poolings else rules.normal_margin, rules.price)
-
-
-def threshold_without_attacks(
-    tagger: Tagger,
-    normal: NormalTraces,
-    validated: Scores | None,
-    budget: float | None,
-    one_offs: int,
-    rules: NormalOnly,
-    note: Callable[[str], None],
-) -> float:
-    """With no budget named, it also keeps clear of the normal scores."""
-    scores = np.repeat(tagger.whole_scores(normal.whole, normal.groups), normal.copies)
+def _without_attacks(tagger: Tagger, train: Corpus, held_out: Scores | None, rules: NormalOnly) -> NDArray:
+    """Each normal trace is scored with its own group left out. Also keeps the scores, for an alarm budget."""
+    sequences, groups, copies = train.distinct(train.comparable())
+    log_odds = np.repeat(tagger.whole_log_odds(train.traces.take(sequences), groups), copies, axis=1)
     # In recordings, the validation split may hold all that there is of a program.
-    if validated and not normal.recorded:
-        scores = np.append(scores, validated.values)
+    if held_out and not train.recorded:
+        log_odds = np.hstack([log_odds, held_out.log_odds])
     # With no validation split to go by, the chain's threshold is even odds.
-    cautious = -np.inf if validated and len(scores) else 0.0
-    if budget is not None:
-        return budget_threshold(scores, budget, 0, cautious, note)
-    threshold = budget_threshold(scores, DEFAULT_BUDGET, one_offs, cautious, note)
-    if tagger.frame_poolings or not len(scores):
-        return threshold
-    return threshold + max(rules.headroom * (threshold - float(np.median(scores))), rules.margin)
+    cautious = -np.inf if held_out and log_odds.size else 0.0
+    limits = {
+        path: budget_threshold(scores, DEFAULT_BUDGET, ONE_OFFS * train.is_cut, cautious)
+        for path, scores in zip(tagger.paths, log_odds, strict=True)
+    }
+    if log_odds.size and not tagger.frame_poolings:
+        chain, usual = log_odds[0], float(np.median(log_odds[0]))
+        limits[WINDOWS] += max(rules.headroom * (limits[WINDOWS] - usual), rules.margin)
+        # Where the chain can be trusted, a process that is merely cut short, or long, raises no alarm.
+        if PROCESS in limits and np.mean(chain > usual + rules.margin) <= rules.irregular:
+            limits[PROCESS] = OFF
+    thresholds = np.array(list(limits.values()))
+    tagger.normal_scores = (log_odds - thresholds[:, None]).max(axis=0)
+    return thresholds

@@ -26,6 +26,8 @@ class FitContext:
     """To resume from."""
     fingerprint: str = ""
     """Of the training data and options, which a checkpoint must share."""
+    error_names: bool = False
+    """Whether failed calls are tokens of their own, which a checkpoint must remember."""
     on_loss: Callable[[float], None] = lambda loss: None
     """Called at each step of a full-batch fit."""
     on_epoch: Callable[[str], None] = lambda state: None

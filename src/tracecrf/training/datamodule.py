@@ -1,66 +1,41 @@
 """Packed mini-batches for the tagger."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any, cast
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from pytorch_lightning import LightningDataModule
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler
 
-from tracecrf.models.tagger.network import Network
-from tracecrf.training.devices import threads
+from tracecrf.errors import TracecrfError
+from tracecrf.models.corpus import Corpus
+from tracecrf.models.tagger.options import Settings
 from tracecrf.training.examples import Examples
-from tracecrf.training.settings import Settings
 
 
 class Batch:
-    """Row `i` of `frames` lists the frames of example `i`, the last one repeated to fill it.
+    """Some traces, with their `labels`. It holds no padding, and belongs to no model.
 
-    `signs` are 1 for normal and -1 for intrusive, and `weights` add up to 1.
+    The processes of an intrusive capture count as one trace, and a very long normal trace as several.
     """
 
-    def __init__(self, examples: Examples, network: Network, training: bool) -> None:
-        recorded = examples.labels * (not examples.all_from_normal)
-        own = (examples.per_frame(recorded), examples.per_frame(examples.groups)) if training else ()
-        self.inputs = network.prepare(examples.frames, list(network.poolings), *own)
-        starts, stops = examples.offsets[:-1, None], examples.offsets[1:, None]
-        frames = np.minimum(starts + np.arange((stops - starts).max()), stops - 1)
-        arrays = [
-            frames,
-            examples.labels,
-            1.0 - 2 * examples.labels,
-            examples.weights / examples.weights.sum(),
-        ]
-        self.frames, self.labels, self.signs, self.weights = network.tensors(arrays)
+    def __init__(self, examples: Examples, training: bool, total_weight: float) -> None:
+        self.examples, self.training, self.total_weight = examples, training, total_weight
+        self.labels = torch.from_numpy(examples.labels.astype(np.float32))
+        self.prepared: tuple[Any, Any] = None, None
+        """The module that met it last, and its inputs. They cost more to make than a step does."""
 
     def __len__(self) -> int:
-        return len(self.labels)
+        return len(self.examples)
 
-
-class Batches(Dataset[Batch]):
-    """Each is built on first use and stays on the device, since building one costs more than a step."""
-
-    def __init__(self, examples: Examples, members: list[NDArray[np.int64]], training: bool) -> None:
-        self.examples, self.members, self.training = examples, members, training
-        self.network: Network | None = None
-        self._built: dict[int, Batch] = {}
-        self._threads = torch.get_num_threads()  # Steps may have fewer.
-
-    def __len__(self) -> int:
-        return len(self.members)
-
-    def __getitem__(self, number: int) -> Batch:
-        if number not in self._built:
-            assert self.network is not None
-            with threads(self._threads):
-                self._built[number] = Batch(
-                    self.examples.take(self.members[number]), self.network, self.training
-                )
-        return self._built[number]
+    def to(self, device: torch.device | str, **_: Any) -> Self:
+        """The module makes its inputs on its own device."""
+        self.labels = self.labels.to(device)
+        return self
 
 
 class EpochSampler(DistributedSampler[int]):
@@ -69,53 +44,80 @@ class EpochSampler(DistributedSampler[int]):
     def __iter__(self) -> Iterator[int]:
         """A generator, since on resuming Lightning asks for the iterator before it sets the epoch."""
         yield from super().__iter__()
+        self.set_epoch(self.epoch + 1)  # For a loop that does not.
 
 
-class TraceDataModule(LightningDataModule):
+class CorpusDataModule(LightningDataModule):
     """The examples are dealt into batches once, and each epoch takes those in a new order."""
 
-    def __init__(self, train: Examples, validation: Examples | None, settings: Settings, seed: int) -> None:
+    def __init__(
+        self, train: Corpus, validation: Corpus | None, options: Mapping[str, Any], seed: int
+    ) -> None:
         super().__init__()
-        self.seed = seed
-        normal, intrusive = np.bincount(train.labels, train.weights, 2)
-        importance = (normal / intrusive) ** settings.balance
-        # Repeats spread the rare intrusions over the batches, and weights make up the rest.
-        repeats = max(round(importance), 1)
-        self.total_weight = float(normal + importance * intrusive)
+        self.train, self.validation, self.seed = train, validation, seed
+        self.use(options)
 
-        one_pass = np.repeat(np.arange(len(train)), np.where(train.labels, repeats, 1))
-        count, generator = math.ceil(len(one_pass) / settings.batch_size), np.random.default_rng(seed)
-        dealt = [
-            members
-            for _ in range(math.ceil(settings.min_batches / count))
-            for members in np.array_split(generator.permutation(one_pass), count)
-        ]
-        self.train = Batches(_reweighted(train, importance / repeats), dealt, training=True)
-        self.validation = None
-        if validation:
-            parts = np.array_split(
-                np.arange(len(validation)), max(len(validation) // (4 * settings.batch_size), 1)
-            )
-            self.validation = Batches(_reweighted(validation, importance), parts, training=False)
+    def use(self, options: Mapping[str, Any]) -> None:
+        """Takes the sizes of frames and batches from a tagger's options."""
+        self.frame, self.settings = options["frame"], Settings.of(options)
+        for made in ("examples", "_training_batches", "_validation_batches"):
+            vars(self).pop(made, None)
+
+    @cached_property
+    def examples(self) -> Examples:
+        """Those to train on."""
+        examples = self._examples_of(self.train)
+        if set(examples.labels) != set(self.train.labels):
+            passed_over = ", ".join(self.train.index.vocabulary.incidental)
+            raise TracecrfError(f"a class has no calls but {passed_over}, which windows pass over")
+        return examples
 
     def train_dataloader(self) -> DataLoader[Batch]:
-        return self._loader(self.train)
+        return self._loader(self._training_batches, shuffle=True)
 
     def val_dataloader(self) -> DataLoader[Batch] | list[DataLoader[Batch]]:
-        return self._loader(self.validation) if self.validation else []
+        return self._loader(self._validation_batches) if self._validation_batches else []
 
-    def release(self) -> None:
-        for batches in filter(None, (self.train, self.validation)):
-            vars(batches).clear()
+    @cached_property
+    def _training_batches(self) -> list[Batch]:
+        # Repeats spread the rare intrusions over the batches, and weights make up the rest.
+        examples, repeats = self.examples, max(round(self._importance), 1)
+        total_weight = float(_reweighted(examples, self._importance).weights.sum())
+        one_pass = np.repeat(np.arange(len(examples)), np.where(examples.labels, repeats, 1))
+        count, generator = (
+            math.ceil(len(one_pass) / self.settings.batch_size),
+            np.random.default_rng(self.seed),
+        )
+        examples = _reweighted(examples, self._importance / repeats)
+        return [
+            Batch(examples.take(members), True, total_weight)
+            for _ in range(math.ceil(self.settings.min_batches / count))
+            for members in np.array_split(generator.permutation(one_pass), count)
+        ]
 
-    def transfer_batch_to_device(self, batch: Any, *_: Any, **__: Any) -> Any:
-        return batch
+    @cached_property
+    def _validation_batches(self) -> list[Batch]:
+        return self._held_out_batches(self.validation) if self.validation else []
 
-    def _loader(self, batches: Batches) -> DataLoader[Batch]:
-        assert self.trainer is not None
-        batches.network = cast(Network, self.trainer.lightning_module.get_submodule("tagger.network"))
-        ranks, rank = self.trainer.world_size, self.trainer.global_rank
-        sampler = EpochSampler(batches, ranks, rank, batches.training, self.seed)
+    @property
+    def _importance(self) -> float:
+        normal, intrusive = np.bincount(self.examples.labels, self.examples.weights, 2)
+        return (normal / intrusive) ** self.settings.balance if intrusive else 1.0
+
+    def _held_out_batches(self, corpus: Corpus) -> list[Batch]:
+        examples = _reweighted(self._examples_of(corpus), self._importance)
+        parts = np.array_split(
+            np.arange(len(examples)), max(len(examples) // (4 * self.settings.batch_size), 1)
+        )
+        return [Batch(examples.take(members), False, 0.0) for members in parts if len(members)]
+
+    def _examples_of(self, corpus: Corpus) -> Examples:
+        examples = Examples.of(corpus, self.train.statistics, self.frame, self.settings.max_frames)
+        return examples.at_most(self.settings.max_examples, self.seed)
+
+    def _loader(self, batches: Any, shuffle: bool = False) -> DataLoader[Batch]:
+        ranks, rank = (self.trainer.world_size, self.trainer.global_rank) if self.trainer else (1, 0)
+        sampler = EpochSampler(batches, ranks, rank, shuffle, self.seed)
         # With a generator of its own, the loader draws nothing from the one that dropout uses.
         return DataLoader(batches, batch_size=None, sampler=sampler, generator=torch.Generator())
 

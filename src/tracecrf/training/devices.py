@@ -5,27 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 
 from tracecrf.errors import TracecrfError
-from tracecrf.models.corpus import Corpus
-from tracecrf.models.tagger.encoders import Concatenation, Convolution
-from tracecrf.training.settings import Settings
-
-_DEEP_ENCODER = 25
-"""How many times the convolution's time a GRU takes over a window."""
-THREADED_WORK = 25_000
-"""A lighter step gains nothing from more threads, and on a busy machine takes twice as long with them."""
-GPU_WORK = 25_000
-"""A lighter step is no faster on an H100 than on one core of its host."""
-
-
-def step_work(corpus: Corpus, encoder: type | None, settings: Settings) -> float:
-    """Roughly the arithmetic of a step of the tagger: its batch's distinct windows, times the cost of one."""
-    index, per_trace = corpus.index, np.diff(corpus.sequences.counts.indptr).mean()
-    windows = min(per_trace * settings.batch_size, index.size - index.level(index.n).start)
-    return float(windows) * (1 if encoder in (Convolution, Concatenation) else _DEEP_ENCODER)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracecrf.features.frames import Frames, frame_ranges, ranks_within
+from tracecrf.features.statistics import NgramStatistics
 from tracecrf.models.corpus import Corpus
 from tracecrf.models.stretches import peak_stretches
 from tracecrf.models.tagger.model import Tagger
@@ -15,23 +16,23 @@ from tracecrf.training.bags import Bags
 
 @dataclass(frozen=True, eq=False)
 class Examples:
-    """Example `i` is the frames from `offsets[i]` to `offsets[i + 1]`. The other arrays are per example."""
+    """Example `i` is the frames from `offsets[i]` to `offsets[i + 1]`. The later arrays are per example."""
 
-    frames: Frames
+    corpus: Corpus
+    ranges: NDArray[np.int64]
+    """Each frame's start and stop among the tokens of the corpus's sequences, whatever the vocabulary."""
     offsets: NDArray[np.int64]
     labels: NDArray[np.int8]
     weights: NDArray[np.float64]
     groups: NDArray[np.int64]
-    all_from_normal: bool = False
-    """Whether the intrusions, too, were made from normal traces."""
 
     @classmethod
-    def of(cls, corpus: Corpus, tagger: Tagger, max_frames: int) -> "Examples":
+    def of(cls, corpus: Corpus, statistics: NgramStatistics, frame: int, max_frames: int) -> "Examples":
         """All frames of a normal trace are normal, so a long one gives several examples. An intrusion gives
-        one, of the frames where the untrained chain finds most."""
+        one, of the frames that are oddest by the training data's `statistics`."""
         bags = Bags.of(corpus)
-        whole = corpus.sequences.frames(tagger.vocabulary)
-        starts, stops, sequences = frame_ranges(whole.offsets, tagger.frame)
+        whole = corpus.sequences.frames(statistics.index.vocabulary)
+        starts, stops, sequences = frame_ranges(whole.offsets, frame)
         counts = np.bincount(sequences, minlength=len(whole))
         members, firsts = bags.contents.indices, offsets_of(counts)
         frames = take_ranges(np.arange(len(starts)), firsts[members], firsts[members + 1])
@@ -41,7 +42,7 @@ class Examples:
         peaks = np.zeros(len(frames))
         if (crowded := (bags.intrusive & (sizes > max_frames))[owners]).any():
             judged = whole.cut(starts[frames[crowded]], stops[frames[crowded]])
-            gains = tagger.gains(judged.windows, tagger.index.rows_of(judged.windows))
+            gains = statistics.oddness(statistics.index.rows_of(judged.windows))
             peaks[crowded] = peak_stretches(gains, judged.ids, judged.offsets)
         frames = frames[np.lexsort((-peaks, owners))]
         kept = ~bags.intrusive[owners] | (ranks < max_frames)
@@ -49,7 +50,8 @@ class Examples:
         opening = np.flatnonzero(ranks % max_frames == 0)
         owners = owners[opening]
         return cls(
-            whole.cut(starts[frames], stops[frames]),
+            corpus,
+            np.column_stack([starts[frames], stops[frames]]),
             np.append(opening, len(frames)),
             bags.intrusive[owners].astype(np.int8),
             bags.weights[owners] / np.sqrt(np.bincount(owners)[owners]),
@@ -58,6 +60,9 @@ class Examples:
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def frames(self, tagger: Tagger) -> Frames:
+        return self.corpus.sequences.frames(tagger.vocabulary).cut(*self.ranges.T)
 
     def at_most(self, count: int, seed: int) -> "Examples":
         """A sample of each class, with the weight of the whole class."""
@@ -72,13 +77,7 @@ class Examples:
         return np.repeat(values, np.diff(self.offsets))
 
     def take(self, chosen: NDArray[np.int64]) -> "Examples":
-        frames = take_ranges(np.arange(len(self.frames)), self.offsets[chosen], self.offsets[chosen + 1])
+        frames = take_ranges(np.arange(len(self.ranges)), self.offsets[chosen], self.offsets[chosen + 1])
         offsets = offsets_of(np.diff(self.offsets)[chosen])
-        return Examples(
-            self.frames.take(frames),
-            offsets,
-            self.labels[chosen],
-            self.weights[chosen],
-            self.groups[chosen],
-            self.all_from_normal,
-        )
+        columns = self.labels[chosen], self.weights[chosen], self.groups[chosen]
+        return Examples(self.corpus, self.ranges[frames], offsets, *columns)

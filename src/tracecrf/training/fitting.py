@@ -49,7 +49,7 @@ class Fitter:
         device: torch.device | str = "cpu",
     ) -> None:
         self.learner = Learner(model)
-        self.notes = list(self.learner.notes)
+        self.notes: list[str] = []
         self._identity = (data.digest, dict(model), ngram, error_names, alarm_budget, normal_only, seed)
         self.normal_only = normal_only or not self.learner.model_class.supervised
         self.learner.check_classes(data.labels)
@@ -85,6 +85,7 @@ class Fitter:
             seed=self.seed,
             device=self.device,
             fingerprint=self.fingerprint(chosen),
+            error_names=self.error_names,
             note=self.notes.append,
         )
         corpus = self._training_corpus(chosen)

@@ -1,8 +1,11 @@
 """The Lightning module around the tagger."""
 
+import copy
 import math
+from collections.abc import Mapping
+from dataclasses import asdict
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -13,72 +16,111 @@ from torch.nn.functional import softplus
 from torchmetrics import MetricCollection
 from torchmetrics.classification import BinaryAUROC, BinaryAveragePrecision
 
+from tracecrf.detection.detector import Detector
 from tracecrf.errors import TracecrfError
+from tracecrf.features.vocabulary import Vocabulary
+from tracecrf.models.registry import find_model
+from tracecrf.models.tagger.contexts import NeuralContext, Spans
 from tracecrf.models.tagger.model import Tagger
+from tracecrf.models.tagger.options import Settings
 from tracecrf.models.tagger.poolings import Tagging
+from tracecrf.training import calibration
 from tracecrf.training.checkpoints import FINGERPRINT_KEY
-from tracecrf.training.datamodule import Batch
-from tracecrf.training.settings import Settings
+from tracecrf.training.datamodule import Batch, CorpusDataModule
+from tracecrf.training.inputs import Prepared, start
+from tracecrf.training.splices import joined_spans
+
+_SPANS_PER_EXAMPLE = 8
+"""For a neural context, drawn anew at each step."""
 
 
 class TaggerModule(LightningModule):
-    """Each pooling has a loss of its own, so that none can leave the others with nothing to learn."""
+    """The context and each pooling have their own loss, so that none leaves the others nothing to learn."""
 
     epochs_done: Tensor
-    validation_losses: Tensor
-    """Of each pooling, at the last validation."""
 
     def __init__(
-        self, tagger: Tagger, settings: Settings, total_weight: float, seed: int, fingerprint: str, stage: str
+        self,
+        tagger: Tagger | Mapping[str, Any],
+        seed: int = 0,
+        stage: str = "train",
+        fingerprint: str = "",
+        error_names: bool = False,
+        **parts: Any,
     ) -> None:
+        """`load_from_checkpoint` gives a description of the tagger, and takes the class of an `encoder` or
+        `context` that no package registers."""
         super().__init__()
-        self.tagger, self.settings, self.total_weight = tagger, settings, total_weight
-        self.seed, self.fingerprint, self.stage = seed, fingerprint, stage
+        self.tagger = tagger if isinstance(tagger, Tagger) else _described(tagger, parts)
+        self.settings = Settings.of(self.tagger.options)
+        self.seed, self.stage, self.fingerprint, self.error_names = seed, stage, fingerprint, error_names
+        self._data: CorpusDataModule | None = None
+        """What sets the thresholds, where the Trainer is the user's."""
         metrics = {"auroc": BinaryAUROC, "average_precision": BinaryAveragePrecision}
         self.metrics = MetricCollection(
-            {name: metric(validate_args=False) for name, metric in metrics.items()}, prefix="val/"
+            {name: metric(validate_args=False) for name, metric in metrics.items()}
         )
-        # Buffers, since only the state dict comes back from the processes of DDP.
+        # A buffer, since only the state dict comes back from the processes of DDP.
         self.register_buffer("epochs_done", torch.zeros((), dtype=torch.long))
-        self.register_buffer("validation_losses", torch.ones(len(tagger.weights)))
-        self._unlogged: dict[str, list[tuple[Tensor, int]]] = {stage: [], "val": []}
+        self._unlogged: dict[str, list[tuple[Tensor, int]]] = {}
 
-    def forward(self, batch: Batch) -> tuple[Tensor, Tagging]:
-        """Poolings by examples: the log-odds of each example's worst frame."""
-        network = self.tagger.network
-        tagging = network.tag(batch.inputs)
-        by_frame = [odds.to(batch.weights.dtype) for odds in network.pool(tagging, batch.inputs).values()]
-        log_odds = torch.stack(by_frame)
-        if batch.frames.size(1) > 1:
-            worst = batch.frames[:, 0] + log_odds.detach()[:, batch.frames].argmax(2)
-            log_odds = log_odds.gather(1, worst)
-        return log_odds, tagging
+    @classmethod
+    def for_data(cls, data: Any, **options: Any) -> Self:
+        """An untrained module for a `TraceDataModule`. The options are `tracecrf.train`'s for the model."""
+        module = cls(data.new_tagger(**options), data.seed, error_names=data.error_names)
+        start(module.tagger, data.examples, data.seed)
+        module._data = data
+        return module
+
+    def to_detector(self) -> Detector:
+        """A copy of the tagger as it is now, with its thresholds set on the validation traces."""
+        tagger = copy.deepcopy(self.tagger)
+        tagger.finish()
+        if data := self._data:
+            held_out = (
+                [calibration.held_out_scores(tagger, data.validation, data.seed)] if data.validation else []
+            )
+            calibration.calibrate(tagger, data.train, held_out)
+        return Detector(
+            tagger, tagger.config, tagger.saved_options(tagger.options), error_names=self.error_names
+        )
+
+    def forward(self, batch: Batch) -> Tensor:
+        """The log-odds that each trace is intrusive."""
+        prepared = self._prepared(batch)
+        return self._log_odds(prepared, *self._by_pooling(prepared))[: len(batch)]
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        log_odds, tagging = self(batch)
-        loss = self._losses(log_odds, batch).sum()
-        self._unlogged[self.stage].append((loss.detach(), len(batch)))
-        if self.trainer.is_last_batch:  # Callbacks end an epoch before the module does.
-            self._log_means(self.stage, ["loss"])
+        prepared = self._prepared(batch)
+        log_odds, tagging = self._by_pooling(prepared)
+        loss = self._losses(log_odds, prepared.signs, prepared.weights).sum()
+        loss = loss + self._context_loss(prepared, tagging, int(torch.randint(2**62, ())))
+        if self._trainer:
+            self._unlogged.setdefault(self.stage, []).append((loss.detach(), len(batch)))
+            if self.trainer.is_last_batch:  # Callbacks end an epoch before the module does.
+                self._log_mean(self.stage)
         deviations, encoded = self.tagger.network.deviations(), tagging.encoded.to(loss.dtype)
-        loss = loss.add(deviations.dot(deviations), alpha=0.5 / self.total_weight)
+        loss = loss.add(deviations.dot(deviations), alpha=0.5 / batch.total_weight)
         # Unchecked, the encoder sinks familiar windows so low that a few of them cancel an attack.
         return loss.add(encoded.dot(encoded), alpha=self.settings.activity_penalty / len(encoded))
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        stacked, _ = self(batch)
-        losses = self._losses(stacked, batch).sum(1)
-        self._unlogged["val"].append((torch.cat([losses.sum(0, keepdim=True), losses]), len(batch)))
-        log_odds = dict(zip(self.tagger.weights, stacked, strict=True))
-        chain = log_odds.get(self.tagger.chain_name or "", torch.zeros_like(batch.weights))
-        scores = self.tagger.mixed(chain, self.tagger.weighted_sum(log_odds))
-        # torchmetrics would apply a sigmoid, under which large scores tie.
-        self.metrics.update(0.5 + scores.double().atan() / math.pi, batch.labels.long())
+        prepared = self._prepared(batch)
+        log_odds, tagging = self._by_pooling(prepared)
+        losses = self._losses(log_odds, prepared.signs, prepared.weights).sum(1)
+        total = losses.sum(0, keepdim=True) + self._context_loss(prepared, tagging, batch_idx)
+        self._unlogged.setdefault("val", []).append((torch.cat([total, losses]), len(batch)))
+        self._measure(self._log_odds(prepared, log_odds, tagging), prepared.labels)
 
     def on_validation_epoch_end(self) -> None:
-        self._log_means("val", ["loss", *(f"loss_{name}" for name in self.tagger.weights)])
-        self.log_dict(self.metrics.compute())
-        self.metrics.reset()
+        self._log_mean("val", *(f"loss_{name}" for name in self.tagger.weights))
+        self._log_metrics("val")
+
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        self._measure(self(batch), batch.labels)
+
+    def on_test_epoch_end(self) -> None:
+        self._log_metrics("test")
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         settings = self.settings
@@ -96,29 +138,107 @@ class TaggerModule(LightningModule):
         self.epochs_done.fill_(self.current_epoch + 1)
 
     def on_train_epoch_end(self) -> None:
-        self._log_means(self.stage, ["loss"])  # Of an epoch that was cut short.
+        self._log_mean(self.stage)  # Of an epoch that was cut short.
         if not all(parameter.isfinite().all() for parameter in self.parameters()):
             raise TracecrfError("training diverged: set a lower model.lr")
-        for place, name in enumerate(self.tagger.weights):
-            self.validation_losses[place] = float(self.trainer.callback_metrics.get(f"val/loss_{name}", 1.0))
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        tagger = self.tagger
+        description = {
+            "model": tagger.config,
+            "options": tagger.saved_options(tagger.options),
+            "settings": asdict(self.settings),
+            "vocabulary": asdict(tagger.vocabulary),
+            "features": {name: torch.tensor(array) for name, array in tagger.saved_features().items()},
+        }
+        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = {
+            "tagger": description,
+            "seed": self.seed,
+            "error_names": self.error_names,
+        }
         checkpoint[FINGERPRINT_KEY] = self.fingerprint
+        if self._data:
+            checkpoint["state_dict"]["tagger.threshold"] = self.to_detector().model.threshold
 
-    def _losses(self, log_odds: Tensor, batch: Batch) -> Tensor:
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.load_state_dict(checkpoint["state_dict"])
+        for name in self.tagger.weights:
+            self.tagger.network.pooling(name).resume()
+
+    def _prepared(self, batch: Batch) -> Prepared:
+        like = self.tagger.network.embedding.weight
+        key = self.tagger, like.device, like.dtype
+        if batch.prepared[0] != key:
+            # Lightning validates in inference mode, whose tensors no later gradient could use.
+            with torch.inference_mode(False), torch.no_grad():
+                batch.prepared = key, Prepared(batch, self.tagger, self.settings.normal_only)
+        return batch.prepared[1]
+
+    def _by_pooling(self, prepared: Prepared) -> tuple[Tensor, Tagging]:
+        """Poolings by examples: the log-odds of each example's worst frame."""
+        network = self.tagger.network
+        tagging = network.tag(prepared.inputs)
+        by_frame = [
+            odds.to(prepared.weights.dtype) for odds in network.pool(tagging, prepared.inputs).values()
+        ]
+        return prepared.worst(torch.stack(by_frame)), tagging
+
+    def _log_odds(self, prepared: Prepared, by_pooling: Tensor, tagging: Tagging) -> Tensor:
+        """That any path finds an intrusion."""
+        tagger = self.tagger
+        named = dict(zip(tagger.weights, by_pooling, strict=True))
+        chain = named.get(tagger.chain_name or "", torch.zeros_like(prepared.weights))
+        paths = [tagger.pooled(chain, tagger.weighted_sum(named)), *prepared.of_context(tagging)]
+        return (torch.stack(paths) - tagger.threshold.to(chain).view(-1, 1)).logsumexp(0)
+
+    def _context_loss(self, prepared: Prepared, tagging: Tagging, seed: int) -> Tensor | float:
+        context, examples, inputs = self.tagger.network.context, prepared.examples, prepared.inputs
+        if not isinstance(context, NeuralContext):
+            return 0.0
+        count, generator = _SPANS_PER_EXAMPLE * len(examples), np.random.default_rng(seed)
+        joined, owners = joined_spans(examples, inputs.frames, np.full(count, context.span), generator)
+        log_odds = context(
+            Spans(joined, inputs.rows, joined.offsets[:-1], joined.offsets[1:]), lambda: tagging.vectors
+        )
+        signs = prepared.signs[torch.from_numpy(owners).to(log_odds.device)]
+        return self._losses(log_odds.to(signs.dtype), signs, 1 / count).sum()
+
+    def _losses(self, log_odds: Tensor, signs: Tensor, weights: Tensor | float) -> Tensor:
         knee = self.settings.loss_knee
-        return (softplus(log_odds * batch.signs) / knee).log1p() * (knee * batch.weights)
+        return (softplus(log_odds * signs) / knee).log1p() * (knee * weights)
 
-    def _log_means(self, stage: str, names: list[str]) -> None:
+    def _measure(self, log_odds: Tensor, labels: Tensor) -> None:
+        # torchmetrics would apply a sigmoid, under which large scores tie.
+        self.metrics.update(0.5 + log_odds.double().atan() / math.pi, labels.long())
+
+    def _log_metrics(self, stage: str) -> None:
+        self.log_dict({f"{stage}/{name}": value for name, value in self.metrics.compute().items()})
+        self.metrics.reset()
+
+    def _log_mean(self, stage: str, *other_names: str) -> None:
         """Once an epoch, since a call of `log` costs a third as much as a small step."""
-        if steps := self._unlogged[stage]:
+        if steps := self._unlogged.pop(stage, None):
             values, sizes = zip(*steps, strict=True)
-            means = np.average(torch.stack(values).numpy(force=True), axis=0, weights=sizes)
+            means = np.ravel(
+                np.average(torch.stack(values).numpy(force=True), axis=0, weights=sizes)
+            ).tolist()
             named = {
-                f"{stage}/{name}": mean for name, mean in zip(names, np.ravel(means).tolist(), strict=True)
+                f"{stage}/{name}": mean for name, mean in zip(("loss", *other_names), means, strict=True)
             }
             self.log_dict(named, on_step=False, on_epoch=True, sync_dist=True, batch_size=sum(sizes))
-            steps.clear()
+
+
+def _described(description: Mapping[str, Any], parts: Mapping[str, Any]) -> Tagger:
+    features = {name: tensor.numpy(force=True) for name, tensor in description["features"].items()}
+    options = description["options"] | {
+        name: description["options"][name] | {"_target_": part} for name, part in parts.items()
+    }
+    tagger = find_model(description["model"]).for_saved(
+        Vocabulary(**description["vocabulary"]), features, **options
+    )
+    assert isinstance(tagger, Tagger)
+    tagger.options = options | description["settings"]
+    return tagger.float()
 
 
 def _warm_cosine(step: int, steps: float, warmup: float) -> float:

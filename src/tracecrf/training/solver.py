@@ -1,20 +1,22 @@
-"""Full-batch fitting, for models that need no epochs."""
+"""What a model can ask for while it fits: full-batch L-BFGS, or Lightning's epochs."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tracecrf.models.corpus import Corpus
+from tracecrf.training.context import FitContext
+
 _ITERATIONS_PER_CHECK = 10
 _LEAST_PROGRESS = 0.01
 
 
-@dataclass(frozen=True)
-class FullBatchSolver:
-    device: torch.device
-    on_loss: Callable[[float], None]
+class LocalSolver:
+    def __init__(self, context: FitContext) -> None:
+        self.context, self.device, self.used_trainer = context, context.device, False
 
     def minimize(
         self, parameters: Sequence[Tensor], loss: Callable[[], Tensor], iterations: int = 200
@@ -44,4 +46,11 @@ class FullBatchSolver:
                 break
 
     def report(self, loss: float) -> None:
-        self.on_loss(loss)
+        self.context.on_loss(loss)
+
+    def train(self, model: Any, corpus: Corpus) -> None:
+        from tracecrf.training.tagger_fit import fit_tagger  # Lightning takes a second to load.
+
+        # Each fit has its own vocabulary and n-grams, so the model becomes the one that is kept.
+        vars(model).update(vars(fit_tagger(type(model), model.options, corpus, self.context)))
+        self.used_trainer = True

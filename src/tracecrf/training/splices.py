@@ -1,31 +1,67 @@
-"""Stand-ins for attacks, where there are none: normal frames with a foreign stretch spliced in."""
+"""Examples that are made by splicing frames, so that it is known which of their calls are foreign."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tracecrf.features.frames import Frames
 from tracecrf.features.vocabulary import Vocabulary
-from tracecrf.traces import offsets_of
+from tracecrf.models.tagger.options import NormalOnly
+from tracecrf.traces import offsets_of, take_ranges
 from tracecrf.training.examples import Examples
-from tracecrf.training.settings import NormalOnly
+
+_SHORTENED, _LEAST_SHARE = 0.7, 0.25
+"""This share of the spans keeps only some of its own calls, but at least the second share of them."""
+_UNFILLED = 0.1
+"""This share is not filled up, as a process that is shorter than a span is not."""
 
 
-def with_splices(normal: Examples, vocabulary: Vocabulary, rules: NormalOnly, seed: int) -> Examples:
-    """Half of the stretches are the frame's own calls in another order, and half are any calls at all."""
-    generator, frames = np.random.default_rng(seed), normal.frames
-    tokens = frames.windows[:, -1].astype(np.uint16)[frames.ids]
-    hosts = generator.integers(len(frames), size=max(round(rules.splices * len(normal)), rules.min_splices))
-    spliced = []
+def with_foreign_stretches(
+    normal: Frames, count: int, vocabulary: Vocabulary, rules: NormalOnly, generator: np.random.Generator
+) -> tuple[Frames, NDArray[np.int64]]:
+    """The frames, and then stand-ins for attacks: copies of some, which it names, with a stretch added.
+
+    Half of the stretches are the frame's own calls in another order, and half are any calls at all.
+    """
+    tokens = normal.windows[:, -1].astype(np.uint16)[normal.ids]
+    hosts, spliced = generator.integers(len(normal), size=count), []
     for host in hosts:
-        own = tokens[frames.offsets[host] : frames.offsets[host + 1]]
+        own = tokens[normal.offsets[host] : normal.offsets[host + 1]]
         calls = own if generator.random() < 0.5 else np.arange(vocabulary.unknown + 1)
         stretch = generator.choice(calls, generator.integers(rules.shortest, rules.longest + 1))
         spliced.append(np.insert(own, generator.integers(len(own) + 1), stretch))
-    lengths = np.append(frames.lengths, [len(frame) for frame in spliced])
-    return Examples(
-        Frames.of(np.concatenate([tokens, *spliced]), offsets_of(lengths), vocabulary),
-        np.append(normal.offsets, len(frames) + 1 + np.arange(len(hosts))),
-        np.append(normal.labels, np.ones(len(hosts), np.int8)),
-        np.append(normal.weights, np.full(len(hosts), normal.weights.sum() * rules.splices / len(hosts))),
-        np.append(normal.groups, normal.per_frame(normal.groups)[hosts]),
-        all_from_normal=True,
+    lengths = np.append(normal.lengths, [len(frame) for frame in spliced])
+    return Frames.of(np.concatenate([tokens, *spliced]), offsets_of(lengths), vocabulary), hosts
+
+
+def joined_spans(
+    examples: Examples, frames: Frames, spans: NDArray[np.int64], generator: np.random.Generator
+) -> tuple[Frames, NDArray[np.int64]]:
+    """Spans of these lengths for a context to learn from, and the example that each is from.
+
+    Each is a stretch of its example, of either class, amid calls of normal ones. So a context learns to find
+    an attack that fills only a part of its span, and that a seam is no evidence.
+    """
+    count, shares = len(spans), np.cumsum(examples.weights) / examples.weights.sum()
+    owners = np.searchsorted(shares, (np.arange(count) + generator.random()) / count).clip(
+        max=len(shares) - 1
     )
+    # A frame is drawn as often as it is long.
+    bounds = frames.offsets[examples.offsets]
+    chosen = (
+        np.searchsorted(frames.offsets, generator.integers(bounds[owners], bounds[owners + 1]), "right") - 1
+    )
+    whole = frames.lengths[chosen]
+    kept = np.where(generator.random(count) < _SHORTENED, generator.uniform(_LEAST_SHARE, 1, count), 1)
+    own = np.ceil(np.minimum(whole, spans) * kept).astype(np.int64)
+    starts = frames.offsets[chosen] + generator.integers(whole - own + 1)
+
+    normal = np.flatnonzero(examples.per_frame(examples.labels) == 0)
+    ring = take_ranges(frames.ids, frames.offsets[normal], frames.offsets[normal + 1])
+    filling = (spans - own) * (generator.random(count) >= _UNFILLED) * bool(len(ring))
+    before = generator.integers(filling + 1)
+    left, right = len(frames.ids) + generator.integers(max(len(ring), 1), size=(2, count))
+    firsts, lengths = np.c_[left, starts, right].ravel(), np.c_[before, own, filling - before].ravel()
+    ids = take_ranges(
+        np.concatenate([frames.ids, np.resize(ring, len(ring) + spans.max())]), firsts, firsts + lengths
+    )
+    return Frames(frames.windows, ids, offsets_of(own + filling)), owners

@@ -21,7 +21,7 @@ _FOLDS_OF_RECORDINGS = 20
 """So that a fold seldom holds every start of a server."""
 _PARTS = 10
 _WANTED_ALARMS = 10
-_ONE_OFFS = 5
+ONE_OFFS = 5
 
 Train = Callable[[Corpus], Model]
 
@@ -33,15 +33,18 @@ def fit_within_budget(
     budget = DEFAULT_BUDGET if named_budget is None else named_budget
     if corpus.labels.any():
         model, scores = _fit_without(corpus, train, _calibration_set(corpus, budget, seed))
+    elif (model := train(corpus)).normal_scores is not None:
+        threshold = budget_threshold(model.normal_scores, budget, 0, model.cautious_threshold(), note)
+        return model, 0.0 if named_budget is None else threshold
     else:
         pieces = corpus.with_enough_normal_groups()
         if pieces.recorded:
             pieces = pieces.take(np.flatnonzero(pieces.comparable()))
-        model, scores = train(corpus), _cross_fitted_scores(pieces, train, seed)
+        scores = _cross_fitted_scores(pieces, train, seed)
 
     cautious = model.cautious_threshold()
     if named_budget is None:
-        return model, budget_threshold(scores, budget, _ONE_OFFS, cautious, note, model.with_headroom)
+        return model, budget_threshold(scores, budget, ONE_OFFS, cautious, note, model.with_headroom)
     return model, budget_threshold(scores, budget, 0, cautious, note)
 
 
@@ -50,7 +53,7 @@ def budget_threshold(
     budget: float,
     one_offs: int,
     cautious: float,
-    note: Callable[[str], None],
+    note: Callable[[str], None] = lambda note: None,
     with_headroom: Callable[[float], float] = float,
 ) -> float:
     """It is at least `cautious` if the scores are too few for the budget.

@@ -17,9 +17,9 @@ from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from tracecrf.errors import TracecrfError
-from tracecrf.models.registry import check_options
+from tracecrf.models.registry import check_options, with_classes
 from tracecrf.training.context import FitContext
-from tracecrf.training.datamodule import TraceDataModule
+from tracecrf.training.datamodule import CorpusDataModule
 from tracecrf.training.loggers import build_each
 
 _QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
@@ -47,16 +47,22 @@ class StayStopped(Callback):
         trainer.should_stop |= any(stopper.stopping_reason.name != "NOT_STOPPED" for stopper in stoppers)
 
 
-def run_trainer(module: LightningModule, data: TraceDataModule, context: FitContext, **limits: Any) -> None:
-    """Leaves the module on the CPU."""
+def run_trainer(module: LightningModule, data: CorpusDataModule, context: FitContext, **limits: Any) -> None:
+    """Leaves the module on the CPU, at its best epoch if a checkpoint monitors a metric."""
     with _quietly():
         trainer = build_trainer(context, bool(data.validation), **limits)
         try:
             trainer.fit(module, datamodule=data, ckpt_path=context.checkpoint, weights_only=True)
         except MisconfigurationException as error:
             raise TracecrfError(f"the trainer or callbacks options are wrong: {error}") from error
-    # The trainer is full of cycles, and would hold the batches and the optimiser's state until a collection.
-    data.release()
+        except RuntimeError as error:
+            if "Early stopping conditioned on metric" not in str(error):
+                raise
+            raise TracecrfError(f"the callbacks options are wrong: {error}") from error
+    for saver in trainer.checkpoint_callbacks:
+        if isinstance(saver, ModelCheckpoint) and saver.monitor and saver.best_model_path:
+            module.load_state_dict(torch.load(saver.best_model_path, "cpu", weights_only=True)["state_dict"])
+    # The trainer is full of cycles, and would hold the optimiser's state until a collection.
     for optimizer in trainer.optimizers:
         optimizer.state.clear()
         optimizer.param_groups.clear()
@@ -69,7 +75,10 @@ def check_trainer(context: FitContext) -> None:
 
 def build_trainer(context: FitContext, validates: bool, **limits: Any) -> Trainer:
     options = _QUIET | {key: value for key, value in context.trainer.items() if key != "_target_"} | limits
-    check_options("trainer", Trainer, options, 0)
+    kind = with_classes({"_target_": context.trainer.get("_target_", Trainer)})["_target_"]
+    if not (isinstance(kind, type) and issubclass(kind, Trainer)):
+        raise TracecrfError("trainer._target_ must be pytorch_lightning.Trainer, or a subclass of it")
+    check_options("trainer", kind, options, 0)
     if str(options["precision"]) in ("16-true", "bf16-true"):
         raise TracecrfError("the CRF needs its weights in 32 bits: set trainer.precision=bf16-mixed")
     if options.get("num_nodes", 1) != 1:
@@ -92,7 +101,7 @@ def build_trainer(context: FitContext, validates: bool, **limits: Any) -> Traine
             if (validates or not str(getattr(callback, "monitor", "")).startswith("val/"))
             and (context.folder or not isinstance(callback, ModelCheckpoint))
         ]
-        return Trainer(
+        return kind(
             **{
                 "enable_checkpointing": any(isinstance(callback, ModelCheckpoint) for callback in callbacks),
                 "default_root_dir": folder,

@@ -60,10 +60,10 @@ class Emissions(nn.Module):
         novel = torch.cat([torch.ones(n + 1, n).triu(), torch.eye(n + 1, 1)], 1)
         self.register_buffer("novel", novel, persistent=False)
 
-    def features(self, rows: NDArray[np.int32], own_groups: Sequence[bool]) -> list[NDArray]:
-        """Novelty has a row for each of `own_groups`: whether a normal training trace meets the windows."""
+    def features(self, rows: NDArray[np.int32], own_group: bool | NDArray[np.bool_]) -> list[NDArray]:
+        """`own_group` says which of the windows are those of a normal training trace."""
         statistics = self.statistics
-        familiar = np.array([statistics.familiar_orders(rows, own_group) for own_group in own_groups])
+        familiar = statistics.familiar_orders(rows, own_group)
         if not (self.ngrams.deviations.requires_grad or self.contrast.deviations.requires_grad):
             return [familiar, self._settled_terms.take(statistics.index.nodes_of(rows))]
         vars(self).pop("_settled_terms", None)
@@ -71,7 +71,7 @@ class Emissions(nn.Module):
         return [familiar, self.ngrams.mean * np.diff(starts), columns, starts, contrast]
 
     def forward(self, encoded: Tensor, familiar: Tensor, settled: Tensor, *unsettled: Tensor) -> Tensor:
-        """`[rows of familiar, windows]`. `encoded` is what `linear` makes of the encoder's vectors."""
+        """One per window. `encoded` is what `linear` makes of the encoder's vectors."""
         shared = encoded + settled
         if unsettled:
             columns, starts, contrast = unsettled
@@ -80,7 +80,7 @@ class Emissions(nn.Module):
         if not self._has_attacks:
             shared = shared * (familiar < self.statistics.index.n)
         novelty = (self.novel * torch.cat([self.novelty(), self.unknown_call()])).sum(1)
-        return shared + novelty.index_select(0, familiar.flatten()).view(familiar.shape)
+        return shared + novelty.index_select(0, familiar)
 
     @cached_property
     def _settled_terms(self) -> NDArray[np.float64]:

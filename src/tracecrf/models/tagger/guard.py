@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from tracecrf.features.frames import Frames
 from tracecrf.features.statistics import NgramStatistics
+from tracecrf.models.base import require_positive
 from tracecrf.models.stretches import STRETCH, best_stretches, peak_stretches
 
 
@@ -25,38 +26,34 @@ class Guard(nn.Module):
     ) -> None:
         super().__init__()
         self.statistics, self.enabled = statistics, enabled
-        self.fade, self.headroom, self.one_offs = float(fade), float(headroom), int(one_offs)
+        self.fade, self.headroom = (
+            require_positive("guard.fade", fade),
+            require_positive("guard.headroom", headroom),
+        )
+        self.one_offs = int(one_offs)
         self.register_buffer("limits", torch.ones(2, dtype=torch.float64))
 
-    def gains(self, rows: NDArray[np.int32], own_group: bool = False) -> NDArray[np.float64]:
-        """Counts by windows. A window counts sqrt(k / n) if k of its n suffixes are unfamiliar."""
-        familiar = np.arange(self.statistics.index.n + 1)
-        gains = np.array([familiar == 0, np.sqrt(1 - familiar / familiar[-1])])
-        gains = np.where((gains > 0) & (self.enabled or own_group), gains, -self.fade)
-        return gains.take(self.statistics.familiar_orders(rows, own_group), axis=1)
+    def gains(self, rows: NDArray[np.int32]) -> NDArray[np.float64]:
+        """Counts by windows."""
+        return self._gains(self.statistics.familiar_orders(rows), self.enabled)
 
-    def peaks(self, rows: NDArray[np.int32], traces: Frames, own_group: bool = False) -> NDArray[np.float64]:
-        """Counts by whole traces."""
-        peaks = np.zeros((2, len(traces)))
-        for count, gains in enumerate(self.gains(rows, own_group)):
-            if gains.max(initial=0) > 0:
-                peaks[count] = peak_stretches(gains, traces.ids, traces.offsets)
-        return peaks
-
-    def left_out_peaks(self, normal: Frames, groups: NDArray[np.int64]) -> NDArray[np.float64]:
-        """Counts by groups, for the normal training traces."""
+    def calibrate(self, train: NgramStatistics, normal: Frames, groups: NDArray, one_recording: bool) -> None:
+        """In one recording, what happens once, such as a server's start, must not set the limit."""
         _, groups = np.unique(groups, return_inverse=True)
         peaks = np.zeros((2, groups.max(initial=0) + 1))
-        rows = self.statistics.index.rows_of(normal.windows)
-        np.maximum.at(peaks.T, groups, self.peaks(rows, normal, own_group=True).T)
-        return peaks
-
-    def calibrate(self, peaks: NDArray[np.float64], one_recording: bool) -> None:
-        """In one recording, what happens once, such as a server's start, must not set the limit."""
+        familiar = train.familiar_orders(train.index.rows_of(normal.windows), own_group=True)
+        for own, gains in zip(peaks, self._gains(familiar, True), strict=True):
+            np.maximum.at(own, groups, peak_stretches(gains, normal.ids, normal.offsets))
         ignored = min(self.one_offs, peaks.shape[1] // 10) * one_recording
         highest = np.sort(peaks)[:, -1 - ignored]
         # One stray call spoils n windows.
-        self.limits.copy_(torch.from_numpy(self.headroom * highest + [0.5, self.statistics.index.n]))
+        self.limits.copy_(torch.from_numpy(self.headroom * highest + [0.5, train.index.n]))
+
+    def _gains(self, familiar: NDArray[np.int64], enabled: bool) -> NDArray[np.float64]:
+        """A window counts sqrt(k / n) if k of its n suffixes are unfamiliar."""
+        orders = np.arange(self.statistics.index.n + 1)
+        gains = np.array([orders == 0, np.sqrt(1 - orders / orders[-1])])
+        return np.where((gains > 0) & enabled, gains, -self.fade).take(familiar, axis=1)
 
     def advance(self, states: NDArray, rows: NDArray, frames: Frames, levels: NDArray[np.float64]) -> None:
         """Raises `levels` where a count is past its limit."""

@@ -19,6 +19,18 @@ def call_counts(frames: Frames, statistics: NgramStatistics) -> csr_array:
     return frames.counts_of(frames.windows[:, -1:], statistics.index.vocabulary.padding + 1)
 
 
+def call_profiles(counts: csr_array, idf: NDArray, damped_gamma: float, root_gamma: float) -> NDArray:
+    """Sublinear tf-idf of single calls beside the roots of their shares, scaled for `gaussian_kernel`."""
+    weighted, roots = unit_rows(damped(counts).toarray() * idf), unit_rows(np.sqrt(counts.toarray()))
+    return np.hstack([np.sqrt(damped_gamma) * weighted, np.sqrt(root_gamma) * roots])
+
+
+def gaussian_kernel(profiles: Tensor, landmarks: Tensor) -> Tensor:
+    """exp(-|x - y|^2), in one matrix product."""
+    exponents = torch.addmm(-landmarks.square().sum(1), profiles, landmarks.T, alpha=2)
+    return exponents.sub_(profiles.square().sum(1, keepdim=True)).exp_()
+
+
 class Kernel(Pooling):
     """Kernel logistic regression, with a Gaussian kernel on a frame's calls and the log of its length.
 
@@ -26,6 +38,7 @@ class Kernel(Pooling):
     their Gram matrix (Nystroem's features), without which gradient descent would crawl.
     """
 
+    reads_encoder = False
     landmarks: Tensor
     factor: Tensor | None
 
@@ -57,10 +70,13 @@ class Kernel(Pooling):
         profiles = self._profiles(frames.take(order[: 2 * self.most_landmarks]))
         _, firsts = np.unique(profiles, axis=0, return_index=True)
         self.landmarks = torch.from_numpy(profiles[np.sort(firsts)[: self.most_landmarks]]).float()
-        gram = self._kernel(self.landmarks.double())
+        self.coefficients = nn.Parameter(torch.zeros(len(self.landmarks)))
+        self.resume()
+
+    def resume(self) -> None:
+        gram = gaussian_kernel(self.landmarks.double(), self.landmarks.double())
         gram.diagonal().add_(self.ridge)
         self.factor = torch.linalg.cholesky(gram).float()
-        self.coefficients = nn.Parameter(torch.zeros(len(gram)))
 
     def finish(self) -> None:
         """Turns the coefficients into dual coefficients, one per landmark."""
@@ -70,7 +86,7 @@ class Kernel(Pooling):
             self.factor = None
 
     def features(self, frames: Frames, rows: NDArray[np.int32], groups: NDArray | None) -> list[Any]:
-        kernel = self._kernel(torch.from_numpy(self._profiles(frames)).to(self.landmarks))
+        kernel = gaussian_kernel(torch.from_numpy(self._profiles(frames)).to(self.landmarks), self.landmarks)
         if self.factor is not None:
             kernel = torch.linalg.solve_triangular(self.factor, kernel.T, upper=False).T.contiguous()
         return [kernel]
@@ -81,15 +97,9 @@ class Kernel(Pooling):
 
     def _profiles(self, frames: Frames) -> NDArray[np.float64]:
         counts, idf = call_counts(frames, self.statistics), self.statistics.inverse_frequencies
-        weighted = damped(counts).toarray() * np.append(idf[self.statistics.index.level(1)], [idf[0], 1.0])
-        blocks = [unit_rows(weighted), unit_rows(np.sqrt(counts.toarray())), np.log(frames.lengths)[:, None]]
-        return np.hstack([np.sqrt(gamma) * block for gamma, block in zip(self.gammas, blocks, strict=True)])
-
-    def _kernel(self, profiles: Tensor) -> Tensor:
-        # exp(-|x - y|^2), in one matrix product
-        landmarks = self.landmarks.to(profiles.dtype)
-        exponents = torch.addmm(-landmarks.square().sum(1), profiles, landmarks.T, alpha=2)
-        return exponents.sub_(profiles.square().sum(1, keepdim=True)).exp_()
+        idf = np.append(idf[self.statistics.index.level(1)], [idf[0], 1.0])
+        lengths = np.sqrt(self.gammas[2]) * np.log(frames.lengths)[:, None]
+        return np.hstack([call_profiles(counts, idf, *self.gammas[:2]), lengths])
 
 
 class Neighbours(Pooling):
@@ -98,6 +108,7 @@ class Neighbours(Pooling):
     landmarks: Tensor
     groups: Tensor | None
     supervised = False
+    reads_encoder = False
 
     def __init__(
         self,
@@ -117,22 +128,28 @@ class Neighbours(Pooling):
         self.register_load_state_dict_pre_hook(take_saved_lengths)
 
     def start(self, frames: Frames, labels: NDArray[np.int8], groups: NDArray[np.int64]) -> None:
-        normal = np.flatnonzero(labels == 0)
-        chosen = normal[torch.randperm(len(normal)).numpy()[: self.most_landmarks]]
-        self.landmarks = torch.from_numpy(self._profiles(frames.take(chosen))).float()
-        self.groups = torch.from_numpy(groups[chosen])
+        self.remember(call_counts(frames, self.statistics)[labels == 0], groups[labels == 0])
+
+    def remember(self, counts: csr_array, groups: NDArray[np.int64]) -> None:
+        chosen = torch.randperm(len(groups)).numpy()[: self.most_landmarks]
+        self.landmarks = self._profiles(counts[chosen])
+        self.groups = torch.from_numpy(groups[chosen]).to(self.landmarks.device)
 
     def features(self, frames: Frames, rows: NDArray[np.int32], groups: NDArray | None) -> list[Any]:
-        cosines = torch.from_numpy(self._profiles(frames)).to(self.landmarks) @ self.landmarks.T
-        if groups is not None and self.groups is not None:
-            cosines.masked_fill_(torch.from_numpy(groups).to(self.groups)[:, None] == self.groups, 0)
-        distances = 1 - cosines.topk(min(self.neighbours, len(self.landmarks))).values.mean(1)
-        return [(distances.clamp(min=0) / self.floor).log1p()]
+        return [self.log_distances(call_counts(frames, self.statistics), groups)]
 
     def forward(self, tagging: Tagging, log_distances: Tensor) -> Tensor:
         return (self.log_slope.exp() * log_distances - 4).add(self.bias, alpha=4)
 
-    def _profiles(self, frames: Frames) -> NDArray[np.float64]:
-        counts = call_counts(frames, self.statistics)
-        counts.data = 1 + self.damping * np.log(counts.data)
-        return unit_rows(counts.toarray())
+    def log_distances(self, counts: csr_array, groups: NDArray | None) -> Tensor:
+        cosines = self._profiles(counts) @ self.landmarks.T
+        if groups is not None and self.groups is not None:
+            cosines.masked_fill_(torch.from_numpy(groups).to(self.groups)[:, None] == self.groups, 0)
+        distances = 1 - cosines.topk(min(self.neighbours, len(self.landmarks))).values.mean(1)
+        return (distances.clamp(min=0) / self.floor).log1p()
+
+    def _profiles(self, counts: csr_array) -> Tensor:
+        values = csr_array(
+            (1 + self.damping * np.log(counts.data), counts.indices, counts.indptr), counts.shape
+        )
+        return torch.from_numpy(unit_rows(values.toarray())).to(self.landmarks)

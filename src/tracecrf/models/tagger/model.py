@@ -1,7 +1,9 @@
 """`model=crf`: the network as a detector, which scores processes as their calls arrive."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, Self
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -9,45 +11,57 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tracecrf.errors import TracecrfError
-from tracecrf.features.frames import Frames, frame_ranges, ranks_within
-from tracecrf.features.history import extend, history_type, tokenise
+from tracecrf.features.frames import Frames, strides
+from tracecrf.features.history import add_counts, counts_so_far, extend, history_type, tokenise
 from tracecrf.features.ngrams import NgramIndex
 from tracecrf.features.statistics import NgramStatistics
 from tracecrf.features.vocabulary import Vocabulary
-from tracecrf.models.base import INCIDENTAL_CALLS, require_positive
+from tracecrf.models.base import INCIDENTAL_CALLS, Solver, require_positive
 from tracecrf.models.corpus import Corpus
 from tracecrf.models.ngram_model import IndexedModel, checked_index
-from tracecrf.models.registry import ENCODERS, POOLINGS, portable_part
-from tracecrf.models.stretches import (
-    STRETCH,
-    best_stretches,
-    intrusive_marginals,
-    intrusive_tags,
-    peak_stretches,
-)
-from tracecrf.models.tagger.guard import Guard
+from tracecrf.models.registry import NO_PART
+from tracecrf.models.stretches import STRETCH, best_stretches, intrusive_marginals, intrusive_tags
+from tracecrf.models.tagger import options as tagger_options
+from tracecrf.models.tagger.contexts import STRIDE
+from tracecrf.models.tagger.counts import Counts
 from tracecrf.models.tagger.network import Network
 from tracecrf.models.tagger.poolings import AnyStretch
-from tracecrf.traces import ACTIONS, Traces, batches
+from tracecrf.traces import ACTIONS, Traces, batches, offsets_of
+
+WINDOWS, SPANS, PROCESS = "windows", "spans", "process"
+"""The *paths* by which evidence reaches the score."""
 
 _LONGEST_FRAME = 1 << 15
 _TOKENS_AT_ONCE = 1 << 18
 _FRAMES_AT_ONCE = 512
+_NEVER = -1e4
+"""An emission that rules a tag out."""
+
+
+class _Pace(NamedTuple):
+    """A range is judged after the `first` calls, and then every `stride`. It has up to `reach` calls."""
+
+    first: int
+    stride: int
+    reach: int
 
 
 class Tagger(IndexedModel):
-    """The `stretch` pooling scores a process by its best intrusive stretch. The others judge each frame,
-    and the last `frame` calls, and the worst frame counts. So length neither alarms nor hides an attack.
+    """A process scores its strongest evidence, wherever that lies: the CRF's best stretch of windows, the
+    context's highest emission, or what the context makes of the whole process. Each has its threshold.
 
-    The chain alone gives its score as it is. Beside other poolings it is compressed, since it has no bound.
+    Poolings other than `stretch` judge each frame, and the last `frame` calls, and the worst frame counts.
+    Their weighted sum then takes the place of the best stretch.
     """
 
+    config = "crf"
     incidental = INCIDENTAL_CALLS
     actions = ACTIONS
-    iterative = True
+    needs_attacks = False
     monotone = True
     scores_on_device = True
     threshold: Tensor
+    """One for each of `paths`."""
 
     def __init__(
         self,
@@ -57,21 +71,43 @@ class Tagger(IndexedModel):
         encoder: Mapping[str, Any],
         pooling: Mapping[str, Mapping[str, Any]],
         priors: Mapping[str, Sequence[float]],
-        guard: Mapping[str, Any],
+        context: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(statistics.index)
         self.statistics, self.frame = statistics, int(require_positive("frame", frame, int, _LONGEST_FRAME))
-        self.weights = {name: float(config["weight"]) for name, config in pooling.items() if config["weight"]}
-        if not self.weights or not all(0 < weight < np.inf for weight in self.weights.values()):
-            raise TracecrfError("model.pooling needs weights of 0 or more, and at least one above 0")
-        parts = {name: {k: v for k, v in pooling[name].items() if k != "weight"} for name in self.weights}
-        self.network = Network(statistics, embedding_size, encoder, parts, priors)
-        self.guard = Guard(statistics, **guard)
-        self.register_buffer("threshold", torch.zeros((), dtype=torch.float64))
+        context = context or {"name": NO_PART}
+        self.parts: dict[str, Any] = {
+            "encoder": encoder,
+            "context": context,
+            "pooling": pooling,
+            "priors": priors,
+        }
+        self.options: dict[str, Any] = {}
+        """All that it was asked to be, with the settings of its training. A loaded tagger has none."""
+        self.weights = tagger_options.pooling_weights(pooling)
+        poolings = {name: {k: v for k, v in pooling[name].items() if k != "weight"} for name in self.weights}
+        self.network = Network(statistics, embedding_size, encoder, context, poolings, priors)
+        chains = [name for name in self.weights if isinstance(self.network.pooling(name), AnyStretch)]
+        self.chain_name = chains[0] if chains else None
+        self.frame_poolings = [name for name in self.weights if name != self.chain_name]
+        self.paths = [WINDOWS]
+        self.paths += [SPANS] if self.network.context and statistics.intrusive.any() else []
+        self.paths += [PROCESS] if self.counts else []
+        self.register_buffer("threshold", torch.zeros(len(self.paths), dtype=torch.float64).squeeze())
+
+    @classmethod
+    def read_options(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        return tagger_options.read_options(cls.config, given)
+
+    @classmethod
+    def repays_a_gpu(cls, corpus: Corpus, options: Mapping[str, Any]) -> bool:
+        return tagger_options.is_heavy(corpus, options)
 
     @classmethod
     def for_corpus(cls, corpus: Corpus, **options: Any) -> Self:
-        return cls(corpus.statistics, **options)
+        tagger = cls(corpus.statistics, **tagger_options.for_network(options, corpus))
+        tagger.options = options
+        return tagger
 
     @classmethod
     def for_saved(cls, vocabulary: Vocabulary, features: dict[str, NDArray], **options: Any) -> Self:
@@ -85,36 +121,39 @@ class Tagger(IndexedModel):
         return super().saved_features() | counts
 
     def saved_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        pooling = {
-            name: portable_part(POOLINGS, options["pooling"][name]) | {"weight": weight}
-            for name, weight in self.weights.items()
-        }
-        return {**options, "encoder": portable_part(ENCODERS, options["encoder"]), "pooling": pooling}
+        return tagger_options.portable({**options, **self.parts})
 
-    @property
-    def chain_name(self) -> str | None:
-        return next(
-            (name for name in self.weights if isinstance(self.network.pooling(name), AnyStretch)), None
+    def describe(self) -> dict[str, Any]:
+        parts = tagger_options.portable(self.parts)
+        named = {part: parts[part]["name"] for part in ("encoder", "context")}
+        unused = tagger_options.unused_parts(self.options, self.parts) if self.options else []
+        return (
+            named | {"poolings": self.weights} | super().describe() | ({"unused": unused} if unused else {})
         )
 
-    @property
-    def frame_poolings(self) -> list[str]:
-        return [name for name in self.weights if name != self.chain_name]
-
-    def keep(self, names: Collection[str | None]) -> None:
-        """Takes out the other poolings, unless that would leave none."""
-        for name in list(self.weights) if self.weights.keys() & names else ():
-            if name not in names:
-                del self.weights[name], self.network.poolings[name]
+    def fit(self, corpus: Corpus, solver: Solver) -> None:
+        solver.train(self, corpus)
 
     def finish(self) -> None:
         """Scoring is in float64, so that how the calls were cut into pieces does not show in a score."""
+        self.zero_grad()
         self.double().eval().requires_grad_(False)
         for name in self.weights:
             self.network.pooling(name).finish()
 
-    def mixed(self, chain: Any, frames: Any) -> Any:
-        """A score from the chain's log-odds and the weighted sum of the other poolings'."""
+    @property
+    def counts(self) -> Counts | None:
+        return self.network.context if isinstance(self.network.context, Counts) else None
+
+    @property
+    def thresholds(self) -> NDArray[np.float64]:
+        return self.threshold.numpy(force=True).reshape(-1)
+
+    def pooled(self, chain: Any, frames: Any) -> Any:
+        """A score from the chain's log-odds and the weighted sum of the other poolings'.
+
+        Beside those, the chain is compressed, since it has no bound.
+        """
         if not self.frame_poolings:
             return chain
         compress = torch.asinh if isinstance(chain, Tensor) else np.arcsinh
@@ -126,106 +165,85 @@ class Tagger(IndexedModel):
 
     @property
     def state_type(self) -> np.dtype:
-        recalled = self.vocabulary.ngram - 1 + (self.frame if self.frame_poolings else 0)
-        return np.dtype(
-            [
-                ("history", history_type(recalled)),
-                ("chain", STRETCH),
-                ("guard", self.guard.state_type),
-                ("worst_frame", np.float64),
-            ]
-        )
+        reach = max((pace.reach for pace in self._paces.values()), default=0)
+        fields: list[tuple[str, Any]] = [
+            ("history", history_type(self.vocabulary.ngram - 1 + reach)),
+            ("chain", STRETCH),
+            # For a normal training trace, one more than its group, which is then left out.
+            ("group", np.int64),
+            *((path, np.float64) for path in self._paces),
+        ]
+        return np.dtype(fields + [("counts", object)] * bool(self.counts))
 
     def advance(self, states: NDArray, traces: Traces) -> NDArray[np.float64]:
         tokens, offsets, kept = tokenise(traces, self.vocabulary, states["history"]["skipped"])
         levels = [self._advance(states[part], *piece) for part, *piece in _pieces(tokens, offsets)]
-        return _per_call(levels, kept, -np.inf)
+        return per_call(levels, kept, -np.inf)
 
     def score(self, states: NDArray) -> NDArray[np.float64]:
-        chain, frames = self.log_odds(states)
-        scores = self.mixed(chain, frames) - float(self.threshold)
-        return np.maximum(scores, self.guard.score(states["guard"]["peak"]))
+        return self.margins(self.log_odds(states)).max(axis=0)
 
-    def score_whole(self, traces: Traces) -> NDArray[np.float64]:
-        """The same as streaming gives, without the history or each call's level."""
-        scores = np.empty(len(traces))
-        for part in batches(traces.offsets):
-            batch = traces.part(part)
-            if len(batch) == 1 and len(batch.calls) > _TOKENS_AT_ONCE:
-                scores[part] = super().score_whole(batch)
-                continue
-            whole = Frames.of(*tokenise(batch, self.vocabulary)[:2], self.vocabulary)
-            rows = self.index.rows_of(whole.windows)
-            by_network = self.whole_scores(whole, rows=rows) - float(self.threshold)
-            scores[part] = np.maximum(by_network, self.guard.score(self.guard.peaks(rows, whole).T))
-        return scores
+    def margins(self, log_odds: NDArray[np.float64]) -> NDArray[np.float64]:
+        """How far each path is above its threshold."""
+        margins = log_odds - self.thresholds[:, None]
+        self._compress(margins[0])
+        return margins
 
-    def log_odds(self, states: NDArray) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """By the chain, and by the other poolings together."""
-        history, enter, stay = states["history"], *self._transitions()
+    def log_odds(self, states: NDArray) -> NDArray[np.float64]:
+        """Paths by processes, if those ended here."""
+        history, (enter, stay) = states["history"], self._transitions()
         chain = np.where(states["chain"]["calls"] > 0, states["chain"]["peak"] - stay, 0.0) + enter
-        worst = np.where(history["count"] < self.frame, -np.inf, states["worst_frame"])
-        if self.frame_poolings and len(unjudged := np.flatnonzero(history["count"] % self.frame)):
-            lengths = np.minimum(history["count"][unjudged], self.frame)
-            recalled = np.minimum(history["count"][unjudged], self.frame + self.vocabulary.ngram - 1)
-            nothing = np.zeros(0, np.uint16), np.zeros(len(unjudged) + 1, np.int64)
-            recent = Frames.of(*extend(history[unjudged], recalled, *nothing), self.vocabulary)
-            last = self._judge(recent, recent.offsets[1:] - lengths, recent.offsets[1:])
-            worst[unjudged] = np.maximum(worst[unjudged], last)
-        return chain, np.where(history["count"] > 0, worst, enter)
+        lengths, worst = history["count"], {}
+        begun = np.flatnonzero(lengths)
+        for path, pace in self._paces.items():
+            worst[path] = np.where(lengths == 0, enter, np.where(lengths < pace.first, -np.inf, states[path]))
+            if len(begun):
+                recalled = np.minimum(lengths[begun], pace.reach + self.vocabulary.ngram - 1)
+                nothing = np.zeros(0, np.uint16), np.zeros(len(begun) + 1, np.int64)
+                recent = Frames.of(*extend(history[begun], recalled, *nothing), self.vocabulary)
+                rows, stops = self.index.rows_of(recent.windows), recent.offsets[1:]
+                for length in {pace.reach, pace.first}:
+                    firsts = np.maximum(stops - length, recent.offsets[:-1])
+                    last = self._judge(path, recent, rows, firsts, stops, states["group"][begun])
+                    worst[path][begun] = np.maximum(worst[path][begun], last)
+        worst[WINDOWS] = self.pooled(chain, worst.get(WINDOWS))
+        if self.counts:
+            counts = counts_so_far(states["counts"], self.counts.width)
+            whole = self.counts.of_processes(counts, chain, _own_groups(states["group"]))
+            worst[PROCESS] = np.where(lengths > 0, whole, enter)
+        return np.array([worst[path] for path in self.paths])
 
-    def whole_scores(
-        self, traces: Frames, groups: NDArray[np.int64] | None = None, rows: NDArray | None = None
-    ) -> NDArray[np.float64]:
-        """Of whole traces, with no threshold or guard.
-
-        Give the groups of normal training traces, to leave each one's own out of novelty and neighbours.
-        """
-        worst = np.where(traces.lengths, -np.inf, self._transitions()[0])
-        if self.frame_poolings:
-            starts, stops, owners = frame_ranges(traces.offsets, self.frame)
-            np.maximum.at(
-                worst,
-                owners,
-                self._judge(traces, starts, stops, groups if groups is None else groups[owners]),
-            )
-        return self.mixed(self.chain_scores(traces, groups is not None, rows), worst)
-
-    def chain_scores(
-        self, traces: Frames, own_group: bool = False, rows: NDArray | None = None
-    ) -> NDArray[np.float64]:
-        rows = self.index.rows_of(traces.windows) if rows is None else rows
-        gains = self.gains(traces.windows, rows, own_group)
-        enter, stay = self._transitions()
-        return np.where(traces.lengths, peak_stretches(gains, traces.ids, traces.offsets) - stay, 0.0) + enter
+    def whole_log_odds(self, traces: Traces, groups: NDArray[np.int64] | None = None) -> NDArray[np.float64]:
+        """Give the groups of normal training traces, so that none is familiar on its own account."""
+        log_odds = np.empty((len(self.paths), len(traces)))
+        for part in batches(traces.offsets):
+            states = np.zeros(part.stop - part.start, self.state_type)
+            states["group"] = 0 if groups is None else 1 + groups[part]
+            self.advance(states, traces.part(part))
+            log_odds[:, part] = self.log_odds(states)
+        return log_odds
 
     def evidence(self, traces: Traces) -> NDArray[np.float64]:
-        gains, _, kept = self._gains_of_calls(traces)
-        return _per_call([np.where(gains[-1] > 0, gains.max(axis=0), gains[0])], kept, 0.0)
+        (gains, *context), _, kept = self._emissions(traces, 0.0)
+        for emissions in context:
+            gains = np.where(emissions > 0, gains.clip(min=0) + emissions / STRIDE, gains)
+        return per_call([gains], kept, 0.0)
 
     def tags(self, traces: Traces, threshold: float) -> NDArray[np.bool_]:
-        """Viterbi's, with each stretch of the chain paying the threshold, and those that the guard finds."""
-        gains, offsets, kept = self._gains_of_calls(traces)
-        costs = self._costs(threshold)
-        tags = [intrusive_tags(row, offsets, cost) for row, cost in zip(gains, costs, strict=True)]
-        return _per_call([np.any(tags, axis=0)], kept, False)
+        """Viterbi's, with each stretch paying the threshold."""
+        emissions, offsets, kept = self._emissions(traces, threshold)
+        return per_call([intrusive_tags(emissions, offsets, self._cost(threshold))], kept, False)
 
     def marginals(self, traces: Traces, threshold: float = 0.0) -> NDArray[np.float64]:
-        """Each call's chance of being intrusive in the chain that gives `tags`, or 1 where the guard tags it.
-
-        A call that windows pass over has that of the call before it, or else after it, in its trace.
-        """
-        (gains, *counts), offsets, kept = self._gains_of_calls(traces)
-        cost, *limits = self._costs(threshold)
-        chances = intrusive_marginals(gains, offsets, cost)
-        for count, limit in zip(counts, limits, strict=True):
-            chances[intrusive_tags(count, offsets, limit)] = 1.0
-        firsts = np.where(np.diff(offsets), offsets[:-1], len(chances))
-        return np.append(chances, 0.0)[np.maximum(np.cumsum(kept) - 1, np.repeat(firsts, traces.lengths))]
+        """A call that windows pass over has the chance of the call before it, or else after it."""
+        emissions, offsets, kept = self._emissions(traces, threshold)
+        return spread_over_calls(
+            intrusive_marginals(emissions, offsets, self._cost(threshold)), offsets, kept, traces
+        )
 
     def margin_beside_rules(self) -> float:
         """Twice the evidence, and more than a stray call gives, which spoils n windows."""
-        return max(float(self.threshold) - self._transitions()[0], 2.0 * self.vocabulary.ngram)
+        return max(self.thresholds[0] - self._transitions()[0], 2.0 * self.vocabulary.ngram)
 
     def transitions(self) -> NDArray[np.float64]:
         return self.network.crf.scores()[1].numpy(force=True)
@@ -244,57 +262,129 @@ class Tagger(IndexedModel):
             raise TracecrfError("the model scored some calls as NaN")
         return emissions.astype(np.float64, copy=False) + self._transitions()[1]
 
+    @property
+    def _paces(self) -> dict[str, _Pace]:
+        """Of the paths that judge ranges of calls."""
+        paces = {WINDOWS: _Pace(self.frame, self.frame, self.frame)} if self.frame_poolings else {}
+        if (context := self.network.context) and SPANS in self.paths:
+            paces[SPANS] = _Pace(context.edge, STRIDE, context.reach)
+        return paces
+
     def _transitions(self) -> list[float]:
         return self.transitions()[:, 1].tolist()
 
-    def _costs(self, threshold: float) -> list[float]:
-        """Of opening a stretch: in the chain, and then in each of the guard's counts."""
+    def _cost(self, threshold: float) -> float:
+        """Of opening a stretch of windows."""
         enter, stay = self._transitions()
-        raised = 0.0 if self.frame_poolings else threshold + float(self.threshold)
-        return [stay - enter + raised, *self.guard.costs(threshold)]
+        if self._is_compressed and threshold > 0:
+            threshold = math.expm1(min(2 * threshold, 50))
+        return stay - enter + (0.0 if self.frame_poolings else threshold + self.thresholds[0])
+
+    @property
+    def _is_compressed(self) -> bool:
+        """The chain has no bound, so beside a context its rare false alarm would outrank every attack."""
+        return SPANS in self.paths and not self.frame_poolings
+
+    def _compress(self, chain_margins: NDArray[np.float64]) -> None:
+        if self._is_compressed:
+            above = np.flatnonzero(chain_margins > 0)
+            chain_margins[above] = np.log1p(chain_margins[above]) / 2
 
     def _advance(self, states: NDArray, tokens: NDArray, offsets: NDArray[np.int64]) -> NDArray[np.float64]:
-        before, added = states["history"]["count"].copy(), np.diff(offsets)
-        begun = before % self.frame
-        filled = (begun + added) // self.frame * bool(self.frame_poolings)
-        recalled = np.minimum(before, self.vocabulary.ngram - 1 + np.where(filled, begun, 0))
+        before, (enter, stay) = states["history"]["count"].copy(), self._transitions()
+        due = {
+            path: strides(before, before + np.diff(offsets), pace.stride, pace.first)
+            for path, pace in self._paces.items()
+        }
+        wanted = np.zeros(len(states), np.int64)
+        for path, (ends, traces) in due.items():
+            np.maximum.at(wanted, traces, before[traces] - ends + self._paces[path].reach)
+        recalled = np.minimum(before, self.vocabulary.ngram - 1 + wanted)
         joined = Frames.of(*extend(states["history"], recalled, tokens, offsets), self.vocabulary)
-        new = joined.cut(joined.offsets[:-1] + recalled, joined.offsets[1:]) if recalled.any() else joined
-        rows, (enter, stay) = self.index.rows_of(new.windows), self._transitions()
-        levels = best_stretches(states["chain"], self.gains(new.windows, rows), new.ids, offsets)
-        levels += enter - stay - float(self.threshold)
-        if self.frame_poolings:
-            traces = np.repeat(np.arange(len(states)), filled)
-            stops = self.frame * (1 + ranks_within(filled)) - begun[traces]
-            ends = joined.offsets[traces] + recalled[traces] + stops
-            judged = self._judge(joined, ends - self.frame, ends)
-            states["worst_frame"][before < self.frame] = -np.inf
-            np.maximum.at(states["worst_frame"], traces, judged)
-            last_calls = offsets[traces] + stops - 1
-            chain, levels = levels[last_calls] + float(self.threshold), np.full(len(levels), -np.inf)
-            levels[last_calls] = self.mixed(chain, judged) - float(self.threshold)
-        self.guard.advance(states["guard"], rows, new, levels)
+        rows = self.index.rows_of(joined.windows)
+        new = joined.without_first(recalled)
+
+        gains = self.gains(new.windows, rows, bool(states["group"].any()))
+        chain = best_stretches(states["chain"], gains, new.ids, offsets)
+        levels = np.full(len(chain), -np.inf) if self.frame_poolings else chain
+        levels += enter - stay - self.thresholds[0]
+        self._compress(levels)
+        for path, (ends, traces) in due.items():
+            states[path][before < self._paces[path].first] = -np.inf
+            if len(ends):
+                added, firsts = ends - before[traces], joined.offsets[traces]
+                ranges = firsts, firsts + recalled[traces] + added, states["group"][traces]
+                judged, last_calls = self._judge(path, joined, rows, *ranges), offsets[traces] + added - 1
+                np.maximum.at(states[path], traces, judged)
+                if path == WINDOWS:
+                    judged = self.pooled(chain[last_calls] + enter - stay, judged)
+                judged = judged - self.thresholds[self.paths.index(path)]
+                levels[last_calls] = np.maximum(levels[last_calls], judged)
+        if self.counts:
+            add_counts(states["counts"], self.counts.count(new, rows))
+        self._advanced(states, new, rows, levels)
         return levels
+
+    def _advanced(self, states: NDArray, new: Frames, rows: NDArray, levels: NDArray[np.float64]) -> None:
+        """For a subclass that keeps more of a process."""
 
     @torch.no_grad()
     def _judge(
-        self, positions: Frames, starts: NDArray, stops: NDArray, groups: NDArray | None = None
+        self, path: str, frames: Frames, rows: NDArray, firsts: NDArray, stops: NDArray, groups: NDArray
     ) -> NDArray[np.float64]:
-        scores = np.empty(len(starts))
-        for first in range(0, len(starts), _FRAMES_AT_ONCE):
+        """The ranges that end at `stops`, in traces that start at `firsts`."""
+        network = self.network
+        if path == SPANS and network.context:
+            vectors = cache(lambda: network.encode(network.tensors([frames.windows])[0]))
+            return network.context.emissions(frames, rows, firsts, stops, vectors).numpy(force=True)
+        scores, starts = np.empty(len(stops)), np.maximum(stops - self.frame, firsts)
+        for first in range(0, len(stops), _FRAMES_AT_ONCE):
             part = slice(first, first + _FRAMES_AT_ONCE)
-            frames, own = positions.cut(starts[part], stops[part]), None if groups is None else groups[part]
-            inputs = self.network.prepare(frames, self.frame_poolings, groups=own)
-            scores[part] = self.weighted_sum(self.network(inputs)).numpy(force=True)
+            judged = frames.cut(starts[part], stops[part])
+            inputs = network.prepare(judged, self.frame_poolings, groups=_own_groups(groups[part]))
+            scores[part] = self.weighted_sum(network(inputs)).numpy(force=True)
         return scores
 
-    def _gains_of_calls(self, traces: Traces) -> tuple[NDArray[np.float64], NDArray, NDArray[np.bool_]]:
-        """The chain's and then the guard's, per token. Also the tokens' offsets, and which calls they are."""
+    def _emissions(self, traces: Traces, threshold: float) -> tuple[NDArray[np.float64], NDArray, NDArray]:
+        """Intrusive tags by tokens: for windows and, if there is one, for the context.
+
+        Also the tokens' offsets, and which calls they are.
+        """
         tokens, offsets, kept = tokenise(traces, self.vocabulary)
         frames = Frames.of(tokens, offsets, self.vocabulary)
         rows = self.index.rows_of(frames.windows)
-        gains = np.vstack([self.gains(frames.windows, rows), self.guard.gains(rows)])
-        return gains.take(frames.ids, axis=1), offsets, kept
+        gains = self.gains(frames.windows, rows)[frames.ids]
+        if not (self.network.context and len(gains)):
+            return gains[None], offsets, kept
+
+        owners, reach = np.repeat(np.arange(len(frames)), frames.lengths), self.network.context.reach
+        if SPANS in self.paths:
+            # A call has the emission of the range whose middle is nearest.
+            stops, whose = frames.range_stops(STRIDE, self.network.context.edge)
+            by_range = self._judge(SPANS, frames, rows, offsets[whose], stops, np.zeros(0))
+            middles = np.minimum(np.arange(len(gains)) + (reach - STRIDE) // 2, offsets[1:][owners] - 1)
+            context = by_range[np.searchsorted(stops, middles, side="right")] - self.thresholds[1]
+        else:
+            context = gains + _NEVER
+        # Evidence from the whole process, or from its last calls, lifts its strongest part to its score.
+        chain, *others = self.margins(self.whole_log_odds(traces))
+        scores, peaks = np.max(others, axis=0), np.full(len(frames), -np.inf)
+        np.maximum.at(peaks, owners, context)
+        is_unplaced = (scores > threshold) & (np.maximum(chain, peaks) <= threshold)
+        context += np.where(is_unplaced, scores - peaks, 0.0)[owners]
+
+        # A stretch of windows is placed to the call, so the context does not blur it.
+        before = offsets_of(intrusive_tags(gains, offsets, self._cost(threshold)))
+        places = np.arange(len(gains))
+        near = (
+            before[np.minimum(places + reach, offsets[1:][owners])]
+            > before[np.maximum(places - reach, offsets[owners])]
+        )
+        return np.array([gains, np.where(near, _NEVER, context - threshold)]), offsets, kept
+
+
+def _own_groups(in_states: NDArray[np.int64]) -> NDArray[np.int64] | None:
+    return in_states - 1 if in_states.any() else None
 
 
 def _pieces(
@@ -307,9 +397,14 @@ def _pieces(
         yield slice(first, last + 1), tokens[start:stop], offsets[first : last + 2].clip(start, stop) - start
 
 
-def _per_call(pieces: list[NDArray], kept: NDArray[np.bool_], otherwise: float) -> NDArray:
+def per_call(pieces: list[NDArray], kept: NDArray[np.bool_], otherwise: float) -> NDArray:
     if pieces and kept.all():
         return np.concatenate(pieces)
     values = np.full(len(kept), otherwise)
     values[kept] = np.concatenate([values[:0], *pieces])
     return values
+
+
+def spread_over_calls(chances: NDArray, offsets: NDArray, kept: NDArray[np.bool_], traces: Traces) -> NDArray:
+    firsts = np.where(np.diff(offsets), offsets[:-1], len(chances))
+    return np.append(chances, 0.0)[np.maximum(np.cumsum(kept) - 1, np.repeat(firsts, traces.lengths))]

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -14,18 +15,25 @@ from tracecrf.errors import TracecrfError
 from tracecrf.features.frames import Frames
 from tracecrf.features.statistics import NgramStatistics
 from tracecrf.models.base import require_positive
-from tracecrf.models.registry import ENCODERS, POOLINGS, build_part
+from tracecrf.models.registry import CONTEXTS, ENCODERS, NO_PART, POOLINGS, build_part, class_of_part
 from tracecrf.models.tagger.chain import IntrusionCRF
+from tracecrf.models.tagger.contexts import Context, NeuralContext
+from tracecrf.models.tagger.counts import Counts
 from tracecrf.models.tagger.emissions import Emissions, Gaussian
 from tracecrf.models.tagger.encoders import Convolution
 from tracecrf.models.tagger.poolings import Pooling, Tagging
 from tracecrf.models.tagger.sums import rows_of
+
+_USUAL_SPAN = 384
 
 
 @dataclass(frozen=True)
 class Inputs:
     """Packed frames, on the network's device. They hold no padding, and each distinct window once."""
 
+    frames: Frames
+    rows: NDArray[np.int32]
+    """Of the frames' windows, in the n-gram index."""
     windows: Tensor
     emission_features: list[Tensor]
     chains: Chains
@@ -40,6 +48,7 @@ class Network(nn.Module):
         statistics: NgramStatistics,
         embedding_size: int,
         encoder: Mapping[str, Any],
+        context: Mapping[str, Any],
         poolings: Mapping[str, Mapping[str, Any]],
         priors: Mapping[str, Sequence[float]],
     ) -> None:
@@ -49,14 +58,17 @@ class Network(nn.Module):
         for name, prior in priors.items():
             if np.shape(prior) != (2,) or not all(type(x) in (int, float) and np.isfinite(x) for x in prior):
                 raise TracecrfError(f"model.priors.{name} must be [mean, standard deviation], not {prior!r}")
-        # No training call is unknown, so that embedding stays 0, and novelty speaks for it.
-        self.embedding = nn.Embedding(vocabulary.padding + 1, embedding_size, padding_idx=vocabulary.unknown)
         is_known = torch.arange(vocabulary.padding + 1)[:, None] != vocabulary.unknown
         self.register_buffer("is_known", is_known.float(), persistent=False)
-        self.encoder = build_part(ENCODERS, "model.encoder", encoder, embedding_size, vocabulary.ngram)
-        with torch.no_grad():
-            _, width = self.encoder.eval()(torch.zeros(2, vocabulary.ngram, embedding_size)).shape
-        self.emissions = Emissions(statistics, width, priors)
+        # What these parts draw must not shift what the later ones draw, which may not even read them.
+        with torch.random.fork_rng([]):
+            # No training call is unknown, so that embedding stays 0, and novelty speaks for it.
+            self.embedding = nn.Embedding(len(is_known), embedding_size, padding_idx=vocabulary.unknown)
+            self.encoder = build_part(ENCODERS, "model.encoder", encoder, embedding_size, vocabulary.ngram)
+            with torch.no_grad():
+                _, width = self.encoder.eval()(torch.zeros(2, vocabulary.ngram, embedding_size)).shape
+            self.emissions = Emissions(statistics, width, priors)
+        self.context = None if context.get("name") == NO_PART else _build_context(context, statistics, width)
         self.crf = IntrusionCRF(priors)
         self.poolings = nn.ModuleDict(
             {
@@ -76,7 +88,7 @@ class Network(nn.Module):
     def tag(self, inputs: Inputs) -> Tagging:
         vectors = self.encode(inputs.windows)
         encoded = self.emissions.linear(vectors).flatten()
-        emissions = self.emissions(encoded, *inputs.emission_features).flatten()
+        emissions = self.emissions(encoded, *inputs.emission_features)
         return Tagging(vectors, encoded, emissions, inputs.chains, self.crf)
 
     def pool(self, tagging: Tagging, inputs: Inputs) -> dict[str, Tensor]:
@@ -93,14 +105,14 @@ class Network(nn.Module):
     @torch.no_grad()
     def emit(self, windows: NDArray[np.int32], rows: NDArray[np.int32], own_group: bool) -> Tensor:
         """The emissions of any number of windows, in bounded memory."""
-        tokens, *features = self.tensors([windows, *self.emissions.features(rows, [own_group])])
+        tokens, *features = self.tensors([windows, *self.emissions.features(rows, own_group)])
         weights = self.emissions.linear.weight[0]
         if (convolution := self._by_token(tokens)) and len(convolution) == 3:
             encoded = convolution.weighted_sums(self.embedding.weight, tokens, weights)
         else:
             parts = tokens.split(1 << 12 if tokens.is_cpu else 1 << 15)
             encoded = torch.cat([self.encode(part) @ weights for part in parts])
-        return self.emissions(encoded, *features).flatten()
+        return self.emissions(encoded, *features)
 
     def _by_token(self, windows: Tensor) -> Convolution | None:
         """The encoder, if it is a filter that is best multiplied by each token's embedding, once."""
@@ -119,13 +131,14 @@ class Network(nn.Module):
         groups: NDArray[np.int64] | None = None,
     ) -> Inputs:
         """Give the labels and groups of training frames, so that none is familiar on its own account."""
-        rows, ids = self.index.rows_of(frames.windows), frames.ids
-        if labels is not None:
-            ids = ids + np.repeat(np.int32(len(rows)) * (labels == 0), frames.lengths)
+        frames, own_group = (frames, False) if labels is None else frames.split_by(labels == 0)
+        rows = self.index.rows_of(frames.windows)
         return Inputs(
+            frames,
+            rows,
             self.tensors([frames.windows])[0],
-            self.tensors(self.emissions.features(rows, (False,) if labels is None else (False, True))),
-            Chains(ids, frames.offsets),
+            self.tensors(self.emissions.features(rows, own_group)),
+            Chains(frames.ids, frames.offsets),
             {name: self.tensors(self.pooling(name).features(frames, rows, groups)) for name in poolings},
         )
 
@@ -136,3 +149,11 @@ class Network(nn.Module):
             tensor.to(like if tensor.is_floating_point() else like.device)
             for tensor in map(torch.as_tensor, arrays)
         ]
+
+
+def _build_context(config: Mapping[str, Any], statistics: NgramStatistics, width: int) -> Context:
+    if class_of_part(CONTEXTS, "model.context", config) is Counts:
+        return cast(Counts, build_part(CONTEXTS, "model.context", config, statistics))
+    options = {key: value for key, value in config.items() if key != "span"}
+    build = partial(build_part, CONTEXTS, "model.context", options, width)
+    return NeuralContext(build, width, config.get("span", _USUAL_SPAN))

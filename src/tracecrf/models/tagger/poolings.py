@@ -25,11 +25,11 @@ class Tagging:
     """What the network made of some frames."""
 
     vectors: Tensor
-    """One per distinct window."""
+    """One per window. `chains.rows` says which belongs to each position."""
     encoded: Tensor
     """The encoder's term of each window's emission."""
     emissions: Tensor
-    """Of the intrusive tag. `chains` say which belongs to each position."""
+    """Of the intrusive tag, one per window."""
     chains: Chains
     crf: IntrusionCRF
 
@@ -38,10 +38,14 @@ class Pooling(nn.Module):
     """Built as `Pooling(statistics, width, **options)`, where `width` is that of the encoder's vectors."""
 
     supervised: ClassVar[bool] = True
-    """Whether it learns what attacks look like. If not, it is there for new kinds, and keeps its weight."""
+    """Whether it learns what attacks look like. If so, it is left out where there are none."""
+    reads_encoder: ClassVar[bool] = True
 
     def start(self, frames: Frames, labels: NDArray[np.int8], groups: NDArray[np.int64]) -> None:
         """Sees the training frames, before the first step."""
+
+    def resume(self) -> None:
+        """Makes what only training needs, from a checkpoint's state."""
 
     def finish(self) -> None:
         """Drops what only training needs."""
@@ -53,6 +57,8 @@ class Pooling(nn.Module):
 
 class AnyStretch(Pooling):
     """The chance that some call has the intrusive tag."""
+
+    supervised = False
 
     def __init__(self, statistics: NgramStatistics, width: int) -> None:
         super().__init__()
@@ -126,6 +132,8 @@ class Attention(DampedMean):
 class TfIdf(Pooling):
     """The linear path: a weight per short n-gram, on sublinear tf-idf."""
 
+    reads_encoder = False
+
     def __init__(
         self, statistics: NgramStatistics, width: int, longest: int, scale: float, dropout: float
     ) -> None:
@@ -154,7 +162,9 @@ def normalised(matrix: csr_array, power: int) -> csr_array:
     """With rows of length 1, in the norm of this power."""
     owners = np.repeat(np.arange(matrix.shape[0]), np.diff(matrix.indptr))
     norms = np.bincount(owners, matrix.data**power) ** (1 / power)
-    return csr_array((matrix.data / norms[owners], matrix.indices, matrix.indptr), matrix.shape)
+    return csr_array(
+        (matrix.data / norms.clip(min=1e-30)[owners], matrix.indices, matrix.indptr), matrix.shape
+    )
 
 
 def _as_bags(matrix: csr_array) -> list[NDArray]:

@@ -1,0 +1,2 @@
+# The tagger remembers nothing beyond its window.
+name: none
