@@ -26,6 +26,8 @@ objective: null
 label: null
 # A checkpoint of model=crf to resume from, such as RUN/fold_0/checkpoints/last.ckpt.
 ckpt_path: null
+# A saved tagger to start from: its embeddings, by call name, and the other parts that are built alike.
+init_from: null
 
 split:
   folds: 10

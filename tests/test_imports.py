@@ -24,7 +24,7 @@ MAY_IMPORT = {
     "live": {"capture", "rules", "traces", "readers", "models", "detection"},
     "evaluation": {"traces", "datasets", "detection"},
     "training": {"traces", "datasets", "features", "models", "rules", "detection", "evaluation"},
-    "runs": {"traces", "readers", "datasets", "models", "detection", "training", "evaluation"},
+    "runs": {"traces", "features", "readers", "datasets", "models", "detection", "training", "evaluation"},
     "cli": {"capture", "readers", "detection", "live", "evaluation", "runs"},
 }
 

@@ -8,6 +8,10 @@ defaults:
 name: crf
 embedding_size: 16
 frame: 2048  # calls that a pooling judges together
+read_objects: true  # whether to embed each call's action, object, error and program, where there are attacks
+tags: binary  # or kinds: a tag for each kind of attack
+labels: traces  # or calls: also train on the calls that the data labels as intrusive
+init_from: null  # the run's option of this name sets it
 
 lr: 0.02
 weight_decay: 0.01

@@ -7,6 +7,7 @@ defaults:
 
 name: ensemble
 
+read_objects: false
 lr: 0.01
 batch_size: 64
 min_batches: 24

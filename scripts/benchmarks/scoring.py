@@ -16,7 +16,7 @@ LENGTH = 1_000
 
 def against_plain_torch(trained_on: int, device: str) -> Row:
     data, new = random_calls(trained_on, LENGTH, 100), random_calls(1_000, LENGTH, 100, seed=1).traces
-    model = {"name": "crf", "pooling": packaged_config("model", "pooling", "stretch")}
+    model = {"name": "crf", "context": packaged_config("model", "context", "none")}
     detector = Fitter(data, model=model, ngram=6, device=device).fit(np.arange(len(data.labels)))
     tagger, traces = detector.model, new.part(slice(0, 1_000))
     peer, calls = PlainScorer(tagger).to(device, torch.float32), len(traces.calls)

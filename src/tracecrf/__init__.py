@@ -33,7 +33,6 @@ __all__ = [
 _HOMES = {
     "CRF": "crf.layer",
     "Detector": "evaluation.detector",
-    "Detector": "detection.detector",
     "TaggerModule": "training.module",
     "TraceDataModule": "runs.datamodule",
     "Traces": "traces",

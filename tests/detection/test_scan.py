@@ -49,7 +49,7 @@ def test_a_normal_log_exits_with_0(command, detector, tmp_path, calls):
 def test_bad_input_exits_with_2_and_the_rest_is_reported(
     command, tmp_path, attack_log, calls, content, reason
 ):
-    unguarded = {"guard": {"enabled": False}}  # The guard would flag an unknown call itself.
+    unguarded = {"new_call": 0}  # Or an unknown call would be an intrusion itself.
     fit(labelled([["arch_prctl", "newfstatat", *calls[0]]], [calls[1]]), options=unguarded).save(
         tmp_path / "detector"
     )

@@ -19,8 +19,8 @@ SAVED = Path(__file__).with_name("saved")
 
 @pytest.mark.parametrize(
     ("version", "name"),
-    [(1, name) for name in (*MODELS, "profile") if name != "knn"]
-    + [(2, name) for name in (*MODELS, *ENCODERS[1:], "poolings")],
+    [(1, name) for name in (*MODELS, "profile") if name not in ("knn", "ensemble")]
+    + [(2, name) for name in (*MODELS, *ENCODERS[1:], "poolings") if name != "ensemble"],
 )
 def test_saved_detectors_score_as_they_did_and_can_be_saved_again(version, name, tmp_path):
     expected = json.loads((SAVED / f"scores-{version}.json").read_text())

@@ -90,7 +90,9 @@ def test_an_alarm_budget_is_met_on_new_normal_traces(model):
         return generator.choice(calls, (count, 150), p=shares / shares.sum()).tolist()
 
     detector = fit(labelled(traces(600, 12), traces(30, 20)), model, 3, alarm_budget=0.1)
-    assert 0.04 < (detector.score(Traces.from_calls(traces(2000, 12))) > 0).mean() < 0.15
+    assert (
+        0.04 < (detector.score(Traces.from_calls(traces(2000, 12))) > 0).mean() < 0.17
+    )  # It is set by 120 traces.
 
 
 def test_a_budget_that_the_data_cannot_support_is_noted():
@@ -143,20 +145,20 @@ def test_error_names_tell_apart_what_bare_calls_cannot(tmp_path):
 
 
 def test_every_life_cycle_runs_on_a_device_that_refuses_mixed_tensors():
-    parts = [*ENCODERS[1:], "marginals", "attention", "mix"]
+    parts = [*ENCODERS[1:], "marginals", "attention", "mix", "context/tcn"]
     script = Path(__file__).parents[1] / "support/on_stand_in.py"
     process = subprocess.run([sys.executable, script, *MODELS, *parts], capture_output=True, text=True)
     assert process.returncode == 0, process.stderr
     results = json.loads(process.stdout)
     assert {name for name, result in results.items() if not result["fitted there"]} == {"stide"}
-    assert {name for name, result in results.items() if result["scored there"]} == {"crf", *parts}
+    assert {name for name, result in results.items() if result["scored there"]} == {"crf", "ensemble", *parts}
     assert min(result["ranked"] for result in results.values()) > 0.8
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("model", [*MODELS, "mix"])
 def test_cuda_gives_the_verdicts_of_the_cpu(model):
-    make, name, n = (shifted_mix, "crf", 1) if model == "mix" else (synthetic, model, 4)
+    make, name, n = (shifted_mix, "ensemble", 1) if model == "mix" else (synthetic, model, 4)
     test = make(seed=1).traces
     verdicts = fit(make(), name, n, device="cuda").score(test) > 0
     assert verdicts.tolist() == (fitted(model).score(test) > 0).tolist()

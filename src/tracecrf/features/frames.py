@@ -1,6 +1,6 @@
 """Stretches of calls in which each distinct window is held once, so that it is encoded once."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -9,6 +9,7 @@ from scipy.sparse import csr_array
 
 from tracecrf.features import ngram_kernels
 from tracecrf.features.ngrams import count_windows
+from tracecrf.features.objects import ObjectVocabulary
 from tracecrf.features.vocabulary import Vocabulary
 from tracecrf.features.windows import distinct_windows
 from tracecrf.traces import offsets_of, take_ranges
@@ -22,10 +23,26 @@ class Frames:
     """Distinct windows by `ngram` tokens. A short one, at a start or after a gap, is padded in front."""
     ids: NDArray[np.int32]
     offsets: NDArray[np.int64]
+    details: NDArray[np.int32] | None = None
+    """The windows in the tokens of an `ObjectVocabulary`. It is then these that are distinct."""
 
     @classmethod
-    def of(cls, tokens: NDArray[np.uint16], offsets: NDArray[np.int64], vocabulary: Vocabulary) -> "Frames":
-        return cls(*distinct_windows(tokens, offsets, vocabulary), offsets)
+    def of(
+        cls,
+        tokens: NDArray[np.uint16],
+        offsets: NDArray[np.int64],
+        vocabulary: Vocabulary,
+        objects: ObjectVocabulary | None = None,
+    ) -> "Frames":
+        if objects is None:
+            return cls(*distinct_windows(tokens, offsets, vocabulary), offsets)
+        details, ids = distinct_windows(tokens, offsets, vocabulary, len(objects.calls) - 1)
+        return cls(objects.calls[details], ids, offsets, details)
+
+    @property
+    def tokens(self) -> NDArray[np.int32]:
+        """The windows, as the network embeds them."""
+        return self.windows if self.details is None else self.details
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -37,7 +54,7 @@ class Frames:
     def cut(self, starts: NDArray[np.int64], stops: NDArray[np.int64]) -> "Frames":
         """A frame for each range of positions, with just the windows that they use."""
         ids = take_ranges(self.ids, starts, stops)
-        return Frames(self.windows[_renumber(ids, len(self.windows))], ids, offsets_of(stops - starts))
+        return self._with(_renumber(ids, len(self.windows)), ids, offsets_of(stops - starts))
 
     def take(self, chosen: NDArray[np.int64]) -> "Frames":
         return self.cut(self.offsets[chosen], self.offsets[chosen + 1])
@@ -47,7 +64,7 @@ class Frames:
         if not counts.any():
             return self
         ids = take_ranges(self.ids, self.offsets[:-1] + counts, self.offsets[1:])
-        return Frames(self.windows, ids, offsets_of(self.lengths - counts))
+        return replace(self, ids=ids, offsets=offsets_of(self.lengths - counts))
 
     def range_stops(self, stride: int, least: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """The positions at each of `strides` and at each frame's end, in order, and their frames."""
@@ -59,7 +76,14 @@ class Frames:
         """The same, but that marked frames share no window with the others. Also which windows are theirs."""
         ids = self.ids + np.repeat(np.int32(len(self.windows)) * marks, self.lengths)
         marked, windows = np.divmod(_renumber(ids, 2 * len(self.windows)), max(len(self.windows), 1))
-        return Frames(self.windows[windows], ids, self.offsets), marked == 1
+        return self._with(windows, ids, self.offsets), marked == 1
+
+    def _with(
+        self, windows: NDArray[np.int64], ids: NDArray[np.int32], offsets: NDArray[np.int64]
+    ) -> "Frames":
+        return Frames(
+            self.windows[windows], ids, offsets, None if self.details is None else self.details[windows]
+        )
 
     @cached_property
     def counts(self) -> csr_array:

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
 from tracecrf.features.ngram_kernels import GAP_TOKEN, token_at
+from tracecrf.features.objects import OBJECT_STATE, ObjectVocabulary
 from tracecrf.features.vocabulary import Vocabulary
 from tracecrf.jit import kernel
 from tracecrf.traces import Traces, offsets_of
@@ -15,25 +16,38 @@ _ENTRY = np.dtype([("column", np.int32), ("count", np.float64)])
 
 
 def history_type(length: int) -> np.dtype:
-    """`count` tokens so far, the last `length` of them, and the incidental calls since."""
-    return np.dtype([("count", np.int64), ("skipped", np.int64), ("ring", np.uint16, (max(length, 1),))])
+    """`count` tokens so far, the last `length` of them, the incidental calls since, and the last object."""
+    return np.dtype(
+        [
+            ("count", np.int64),
+            ("skipped", np.int64),
+            ("objects", OBJECT_STATE),
+            ("ring", np.uint16, (max(length, 1),)),
+        ]
+    )
 
 
 def tokenise(
-    traces: Traces, vocabulary: Vocabulary, skipped: NDArray[np.int64] | None = None
+    traces: Traces,
+    vocabulary: Vocabulary,
+    objects: ObjectVocabulary | None = None,
+    histories: NDArray | None = None,
 ) -> tuple[NDArray[np.uint16], NDArray[np.int64], NDArray[np.bool_]]:
     """The tokens of the calls that windows do not pass over, their offsets, and which calls those are.
 
-    A gap becomes padding. `skipped` holds each trace's run of incidental calls so far, and is moved on.
+    A gap becomes padding. With `histories`, each trace goes on from its own.
     """
     tokens, kept = np.empty(len(traces.calls), np.uint16), np.empty(len(traces.calls), bool)
     offsets = traces.offsets.copy()
-    runs = np.zeros(len(traces), np.int64) if skipped is None else skipped.copy()
+    runs = np.zeros(len(traces), np.int64) if histories is None else histories["skipped"].copy()
     table = vocabulary.kernel_tokens(traces.vocabulary)
     _tokenise(traces.calls, offsets, table, vocabulary.longest_skip, vocabulary.padding, runs, tokens, kept)
-    if skipped is not None:
-        skipped[:] = runs
-    return tokens[: offsets[-1]], offsets, kept
+    if histories is not None:
+        histories["skipped"] = runs
+    tokens = tokens[: offsets[-1]]
+    if objects:
+        tokens = objects.tokens(traces, tokens, kept, None if histories is None else histories["objects"])
+    return tokens, offsets, kept
 
 
 def extend(

@@ -11,11 +11,14 @@ _FIRST_ROOM = 1 << 12
 
 
 def distinct_windows(
-    tokens: NDArray[np.uint16], offsets: NDArray[np.int64], vocabulary: Vocabulary
+    tokens: NDArray[np.uint16], offsets: NDArray[np.int64], vocabulary: Vocabulary, highest: int = 0
 ) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
-    """The windows in order of first appearance, padded in front, and the number of that at each token."""
+    """The windows in order of first appearance, padded in front, and the number of that at each token.
+
+    `highest` is the highest token, if there are any beyond the vocabulary's.
+    """
     n, padding = vocabulary.ngram, vocabulary.padding
-    bits = padding.bit_length()
+    bits = max(padding, highest + 1).bit_length()
     words = -(-n // (64 // bits))
     ids, room = np.empty(len(tokens), np.int32), _FIRST_ROOM
     while True:

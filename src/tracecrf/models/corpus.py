@@ -12,6 +12,7 @@ from tracecrf.features import ngram_kernels
 from tracecrf.features.frames import Frames, ranks_within
 from tracecrf.features.history import tokenise
 from tracecrf.features.ngrams import NgramIndex, Windows, count_windows
+from tracecrf.features.objects import ObjectVocabulary
 from tracecrf.features.statistics import NgramStatistics
 from tracecrf.features.vocabulary import Vocabulary
 from tracecrf.traces import Traces, number_sequences, offsets_of, take_ranges
@@ -37,7 +38,7 @@ class Sequences:
     """The node at each call. Only made when asked for, since count models never need it."""
     traces: Callable[[], Traces]
     """Their calls, likewise."""
-    _frames: dict[Vocabulary, Frames] = field(default_factory=dict)
+    _frames: dict[tuple[Vocabulary, ObjectVocabulary | None], Frames] = field(default_factory=dict)
 
     @classmethod
     def of(cls, traces: Traces, n: int, incidental: tuple[str, ...] = ()) -> "Sequences":
@@ -54,11 +55,16 @@ class Sequences:
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
-    def frames(self, vocabulary: Vocabulary) -> Frames:
-        """Each as one frame, in the tokens of a model's vocabulary."""
-        if vocabulary not in self._frames:
-            self._frames[vocabulary] = Frames.of(*tokenise(self.traces(), vocabulary)[:2], vocabulary)
-        return self._frames[vocabulary]
+    def __reduce__(self) -> tuple[Callable, tuple]:
+        """For the processes of DDP, since pickle takes no closures."""
+        return Sequences.counted, (self.index, self.nodes(), self.traces())
+
+    def frames(self, vocabulary: Vocabulary, objects: ObjectVocabulary | None = None) -> Frames:
+        """Each as one frame, in the tokens of a model's vocabularies."""
+        if (vocabulary, objects) not in self._frames:
+            tokens, offsets, _ = tokenise(self.traces(), vocabulary, objects)
+            self._frames[vocabulary, objects] = Frames.of(tokens, offsets, vocabulary, objects)
+        return self._frames[vocabulary, objects]
 
     def windows(self, chosen: NDArray[np.int64], row_of_node: NDArray[np.int32] | None = None) -> Windows:
         rows = take_ranges(self.nodes(), self.offsets[chosen], self.offsets[chosen + 1])
@@ -180,6 +186,26 @@ class Corpus:
             self.index, *(self.group_frequencies(self.labels == label) for label in (0, 1))
         )
 
+    @cached_property
+    def objects(self) -> ObjectVocabulary | None:
+        """If its calls name any."""
+        if self.traces.objects is None or not self.traces.objects.any():
+            return None
+        groups = np.tile([self.groups.max(), 0], (len(self.sequences), 1))
+        np.minimum.at(groups[:, 0], self.sequence_ids, self.groups)
+        np.maximum.at(groups[:, 1], self.sequence_ids, self.groups)
+        tokens, _, kept = tokenise(self.traces, vocabulary := self.index.vocabulary)
+        return ObjectVocabulary.learn(self.traces, tokens, kept, vocabulary.padding + 1, groups)
+
+    @cached_property
+    def foreign_tokens(self) -> NDArray[np.int8]:
+        """The sequences' tokens, in intrusions: 1 if labelled intrusive, 0 if not, -1 if unlabelled."""
+        marks, offsets = np.full(len(self.traces.calls), -1, np.int8), self.traces.offsets
+        for sequence, tags in zip(self.sequence_ids, () if self.tags is None else self.tags, strict=False):
+            if tags is not None:
+                marks[offsets[sequence] : offsets[sequence + 1]] = tags
+        return marks[tokenise(self.traces, self.index.vocabulary)[2]]
+
     @property
     def suspects(self) -> "Corpus":
         """Without the innocent processes of intrusive captures, for models that need a label per trace.
@@ -224,7 +250,7 @@ class Corpus:
         enough: float = _FEW_GROUPS
         if self.recorded and normal.all():
             enough = _FEW_RECORDINGS if self.traces.process_table is None else np.inf
-        if len(np.unique(self.groups[normal])) >= enough:
+        if self.is_cut or len(np.unique(self.groups[normal])) >= enough:
             return self
         offsets = self.sequences.offsets
         lengths = np.diff(offsets)
@@ -235,14 +261,14 @@ class Corpus:
         )
         owner = np.repeat(np.arange(len(lengths)), pieces)
         starts = offsets[owner] + lengths[owner] * ranks_within(pieces) // pieces[owner]
-        whole = self.sequences.traces()
+        whole, table = self.traces, self.traces.process_table
         cut = replace(
             whole,
             offsets=np.append(starts, offsets[-1]),
             source_ids=whole.source_ids[owner],
             processes=[whole.processes[trace] for trace in owner.tolist()],
             labels=None,
-            process_table=None,
+            process_table=table and [table[trace] for trace in owner.tolist()],
         )
         sequences = Sequences.counted(self.index, self.sequences.nodes(), cut)
 

@@ -33,6 +33,7 @@ class _RunOptions(Options):
     alarm_budget: StrictFloat | None = Field(ge=0, lt=1, description="a fraction below 1, such as 0.01")
     objective: Literal[*_OBJECTIVES] | None = Field(description=f"one of {', '.join(_OBJECTIVES)}")  # type: ignore[valid-type]
     ckpt_path: StrictStr | None = Field(description="a path")
+    init_from: StrictStr | None = Field(description="a path")
 
 
 class _TrainerOptions(Options):
@@ -51,6 +52,8 @@ def plan_run(config: DictConfig, overrides: Sequence[str] = ()) -> Run:
         if not isinstance(section := options.get(group), dict) or "name" not in section:
             raise TracecrfError(f"the {group} config needs a name, as in `name: mine`")
     _refuse_unread(options, OmegaConf.to_yaml(config))
+    if options["init_from"]:
+        cast(dict, options["model"])["init_from"] = options["init_from"]
     options |= {group: options.get(group) or {} for group in ("callbacks", "logger")}
     if HydraConfig.initialized() and is_search(HydraConfig.get()):
         options["objective"] = options["objective"] or _OBJECTIVES[0]

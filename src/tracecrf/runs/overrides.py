@@ -11,7 +11,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from tracecrf.datasets.options import ROLE_LABELS
 from tracecrf.errors import TracecrfError
 
-_FILE_OPTIONS = {f"data.{role}" for role in ROLE_LABELS} | {"ckpt_path"}
+_FILE_OPTIONS = {f"data.{role}" for role in ROLE_LABELS} | {"ckpt_path", "init_from"}
 _FOLDER_OPTIONS = {"hydra.run.dir", "hydra.sweep.dir"}
 _OPEN_OPTION = re.compile(r"^\+*(?=(trainer|callbacks\.\w+|logger\.\w+|data\.members)\.\w+=)")
 

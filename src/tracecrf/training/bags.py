@@ -17,6 +17,8 @@ class Bags:
     """Bags by sequences."""
     intrusive: NDArray[np.bool_]
     groups: NDArray[np.int64]
+    traces: NDArray[np.int64]
+    """One of each bag's, in the corpus."""
     weights: NDArray[np.float64]
     """1 + log(copies): a thousand copies of one run say little more than ten."""
 
@@ -28,7 +30,7 @@ class Bags:
         entries = (np.ones(len(keys)), (bag_of_trace, corpus.sequence_ids))
         contents = csr_array(entries, (len(first), len(corpus.sequences))).sign()
         weights = 1 + np.log(np.where(shared[first], 1, copies))
-        return cls(contents, corpus.labels[first] == 1, corpus.groups[first], weights)
+        return cls(contents, corpus.labels[first] == 1, corpus.groups[first], first, weights)
 
     def __len__(self) -> int:
         return len(self.intrusive)

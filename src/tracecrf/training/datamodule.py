@@ -70,7 +70,17 @@ class CorpusDataModule(LightningDataModule):
         if set(examples.labels) != set(self.train.labels):
             passed_over = ", ".join(self.train.index.vocabulary.incidental)
             raise TracecrfError(f"a class has no calls but {passed_over}, which windows pass over")
+        if self.settings.labels == "calls" and not (examples.tags() == 1).any():
+            raise TracecrfError("model.labels=calls needs data that labels the calls of its intrusions")
         return examples
+
+    def release(self) -> None:
+        """Frees the data, which a Trainer's cycles would keep until a collection."""
+        for batch in [*self._training_batches, *self._validation_batches]:
+            vars(batch).clear()
+        self._training_batches.clear()
+        self._validation_batches.clear()
+        vars(self).clear()
 
     def train_dataloader(self) -> DataLoader[Batch]:
         return self._loader(self._training_batches, shuffle=True)
@@ -112,7 +122,13 @@ class CorpusDataModule(LightningDataModule):
         return [Batch(examples.take(members), False, 0.0) for members in parts if len(members)]
 
     def _examples_of(self, corpus: Corpus) -> Examples:
-        examples = Examples.of(corpus, self.train.statistics, self.frame, self.settings.max_frames)
+        examples = Examples.of(
+            corpus,
+            self.train.statistics,
+            self.frame,
+            self.settings.max_frames,
+            self.settings.labels == "calls",
+        )
         return examples.at_most(self.settings.max_examples, self.seed)
 
     def _loader(self, batches: Any, shuffle: bool = False) -> DataLoader[Batch]:

@@ -24,12 +24,15 @@ class Examples:
     offsets: NDArray[np.int64]
     labels: NDArray[np.int8]
     weights: NDArray[np.float64]
-    groups: NDArray[np.int64]
+    traces: NDArray[np.int64]
+    """One that each is made of, in the corpus."""
 
     @classmethod
-    def of(cls, corpus: Corpus, statistics: NgramStatistics, frame: int, max_frames: int) -> "Examples":
+    def of(
+        cls, corpus: Corpus, statistics: NgramStatistics, frame: int, max_frames: int, by_tags: bool = False
+    ) -> "Examples":
         """All frames of a normal trace are normal, so a long one gives several examples. An intrusion gives
-        one, of the frames that are oddest by the training data's `statistics`."""
+        one, of the frames that are oddest by the training data's `statistics`, or most labelled."""
         bags = Bags.of(corpus)
         whole = corpus.sequences.frames(statistics.index.vocabulary)
         starts, stops, sequences = frame_ranges(whole.offsets, frame)
@@ -44,6 +47,9 @@ class Examples:
             judged = whole.cut(starts[frames[crowded]], stops[frames[crowded]])
             gains = statistics.oddness(statistics.index.rows_of(judged.windows))
             peaks[crowded] = peak_stretches(gains, judged.ids, judged.offsets)
+        if by_tags:
+            tagged = offsets_of(corpus.foreign_tokens == 1)
+            peaks = np.arctan(peaks) + 4 * (tagged[stops[frames]] - tagged[starts[frames]]) * crowded
         frames = frames[np.lexsort((-peaks, owners))]
         kept = ~bags.intrusive[owners] | (ranks < max_frames)
         frames, owners, ranks = frames[kept], owners[kept], ranks[kept]
@@ -55,14 +61,23 @@ class Examples:
             np.append(opening, len(frames)),
             bags.intrusive[owners].astype(np.int8),
             bags.weights[owners] / np.sqrt(np.bincount(owners)[owners]),
-            bags.groups[owners],
+            bags.traces[owners],
         )
 
     def __len__(self) -> int:
         return len(self.labels)
 
+    @property
+    def groups(self) -> NDArray[np.int64]:
+        return self.corpus.groups[self.traces]
+
     def frames(self, tagger: Tagger) -> Frames:
-        return self.corpus.sequences.frames(tagger.vocabulary).cut(*self.ranges.T)
+        return self.corpus.sequences.frames(tagger.vocabulary, tagger.objects).cut(*self.ranges.T)
+
+    def tags(self) -> NDArray[np.int8]:
+        """At each position of the frames: 1 if labelled intrusive, 0 if normal, and -1 if unlabelled."""
+        is_intrusion = np.repeat(self.per_frame(self.labels), np.diff(self.ranges).ravel())
+        return take_ranges(self.corpus.foreign_tokens, *self.ranges.T) * is_intrusion
 
     def at_most(self, count: int, seed: int) -> "Examples":
         """A sample of each class, with the weight of the whole class."""
@@ -79,5 +94,5 @@ class Examples:
     def take(self, chosen: NDArray[np.int64]) -> "Examples":
         frames = take_ranges(np.arange(len(self.ranges)), self.offsets[chosen], self.offsets[chosen + 1])
         offsets = offsets_of(np.diff(self.offsets)[chosen])
-        columns = self.labels[chosen], self.weights[chosen], self.groups[chosen]
+        columns = self.labels[chosen], self.weights[chosen], self.traces[chosen]
         return Examples(self.corpus, self.ranges[frames], offsets, *columns)

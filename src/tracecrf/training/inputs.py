@@ -1,42 +1,79 @@
 """What a tagger needs of its examples: before the first step, and for each batch."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from scipy.sparse import csr_array
 from torch import Tensor
+from torch.nn.functional import softplus
 
+from tracecrf.features.frames import Frames
 from tracecrf.models.tagger.contexts import STRIDE
+from tracecrf.models.tagger.counts import Counts
 from tracecrf.models.tagger.model import SPANS, Tagger
-from tracecrf.models.tagger.options import NormalOnly
+from tracecrf.models.tagger.options import Settings
 from tracecrf.models.tagger.poolings import Tagging
+from tracecrf.models.tagger.sums import row_sums
+from tracecrf.traces import offsets_of
 from tracecrf.training.datamodule import Batch
+from tracecrf.training.devices import full_precision
 from tracecrf.training.examples import Examples
 from tracecrf.training.splices import joined_spans, with_foreign_stretches
+from tracecrf.training.warm_start import warm_start
 
 _SPANS_PER_EXAMPLE, _MOST_SPANS = 16, 24_000
 _FEWEST_SPLICES = 8
 
 
 def start(tagger: Tagger, examples: Examples, seed: int) -> None:
-    """Shows the poolings the training frames, and solves the `counts` context."""
-    frames = examples.frames(tagger)
+    """Takes a warm start, shows the poolings the training frames, and solves what needs no gradient."""
+    settings, frames, corpus = Settings.of(tagger.options), examples.frames(tagger), examples.corpus.suspects
+    if settings.init_from:
+        warm_start(tagger, settings.init_from)
     for name in tagger.weights:
         labels, groups = examples.per_frame(examples.labels), examples.per_frame(examples.groups)
         tagger.network.pooling(name).start(frames, labels, groups)
+    if not (tagger.counts or tagger.kind_tags):
+        return
+
+    _, first, copies = np.unique(
+        2 * corpus.sequence_ids + corpus.labels, return_index=True, return_counts=True
+    )
+    whole, weights = corpus.sequences.frames(tagger.vocabulary, tagger.objects), 1 + np.log(copies)
+    generator, tags = np.random.default_rng(seed), examples.tags() if settings.labels == "calls" else None
+
+    def draw_spans(counts: Counts, shares: NDArray[np.float64]) -> tuple[Frames, NDArray, NDArray]:
+        """With each one's example and weight."""
+        count = min(_SPANS_PER_EXAMPLE * int(np.count_nonzero(shares)), _MOST_SPANS)
+        lengths = generator.choice(counts.lengths, count)
+        spans, owners = joined_spans(replace(examples, weights=shares), frames, lengths, generator, tags)
+        return spans, owners, np.full(count, shares.sum() / count)
+
     if counts := tagger.counts:
-        corpus = examples.corpus.suspects
-        _, first, copies = np.unique(
-            2 * corpus.sequence_ids + corpus.labels, return_index=True, return_counts=True
-        )
-        whole = counts.count(corpus.sequences.frames(tagger.vocabulary))[corpus.sequence_ids[first]]
-        counts.fit_processes(whole, corpus.labels[first], 1 + np.log(copies), corpus.groups[first])
-    if counts and SPANS in tagger.paths:
-        count = min(_SPANS_PER_EXAMPLE * len(examples), _MOST_SPANS)
-        generator = np.random.default_rng(seed)
-        spans, owners = joined_spans(examples, frames, generator.choice(counts.lengths, count), generator)
-        counts.fit_spans(spans, examples.labels[owners], np.full(count, examples.weights.sum() / count))
+        totals = counts.count(whole)[corpus.sequence_ids[first]]
+        counts.fit_processes(totals, corpus.labels[first], weights, corpus.groups[first])
+        if SPANS in tagger.paths:
+            spans, owners, span_weights = draw_spans(counts, examples.weights)
+            counts.fit_spans(counts.count(spans), examples.labels[owners], span_weights)
+    if tagger.kind_tags and corpus.kinds is not None:
+        counts, is_named = tagger.kind_tags.machines[0], corpus.kinds[first] != ""
+        first, kinds = first[is_named], examples.corpus.kinds[examples.traces]  # type: ignore[index]
+        totals = counts.count(whole)[corpus.sequence_ids[first]]
+        spans, owners, span_weights = draw_spans(counts, _balanced(kinds) * (kinds != ""))
+        in_spans = counts.count(spans)
+        for kind, machine in zip(tagger.kind_tags.names, tagger.kind_tags.machines, strict=True):
+            own = corpus.kinds[first]
+            machine.fit_processes(totals, (own == kind).astype(np.int8), _balanced(own), corpus.groups[first])
+            machine.fit_spans(in_spans, (kinds[owners] == kind).astype(np.int8), span_weights)
+
+
+def _balanced(kinds: NDArray[np.object_]) -> NDArray[np.float64]:
+    """Weights by which each named kind counts alike."""
+    names, numbers, counts = np.unique(kinds, return_inverse=True, return_counts=True)
+    return counts[names != ""].mean() / counts[numbers]
 
 
 class Prepared:
@@ -46,7 +83,9 @@ class Prepared:
     normal and -1 for intrusive, and `weights` add up to 1.
     """
 
-    def __init__(self, batch: Batch, tagger: Tagger, rules: NormalOnly) -> None:
+    def __init__(self, batch: Batch, tagger: Tagger, settings: Settings) -> None:
+        rules = settings.normal_only
+        self.tags = batch.examples.tags() if settings.labels == "calls" else None
         self.tagger, self.examples = tagger, (examples := batch.examples)
         frames, offsets, labels, weights = (
             examples.frames(tagger),
@@ -79,6 +118,33 @@ class Prepared:
             return by_frame
         return by_frame.gather(-1, self.frames[:, 0] + by_frame.detach()[..., self.frames].argmax(-1))
 
+    def tag_losses(self, tagging: Tagging) -> Tensor:
+        """Each example's negative log-likelihood of its labelled calls, under the CRF; 0 if it has none."""
+        windows, starts, entered, stayed, is_labelled, owners = self._tagged
+        enter, stay = tagging.crf.scores()[1][:, 1]
+        labelled = row_sums(tagging.emissions, windows, starts) + entered * enter + stayed * stay
+        log_z = softplus(tagging.crf.any_stretch(tagging.emissions, tagging.chains))
+        by_frame = ((log_z - labelled) * is_labelled).to(self.weights.dtype)
+        return torch.zeros_like(self.weights).index_add(0, owners, by_frame)
+
+    @cached_property
+    def _tagged(self) -> list[Tensor]:
+        assert self.tags is not None
+        frames, is_tagged = self.inputs.frames, self.tags == 1
+        is_entry, firsts = np.diff(is_tagged, prepend=False) & is_tagged, frames.offsets[:-1]
+        is_entry[firsts] = is_tagged[firsts]
+        tagged, entered = (
+            np.add.reduceat(marks, firsts, dtype=np.float64) for marks in (is_tagged, is_entry)
+        )
+        is_labelled = (self.tags[firsts] >= 0) * self.examples.per_frame(self.examples.labels) * 1.0
+        starts, owners = (
+            offsets_of(tagged).astype(np.int32),
+            self.examples.per_frame(np.arange(len(self.examples))),
+        )
+        return self.tagger.network.tensors(
+            [frames.ids[is_tagged], starts, entered, tagged - entered, is_labelled, owners]
+        )
+
     def of_context(self, tagging: Tagging) -> list[Tensor]:
         """Each example's log-odds by the paths that go through the context."""
         return self._of_counts if self.tagger.counts else self._of_spans(tagging)
@@ -89,7 +155,8 @@ class Prepared:
         counts, frames = self.tagger.counts, self.inputs.frames
         assert counts is not None
         members = csr_array((np.ones(len(frames)), np.arange(len(frames)), self.offsets))
-        whole = counts.of_processes(members @ counts.count(frames, self.inputs.rows), np.zeros(1), None)
+        with full_precision(self.weights):
+            whole = counts.of_processes(members @ counts.count(frames, self.inputs.rows), np.zeros(1), None)
         return [*self._of_spans(None), *self.tagger.network.tensors([whole])]
 
     def _of_spans(self, tagging: Tagging | None) -> list[Tensor]:

@@ -27,10 +27,11 @@ from tracecrf.models.tagger.poolings import Tagging
 from tracecrf.training import calibration
 from tracecrf.training.checkpoints import FINGERPRINT_KEY
 from tracecrf.training.datamodule import Batch, CorpusDataModule
+from tracecrf.training.devices import full_precision
 from tracecrf.training.inputs import Prepared, start
 from tracecrf.training.splices import joined_spans
 
-_SPANS_PER_EXAMPLE = 8
+SPANS_PER_EXAMPLE = 8
 """For a neural context, drawn anew at each step."""
 
 
@@ -94,6 +95,8 @@ class TaggerModule(LightningModule):
         prepared = self._prepared(batch)
         log_odds, tagging = self._by_pooling(prepared)
         loss = self._losses(log_odds, prepared.signs, prepared.weights).sum()
+        if prepared.tags is not None:
+            loss = loss + self._bent(prepared.tag_losses(tagging)) @ prepared.weights
         loss = loss + self._context_loss(prepared, tagging, int(torch.randint(2**62, ())))
         if self._trainer:
             self._unlogged.setdefault(self.stage, []).append((loss.detach(), len(batch)))
@@ -170,8 +173,8 @@ class TaggerModule(LightningModule):
         key = self.tagger, like.device, like.dtype
         if batch.prepared[0] != key:
             # Lightning validates in inference mode, whose tensors no later gradient could use.
-            with torch.inference_mode(False), torch.no_grad():
-                batch.prepared = key, Prepared(batch, self.tagger, self.settings.normal_only)
+            with torch.inference_mode(False), torch.no_grad(), full_precision(like):
+                batch.prepared = key, Prepared(batch, self.tagger, self.settings)
         return batch.prepared[1]
 
     def _by_pooling(self, prepared: Prepared) -> tuple[Tensor, Tagging]:
@@ -195,8 +198,10 @@ class TaggerModule(LightningModule):
         context, examples, inputs = self.tagger.network.context, prepared.examples, prepared.inputs
         if not isinstance(context, NeuralContext):
             return 0.0
-        count, generator = _SPANS_PER_EXAMPLE * len(examples), np.random.default_rng(seed)
-        joined, owners = joined_spans(examples, inputs.frames, np.full(count, context.span), generator)
+        count, generator = SPANS_PER_EXAMPLE * len(examples), np.random.default_rng(seed)
+        joined, owners = joined_spans(
+            examples, inputs.frames, np.full(count, context.span), generator, prepared.tags
+        )
         log_odds = context(
             Spans(joined, inputs.rows, joined.offsets[:-1], joined.offsets[1:]), lambda: tagging.vectors
         )
@@ -204,8 +209,10 @@ class TaggerModule(LightningModule):
         return self._losses(log_odds.to(signs.dtype), signs, 1 / count).sum()
 
     def _losses(self, log_odds: Tensor, signs: Tensor, weights: Tensor | float) -> Tensor:
-        knee = self.settings.loss_knee
-        return (softplus(log_odds * signs) / knee).log1p() * (knee * weights)
+        return self._bent(softplus(log_odds * signs)) * weights
+
+    def _bent(self, losses: Tensor) -> Tensor:
+        return (losses / self.settings.loss_knee).log1p() * self.settings.loss_knee
 
     def _measure(self, log_odds: Tensor, labels: Tensor) -> None:
         # torchmetrics would apply a sigmoid, under which large scores tie.

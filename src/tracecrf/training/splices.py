@@ -1,5 +1,7 @@
 """Examples that are made by splicing frames, so that it is known which of their calls are foreign."""
 
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -34,12 +36,17 @@ def with_foreign_stretches(
 
 
 def joined_spans(
-    examples: Examples, frames: Frames, spans: NDArray[np.int64], generator: np.random.Generator
+    examples: Examples,
+    frames: Frames,
+    spans: NDArray[np.int64],
+    generator: np.random.Generator,
+    tags: NDArray | None = None,
 ) -> tuple[Frames, NDArray[np.int64]]:
     """Spans of these lengths for a context to learn from, and the example that each is from.
 
     Each is a stretch of its example, of either class, amid calls of normal ones. So a context learns to find
-    an attack that fills only a part of its span, and that a seam is no evidence.
+    an attack that fills only a part of its span, and that a seam is no evidence. Where `tags` mark some
+    of an example's positions as intrusive, its spans have one of those.
     """
     count, shares = len(spans), np.cumsum(examples.weights) / examples.weights.sum()
     owners = np.searchsorted(shares, (np.arange(count) + generator.random()) / count).clip(
@@ -47,13 +54,21 @@ def joined_spans(
     )
     # A frame is drawn as often as it is long.
     bounds = frames.offsets[examples.offsets]
-    chosen = (
-        np.searchsorted(frames.offsets, generator.integers(bounds[owners], bounds[owners + 1]), "right") - 1
-    )
+    anchors, is_tagged = generator.integers(bounds[owners], bounds[owners + 1]), np.zeros(count, bool)
+    if tags is not None:
+        tagged = np.flatnonzero(tags == 1)
+        low, high = np.searchsorted(tagged, [bounds[owners], bounds[owners + 1]])
+        is_tagged = high > low
+        anchors[is_tagged] = tagged[generator.integers(low[is_tagged], high[is_tagged])]
+    chosen = np.searchsorted(frames.offsets, anchors, "right") - 1
     whole = frames.lengths[chosen]
     kept = np.where(generator.random(count) < _SHORTENED, generator.uniform(_LEAST_SHARE, 1, count), 1)
     own = np.ceil(np.minimum(whole, spans) * kept).astype(np.int64)
     starts = frames.offsets[chosen] + generator.integers(whole - own + 1)
+    around = np.clip(
+        anchors - generator.integers(own), frames.offsets[chosen], frames.offsets[chosen + 1] - own
+    )
+    starts = np.where(is_tagged, around, starts)
 
     normal = np.flatnonzero(examples.per_frame(examples.labels) == 0)
     ring = take_ranges(frames.ids, frames.offsets[normal], frames.offsets[normal + 1])
@@ -64,4 +79,4 @@ def joined_spans(
     ids = take_ranges(
         np.concatenate([frames.ids, np.resize(ring, len(ring) + spans.max())]), firsts, firsts + lengths
     )
-    return Frames(frames.windows, ids, offsets_of(own + filling)), owners
+    return replace(frames, ids=ids, offsets=offsets_of(own + filling)), owners

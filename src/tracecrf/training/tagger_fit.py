@@ -22,13 +22,15 @@ def fit_tagger(kind: type[Tagger], options: Mapping[str, Any], corpus: Corpus, c
     """The first fold has the callbacks. Later fits run for as many epochs as it took."""
     corpus, rules = corpus.with_enough_normal_groups(), Settings.of(options).validation
     again = replace(context, callbacks={}, checkpoint=None)
+    # Kinds play no part in a threshold, and a fold may lack some.
+    inner = {**options, "tags": "binary"} if rules.refit else options
     held_out: list[calibration.Scores] = []
     for train, validation in calibration.inner_folds(corpus, rules.folds, context.seed):
         if not held_out:
-            tagger, epochs = _train(kind, options, train, validation, context)
+            tagger, epochs = _train(kind, inner, train, validation, context)
             validated = tagger, train
         else:
-            tagger, _ = _train(kind, options, train, None, replace(again, loggers=()), epochs)
+            tagger, _ = _train(kind, inner, train, None, replace(again, loggers=()), epochs)
         held_out.append(calibration.held_out_scores(tagger, validation, context.seed))
         if not rules.refit or calibration.are_enough(tagger, held_out):
             break
@@ -65,8 +67,7 @@ def _train(
     )
     with threads(torch.get_num_threads() if is_heavy(train, options) else 1):
         run_trainer(module, data, context, **({"max_epochs": epochs} if epochs else {}))
-    # Both live on in the trainer's cycles, until a collection.
-    del module.tagger
-    vars(data).clear()
+    del module.tagger  # The module lives on in the trainer's cycles.
+    data.release()
     tagger.finish()
     return tagger.to(context.device), int(module.epochs_done)

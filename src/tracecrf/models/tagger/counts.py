@@ -10,6 +10,7 @@ from scipy.sparse import csr_array
 from torch import Tensor
 
 from tracecrf.features.frames import Frames
+from tracecrf.features.objects import ObjectVocabulary
 from tracecrf.features.statistics import NgramStatistics
 from tracecrf.jit import kernel
 from tracecrf.models.base import require_positive
@@ -44,6 +45,7 @@ class Counts(Context):
     def __init__(
         self,
         statistics: NgramStatistics,
+        objects: ObjectVocabulary | None,
         span: int,
         longest: int,
         span_C: float,
@@ -55,13 +57,14 @@ class Counts(Context):
         self.longest = min(require_positive("context.longest", longest, int), statistics.index.n)
         self.lengths = [max(span >> halvings, 1) for halvings in range(3)]
         """A span's margin is the mean over all of it, its middle half and its middle quarter."""
+        self.objects = objects
         self.span_C = require_positive("context.span_C", span_C)
         self.process_C = require_positive("context.process_C", process_C)
         self.most_landmarks = require_positive("context.landmarks", landmarks, int, MOST_LANDMARKS)
         self.calls = statistics.index.level(1).stop
         """Columns of single calls. The first counts the unknown ones."""
         if self.has_attacks:
-            self.width = statistics.index.level(self.longest).stop
+            self.width = statistics.index.level(self.longest).stop + (objects.values if objects else 0)
             # No training call is unknown, so the first column's weight serves as the bias.
             for name in ("idf", "span_weights", "process_weights"):
                 self.register_buffer(name, torch.zeros(self.width))
@@ -73,10 +76,13 @@ class Counts(Context):
             self.neighbours = Neighbours(statistics, 0, landmarks, neighbours=3, damping=0.1, floor=0.003)
 
     def columns(self, frames: Frames, rows: NDArray[np.int32]) -> NDArray[np.int32]:
-        """What each window adds one to; -1 is nothing."""
+        """What each window adds one to: its n-grams, and its last call's fields. -1 is nothing."""
         nodes = self.statistics.suffixes(rows)[:, : self.longest]
         columns = np.where(nodes, nodes, -1)
         columns[frames.windows[:, -1] == self.statistics.index.vocabulary.unknown, 0] = 0
+        if self.objects:
+            fields = self.objects.fields[frames.tokens[:, -1]]
+            columns = np.hstack([columns, np.where(fields, self.width - fields, -1)])
         return columns
 
     def count(self, frames: Frames, rows: NDArray[np.int32] | None = None) -> csr_array:
@@ -102,8 +108,8 @@ class Counts(Context):
         self.landmarks = profiles[coefficients != 0].to(self.idf)
         self.coefficients = torch.from_numpy(coefficients[coefficients != 0]).to(self.idf)
 
-    def fit_spans(self, spans: Frames, labels: NDArray[np.int8], weights: NDArray[np.float64]) -> None:
-        solved = linear_svm(self._tf_idf(self.count(spans)), labels, self.span_C * weights)
+    def fit_spans(self, counts: csr_array, labels: NDArray[np.int8], weights: NDArray[np.float64]) -> None:
+        solved = linear_svm(self._tf_idf(counts), labels, self.span_C * weights)
         self.span_weights.copy_(torch.from_numpy(solved))
 
     def forward(self, spans: Spans, vectors: Callable[[], Tensor]) -> Tensor:

@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracecrf.features.frames import Frames
-from tracecrf.features.history import tokenise
 from tracecrf.features.statistics import NgramStatistics
 from tracecrf.models.base import Solver
 from tracecrf.models.corpus import Corpus
@@ -58,9 +57,8 @@ class Ensemble(Tagger):
 
     def _counted(self, traces: Traces) -> tuple[NDArray[np.float64], NDArray, NDArray[np.bool_]]:
         """The guard's counts by tokens, the tokens' offsets, and which calls they are."""
-        tokens, offsets, kept = tokenise(traces, self.vocabulary)
-        frames = Frames.of(tokens, offsets, self.vocabulary)
-        return self.guard.gains(self.index.rows_of(frames.windows)).take(frames.ids, axis=1), offsets, kept
+        frames, rows, kept = self.framed(traces)
+        return self.guard.gains(rows).take(frames.ids, axis=1), frames.offsets, kept
 
     def _guarded(self, traces: Traces, threshold: float) -> tuple[NDArray[np.bool_], NDArray, NDArray]:
         counts, offsets, kept = self._counted(traces)

@@ -14,6 +14,7 @@ from tracecrf.errors import TracecrfError
 from tracecrf.features.frames import Frames, strides
 from tracecrf.features.history import add_counts, counts_so_far, extend, history_type, tokenise
 from tracecrf.features.ngrams import NgramIndex
+from tracecrf.features.objects import ObjectVocabulary
 from tracecrf.features.statistics import NgramStatistics
 from tracecrf.features.vocabulary import Vocabulary
 from tracecrf.models.base import INCIDENTAL_CALLS, Solver, require_positive
@@ -24,6 +25,7 @@ from tracecrf.models.stretches import STRETCH, best_stretches, intrusive_margina
 from tracecrf.models.tagger import options as tagger_options
 from tracecrf.models.tagger.contexts import STRIDE
 from tracecrf.models.tagger.counts import Counts
+from tracecrf.models.tagger.kinds import Kinds
 from tracecrf.models.tagger.network import Network
 from tracecrf.models.tagger.poolings import AnyStretch
 from tracecrf.traces import ACTIONS, Traces, batches, offsets_of
@@ -34,6 +36,7 @@ WINDOWS, SPANS, PROCESS = "windows", "spans", "process"
 _LONGEST_FRAME = 1 << 15
 _TOKENS_AT_ONCE = 1 << 18
 _FRAMES_AT_ONCE = 512
+_LIKE_NO_ATTACK = -2.0
 _NEVER = -1e4
 """An emission that rules a tag out."""
 
@@ -72,6 +75,8 @@ class Tagger(IndexedModel):
         pooling: Mapping[str, Mapping[str, Any]],
         priors: Mapping[str, Sequence[float]],
         context: Mapping[str, Any] | None = None,
+        kinds: Sequence[str] = (),
+        objects: ObjectVocabulary | None = None,
     ) -> None:
         super().__init__(statistics.index)
         self.statistics, self.frame = statistics, int(require_positive("frame", frame, int, _LONGEST_FRAME))
@@ -81,12 +86,14 @@ class Tagger(IndexedModel):
             "context": context,
             "pooling": pooling,
             "priors": priors,
+            "kinds": list(kinds),
         }
         self.options: dict[str, Any] = {}
         """All that it was asked to be, with the settings of its training. A loaded tagger has none."""
         self.weights = tagger_options.pooling_weights(pooling)
         poolings = {name: {k: v for k, v in pooling[name].items() if k != "weight"} for name in self.weights}
-        self.network = Network(statistics, embedding_size, encoder, context, poolings, priors)
+        self.objects, self.kind_tags = objects, Kinds(statistics, objects, kinds) if kinds else None
+        self.network = Network(statistics, objects, embedding_size, encoder, context, poolings, priors)
         chains = [name for name in self.weights if isinstance(self.network.pooling(name), AnyStretch)]
         self.chain_name = chains[0] if chains else None
         self.frame_poolings = [name for name in self.weights if name != self.chain_name]
@@ -105,7 +112,9 @@ class Tagger(IndexedModel):
 
     @classmethod
     def for_corpus(cls, corpus: Corpus, **options: Any) -> Self:
-        tagger = cls(corpus.statistics, **tagger_options.for_network(options, corpus))
+        # With no attacks, a new object is all that could be found, and the rules judge those.
+        objects = corpus.objects if options["read_objects"] and corpus.labels.any() else None
+        tagger = cls(corpus.statistics, objects=objects, **tagger_options.for_network(options, corpus))
         tagger.options = options
         return tagger
 
@@ -114,11 +123,12 @@ class Tagger(IndexedModel):
         index: NgramIndex = checked_index(vocabulary, features)
         statistics = NgramStatistics(index, features["groups.normal"], features["groups.intrusive"])
         statistics.check()
-        return cls(statistics, **options).double()
+        objects = ObjectVocabulary.from_saved(features, vocabulary.padding + 1)
+        return cls(statistics, objects=objects, **options).double()
 
     def saved_features(self) -> dict[str, NDArray]:
         counts = {"groups.normal": self.statistics.normal, "groups.intrusive": self.statistics.intrusive}
-        return super().saved_features() | counts
+        return super().saved_features() | counts | (self.objects.saved() if self.objects else {})
 
     def saved_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
         return tagger_options.portable({**options, **self.parts})
@@ -126,6 +136,8 @@ class Tagger(IndexedModel):
     def describe(self) -> dict[str, Any]:
         parts = tagger_options.portable(self.parts)
         named = {part: parts[part]["name"] for part in ("encoder", "context")}
+        named |= {"object_tokens": len(self.objects.keys)} if self.objects else {}
+        named |= {"kinds": self.kind_tags.names} if self.kind_tags else {}
         unused = tagger_options.unused_parts(self.options, self.parts) if self.options else []
         return (
             named | {"poolings": self.weights} | super().describe() | ({"unused": unused} if unused else {})
@@ -140,6 +152,10 @@ class Tagger(IndexedModel):
         self.double().eval().requires_grad_(False)
         for name in self.weights:
             self.network.pooling(name).finish()
+
+    @property
+    def reads_objects(self) -> bool:
+        return self.objects is not None
 
     @property
     def counts(self) -> Counts | None:
@@ -176,7 +192,7 @@ class Tagger(IndexedModel):
         return np.dtype(fields + [("counts", object)] * bool(self.counts))
 
     def advance(self, states: NDArray, traces: Traces) -> NDArray[np.float64]:
-        tokens, offsets, kept = tokenise(traces, self.vocabulary, states["history"]["skipped"])
+        tokens, offsets, kept = tokenise(traces, self.vocabulary, self.objects, states["history"])
         levels = [self._advance(states[part], *piece) for part, *piece in _pieces(tokens, offsets)]
         return per_call(levels, kept, -np.inf)
 
@@ -200,7 +216,7 @@ class Tagger(IndexedModel):
             if len(begun):
                 recalled = np.minimum(lengths[begun], pace.reach + self.vocabulary.ngram - 1)
                 nothing = np.zeros(0, np.uint16), np.zeros(len(begun) + 1, np.int64)
-                recent = Frames.of(*extend(history[begun], recalled, *nothing), self.vocabulary)
+                recent = Frames.of(*extend(history[begun], recalled, *nothing), self.vocabulary, self.objects)
                 rows, stops = self.index.rows_of(recent.windows), recent.offsets[1:]
                 for length in {pace.reach, pace.first}:
                     firsts = np.maximum(stops - length, recent.offsets[:-1])
@@ -240,6 +256,29 @@ class Tagger(IndexedModel):
         return spread_over_calls(
             intrusive_marginals(emissions, offsets, self._cost(threshold)), offsets, kept, traces
         )
+
+    def kinds(self, traces: Traces) -> list[str] | None:
+        """A trace is like none if the context, which has learned the known attacks, takes it for normal."""
+        if (likeliest := self.likeliest_kinds(traces)) is None:
+            return None
+        is_known = self.whole_log_odds(traces)[1:].max(axis=0) > _LIKE_NO_ATTACK
+        return np.where(is_known, likeliest, "").tolist()
+
+    def likeliest_kinds(self, traces: Traces) -> list[str] | None:
+        if self.kind_tags is None:
+            return None
+        named = np.zeros(len(traces), np.int64)
+        for part in batches(traces.offsets):
+            frames, rows, _ = self.framed(traces.part(part))
+            if len(frames.ids):
+                named[part] = self.kind_tags.shares(frames, rows, self._by_context(frames, rows)).argmax(1)
+        return [self.kind_tags.names[kind] for kind in named]
+
+    def framed(self, traces: Traces) -> tuple[Frames, NDArray[np.int32], NDArray[np.bool_]]:
+        """Each trace as one frame. Also the rows of its windows, and which calls are its positions."""
+        tokens, offsets, kept = tokenise(traces, self.vocabulary, self.objects)
+        frames = Frames.of(tokens, offsets, self.vocabulary, self.objects)
+        return frames, self.index.rows_of(frames.windows), kept
 
     def margin_beside_rules(self) -> float:
         """Twice the evidence, and more than a stray call gives, which spoils n windows."""
@@ -300,11 +339,13 @@ class Tagger(IndexedModel):
         for path, (ends, traces) in due.items():
             np.maximum.at(wanted, traces, before[traces] - ends + self._paces[path].reach)
         recalled = np.minimum(before, self.vocabulary.ngram - 1 + wanted)
-        joined = Frames.of(*extend(states["history"], recalled, tokens, offsets), self.vocabulary)
+        joined = Frames.of(
+            *extend(states["history"], recalled, tokens, offsets), self.vocabulary, self.objects
+        )
         rows = self.index.rows_of(joined.windows)
         new = joined.without_first(recalled)
 
-        gains = self.gains(new.windows, rows, bool(states["group"].any()))
+        gains = self.gains(new.tokens, rows, bool(states["group"].any()))
         chain = best_stretches(states["chain"], gains, new.ids, offsets)
         levels = np.full(len(chain), -np.inf) if self.frame_poolings else chain
         levels += enter - stay - self.thresholds[0]
@@ -335,7 +376,7 @@ class Tagger(IndexedModel):
         """The ranges that end at `stops`, in traces that start at `firsts`."""
         network = self.network
         if path == SPANS and network.context:
-            vectors = cache(lambda: network.encode(network.tensors([frames.windows])[0]))
+            vectors = cache(lambda: network.encode(network.tensors([frames.tokens])[0]))
             return network.context.emissions(frames, rows, firsts, stops, vectors).numpy(force=True)
         scores, starts = np.empty(len(stops)), np.maximum(stops - self.frame, firsts)
         for first in range(0, len(stops), _FRAMES_AT_ONCE):
@@ -345,27 +386,29 @@ class Tagger(IndexedModel):
             scores[part] = self.weighted_sum(network(inputs)).numpy(force=True)
         return scores
 
+    def _by_context(self, frames: Frames, rows: NDArray[np.int32]) -> NDArray[np.float64]:
+        """At each position of whole traces, the emission of the range whose middle is nearest."""
+        pace = self._paces[SPANS]
+        stops, owners = frames.range_stops(pace.stride, pace.first)
+        by_range = self._judge(SPANS, frames, rows, frames.offsets[owners], stops, np.zeros(0))
+        middles = np.arange(len(frames.ids)) + (pace.reach - pace.stride) // 2
+        lasts = np.repeat(frames.offsets[1:] - 1, frames.lengths)
+        return by_range[np.searchsorted(stops, np.minimum(middles, lasts), side="right")]
+
     def _emissions(self, traces: Traces, threshold: float) -> tuple[NDArray[np.float64], NDArray, NDArray]:
         """Intrusive tags by tokens: for windows and, if there is one, for the context.
 
         Also the tokens' offsets, and which calls they are.
         """
-        tokens, offsets, kept = tokenise(traces, self.vocabulary)
-        frames = Frames.of(tokens, offsets, self.vocabulary)
-        rows = self.index.rows_of(frames.windows)
-        gains = self.gains(frames.windows, rows)[frames.ids]
+        frames, rows, kept = self.framed(traces)
+        offsets, gains = frames.offsets, self.gains(frames.tokens, rows)[frames.ids]
         if not (self.network.context and len(gains)):
             return gains[None], offsets, kept
 
         owners, reach = np.repeat(np.arange(len(frames)), frames.lengths), self.network.context.reach
-        if SPANS in self.paths:
-            # A call has the emission of the range whose middle is nearest.
-            stops, whose = frames.range_stops(STRIDE, self.network.context.edge)
-            by_range = self._judge(SPANS, frames, rows, offsets[whose], stops, np.zeros(0))
-            middles = np.minimum(np.arange(len(gains)) + (reach - STRIDE) // 2, offsets[1:][owners] - 1)
-            context = by_range[np.searchsorted(stops, middles, side="right")] - self.thresholds[1]
-        else:
-            context = gains + _NEVER
+        context = (
+            self._by_context(frames, rows) - self.thresholds[1] if SPANS in self.paths else gains + _NEVER
+        )
         # Evidence from the whole process, or from its last calls, lifts its strongest part to its score.
         chain, *others = self.margins(self.whole_log_odds(traces))
         scores, peaks = np.max(others, axis=0), np.full(len(frames), -np.inf)

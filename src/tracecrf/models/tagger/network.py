@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from tracecrf.crf.lookup import Chains
 from tracecrf.errors import TracecrfError
 from tracecrf.features.frames import Frames
+from tracecrf.features.objects import ObjectVocabulary
 from tracecrf.features.statistics import NgramStatistics
 from tracecrf.models.base import require_positive
 from tracecrf.models.registry import CONTEXTS, ENCODERS, NO_PART, POOLINGS, build_part, class_of_part
@@ -40,12 +41,31 @@ class Inputs:
     pooling_features: dict[str, list[Tensor]]
 
 
+class ObjectEmbedding(nn.Module):
+    """Adds to a call's embedding one for its action, error, object, folder and program, and one for the pair
+    of its object and the one before."""
+
+    calls: Tensor
+    fields: Tensor
+
+    def __init__(self, objects: ObjectVocabulary, embedding_size: int) -> None:
+        super().__init__()
+        self.register_buffer("calls", torch.tensor(objects.calls), persistent=False)
+        self.register_buffer("fields", torch.tensor(objects.fields), persistent=False)
+        self.weight = nn.Parameter(torch.zeros(objects.values - 1, embedding_size))
+
+    def forward(self, of_calls: Tensor) -> Tensor:
+        of_fields = nn.functional.pad(self.weight, (0, 0, 1, 0))
+        return rows_of(of_calls, self.calls) + rows_of(of_fields, self.fields).sum(1)
+
+
 class Network(nn.Module):
     is_known: Tensor
 
     def __init__(
         self,
         statistics: NgramStatistics,
+        objects: ObjectVocabulary | None,
         embedding_size: int,
         encoder: Mapping[str, Any],
         context: Mapping[str, Any],
@@ -68,7 +88,10 @@ class Network(nn.Module):
             with torch.no_grad():
                 _, width = self.encoder.eval()(torch.zeros(2, vocabulary.ngram, embedding_size)).shape
             self.emissions = Emissions(statistics, width, priors)
-        self.context = None if context.get("name") == NO_PART else _build_context(context, statistics, width)
+        self.context = (
+            None if context.get("name") == NO_PART else _build_context(context, statistics, objects, width)
+        )
+        self.objects = objects and ObjectEmbedding(objects, embedding_size)
         self.crf = IntrusionCRF(priors)
         self.poolings = nn.ModuleDict(
             {
@@ -94,8 +117,13 @@ class Network(nn.Module):
     def pool(self, tagging: Tagging, inputs: Inputs) -> dict[str, Tensor]:
         return {name: self.poolings[name](tagging, *given) for name, given in inputs.pooling_features.items()}
 
+    def embeddings(self) -> Tensor:
+        """One for each token."""
+        of_calls = self.embedding.weight * self.is_known
+        return self.objects(of_calls) if self.objects else of_calls
+
     def encode(self, windows: Tensor) -> Tensor:
-        embeddings = self.embedding.weight * self.is_known
+        embeddings = self.embeddings()
         if convolution := self._by_token(windows):
             return convolution.of_tokens(embeddings, windows)
         # CUDA's attention takes at most 65,535 sequences in a call.
@@ -108,7 +136,7 @@ class Network(nn.Module):
         tokens, *features = self.tensors([windows, *self.emissions.features(rows, own_group)])
         weights = self.emissions.linear.weight[0]
         if (convolution := self._by_token(tokens)) and len(convolution) == 3:
-            encoded = convolution.weighted_sums(self.embedding.weight, tokens, weights)
+            encoded = convolution.weighted_sums(self.embeddings(), tokens, weights)
         else:
             parts = tokens.split(1 << 12 if tokens.is_cpu else 1 << 15)
             encoded = torch.cat([self.encode(part) @ weights for part in parts])
@@ -116,7 +144,7 @@ class Network(nn.Module):
 
     def _by_token(self, windows: Tensor) -> Convolution | None:
         """The encoder, if it is a filter that is best multiplied by each token's embedding, once."""
-        repays = windows.is_cpu and len(windows) >= len(self.is_known)
+        repays = windows.is_cpu and len(windows) >= len(self.objects.calls if self.objects else self.is_known)
         return self.encoder if repays and type(self.encoder) is Convolution else None
 
     def deviations(self) -> Tensor:
@@ -136,7 +164,7 @@ class Network(nn.Module):
         return Inputs(
             frames,
             rows,
-            self.tensors([frames.windows])[0],
+            self.tensors([frames.tokens])[0],
             self.tensors(self.emissions.features(rows, own_group)),
             Chains(frames.ids, frames.offsets),
             {name: self.tensors(self.pooling(name).features(frames, rows, groups)) for name in poolings},
@@ -151,9 +179,11 @@ class Network(nn.Module):
         ]
 
 
-def _build_context(config: Mapping[str, Any], statistics: NgramStatistics, width: int) -> Context:
+def _build_context(
+    config: Mapping[str, Any], statistics: NgramStatistics, objects: ObjectVocabulary | None, width: int
+) -> Context:
     if class_of_part(CONTEXTS, "model.context", config) is Counts:
-        return cast(Counts, build_part(CONTEXTS, "model.context", config, statistics))
+        return cast(Counts, build_part(CONTEXTS, "model.context", config, statistics, objects))
     options = {key: value for key, value in config.items() if key != "span"}
     build = partial(build_part, CONTEXTS, "model.context", options, width)
     return NeuralContext(build, width, config.get("span", _USUAL_SPAN))

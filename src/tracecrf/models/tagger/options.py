@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass
 from inspect import signature
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 import numpy as np
 
@@ -29,6 +29,7 @@ from tracecrf.packaged import packaged_config
 
 _PARTS = ("encoder", "context", "pooling")
 _NEVER_ZERO = ("lr", "loss_knee", "normal_margin", "splices")
+_MOST_KINDS = 50
 _DEEP = 25
 """How many times the convolution's time a GRU takes over a window."""
 _HEAVY_STEP = 25_000
@@ -71,6 +72,10 @@ class Settings:
     balance: float
     loss_knee: float
     new_call: float
+    read_objects: bool
+    tags: Literal["binary", "kinds"]
+    labels: Literal["traces", "calls"]
+    init_from: str | None
     validation: Validation
     normal_only: NormalOnly
 
@@ -148,20 +153,38 @@ def for_network(options: Mapping[str, Any], corpus: Corpus) -> dict[str, Any]:
     ):
         context = {"name": NO_PART}
     is_read = any(kind.reads_encoder for kind in trained.values())
-    priors, normal = dict(options["priors"]), corpus.statistics.normal[corpus.index.level(1)]
-    has_rules = corpus.traces.process_table is not None or (
-        corpus.recorded and is_cut
-    )  # They judge new calls.
-    if options["new_call"] and not (has_rules or (normal == 1).any()):
+    priors, has_rules = dict(options["priors"]), corpus.traces.process_table is not None
+    if options["new_call"] and not has_rules and _makes_no_rare_call(corpus):  # Rules judge new calls.
         priors["unknown_call"] = [options["new_call"], 0.0]
     return _without_settings(options) | {
         "priors": priors,
+        "kinds": _kinds(corpus, context) if options["tags"] == "kinds" else [],
         "encoder": options["encoder"]
         if is_read
         else with_classes(packaged_config("model", "encoder", NO_PART)),
         "context": context,
         "pooling": {name: options["pooling"][name] for name in trained},
     }
+
+
+def _makes_no_rare_call(corpus: Corpus) -> bool:
+    """Whether each call of the normal traces is made by two groups or more, so that new ones hardly come."""
+    calls = corpus.index.level(1)
+    is_rare = corpus.statistics.normal[calls] == 1
+    return not (is_rare.any() and corpus.group_frequencies(corpus.comparable())[calls][is_rare].any())
+
+
+def _kinds(corpus: Corpus, context: Mapping[str, Any]) -> list[str]:
+    kinds = [] if corpus.kinds is None else sorted(set(corpus.kinds[corpus.labels == 1]) - {""})
+    if not 2 <= len(kinds) <= _MOST_KINDS:
+        raise TracecrfError(
+            f"model.tags=kinds needs 2 to {_MOST_KINDS} kinds of attack to train on, and there are "
+            f"{len(kinds)}: keep each kind in a folder of its own, name it in a table's label column, or set "
+            "data.kind_pattern"
+        )
+    if context.get("name") == NO_PART:
+        raise TracecrfError("model.tags=kinds needs a context, and so five groups of normal traces or more")
+    return kinds
 
 
 def unused_parts(asked: Mapping[str, Any], held: Mapping[str, Any]) -> list[str]:
@@ -214,6 +237,13 @@ def _checked(kind: Any, given: Mapping[str, Any], prefix: str) -> Any:
         name, value = prefix + field.name, given[field.name]
         if is_dataclass(field.type):
             value = _checked(field.type, value, f"{name}.")
+        elif get_origin(field.type) is Literal:
+            if value not in get_args(field.type):
+                raise TracecrfError(
+                    f"model.{name} must be {' or '.join(get_args(field.type))}, not {value!r}"
+                )
+        elif field.type == str | None:
+            value = value and str(value)
         elif field.type is bool:
             if not isinstance(value, bool):
                 raise TracecrfError(f"model.{name} must be true or false, not {value!r}")
