@@ -133,7 +133,7 @@ def test_two_processes_share_each_epoch(tagger, start_training, train):
     train(*options, "hydra.run.dir=one")
     one, two = (torch.load(next(Path(run).rglob("last.ckpt")))["global_step"] for run in ("one", "two"))
     assert (one, two, f1("two")) == (24, 12, 1.0)
-    assert scalars("two", "val/loss")[-1] < scalars("two", "val/loss")[0]
+    assert scalars("two", "train/loss")[-1] < scalars("two", "train/loss")[0]
     assert np.corrcoef(scores("one"), scores("two"))[0, 1] > 0.9
 
 
