@@ -41,7 +41,7 @@ def in_two_orders(seed):
 @cache
 def by_order(context):
     options = {} if context == "counts" else part(f"context/{context}")
-    return fit(in_two_orders(0), ngram=6, options={"min_batches": 4, **options})
+    return fit(in_two_orders(0), ngram=6, options={"min_batches": 8, **options})
 
 
 @pytest.mark.parametrize("context", ["counts", "tcn", "none"])

@@ -63,8 +63,9 @@ class Scores:
             * (1 - 2 * alarms @ (weights * self.intrusive) / (intrusions + alarms @ weights + 1e-9))
         )
 
-    def false_alarms(self, alarms: NDArray, padded: bool) -> NDArray[np.float64]:
-        normal = (self.is_padded == padded) & ~self.intrusive
+    def padded_alarms(self, alarms: NDArray) -> NDArray[np.float64]:
+        """The share of the padded normal traces that raise one."""
+        normal = self.is_padded & ~self.intrusive
         return alarms @ normal / max(normal.sum(), 1)
 
 
@@ -128,8 +129,7 @@ def _best_thresholds(tagger: Tagger, scores: Scores, rules: Validation) -> NDArr
         margins = np.maximum(scores.log_odds[path] + room[path] - _SHIFTS[:, None], others)
         chances, alarms = expit(margins), (margins > 0).astype(np.float64)
         errors = scores.errors(chances, False) + _PADDED_WEIGHT * scores.errors(chances, True)
-        allowed = np.maximum(scores.false_alarms(alarms, False), rules.padded_alarms)
-        excess = (scores.false_alarms(alarms, True) - allowed).clip(min=0) * scores.weights.sum()
+        excess = (scores.padded_alarms(alarms) - rules.padded_alarms).clip(min=0) * scores.weights.sum()
         tried = np.where(np.arange(len(prices)) == path, _SHIFTS[:, None], thresholds)
         return errors + excess + np.log1p(np.abs(tried) / 8) @ prices
 

@@ -16,8 +16,8 @@ from torch.nn.functional import softplus
 from torchmetrics import MetricCollection
 from torchmetrics.classification import BinaryAUROC, BinaryAveragePrecision
 
-from tracecrf.detection.detector import Detector
 from tracecrf.errors import TracecrfError
+from tracecrf.evaluation.detector import Detector
 from tracecrf.features.vocabulary import Vocabulary
 from tracecrf.models.registry import find_model
 from tracecrf.models.tagger.contexts import NeuralContext, Spans

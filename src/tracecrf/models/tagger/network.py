@@ -48,15 +48,21 @@ class ObjectEmbedding(nn.Module):
     calls: Tensor
     fields: Tensor
 
-    def __init__(self, objects: ObjectVocabulary, embedding_size: int) -> None:
+    def __init__(self, objects: ObjectVocabulary, embedding_size: int, prior: Sequence[float]) -> None:
         super().__init__()
         self.register_buffer("calls", torch.tensor(objects.calls), persistent=False)
         self.register_buffer("fields", torch.tensor(objects.fields), persistent=False)
-        self.weight = nn.Parameter(torch.zeros(objects.values - 1, embedding_size))
+        self.weight = nn.Parameter(torch.randn(objects.values - 1, embedding_size) / 2)
+        self.terms = Gaussian(objects.values - 1, *prior)
 
     def forward(self, of_calls: Tensor) -> Tensor:
         of_fields = nn.functional.pad(self.weight, (0, 0, 1, 0))
         return rows_of(of_calls, self.calls) + rows_of(of_fields, self.fields).sum(1)
+
+    def emissions(self, windows: Tensor) -> Tensor:
+        """As each n-gram has a weight of its own, so has each field of a window's last call."""
+        by_token = rows_of(nn.functional.pad(self.terms(), (1, 0))[:, None], self.fields).sum(1)
+        return rows_of(by_token, windows[:, -1].contiguous())[:, 0]
 
 
 class Network(nn.Module):
@@ -91,7 +97,7 @@ class Network(nn.Module):
         self.context = (
             None if context.get("name") == NO_PART else _build_context(context, statistics, objects, width)
         )
-        self.objects = objects and ObjectEmbedding(objects, embedding_size)
+        self.objects = objects and ObjectEmbedding(objects, embedding_size, priors["ngram"])
         self.crf = IntrusionCRF(priors)
         self.poolings = nn.ModuleDict(
             {
@@ -112,6 +118,8 @@ class Network(nn.Module):
         vectors = self.encode(inputs.windows)
         encoded = self.emissions.linear(vectors).flatten()
         emissions = self.emissions(encoded, *inputs.emission_features)
+        if self.objects:
+            emissions = emissions + self.objects.emissions(inputs.windows)
         return Tagging(vectors, encoded, emissions, inputs.chains, self.crf)
 
     def pool(self, tagging: Tagging, inputs: Inputs) -> dict[str, Tensor]:
@@ -140,7 +148,7 @@ class Network(nn.Module):
         else:
             parts = tokens.split(1 << 12 if tokens.is_cpu else 1 << 15)
             encoded = torch.cat([self.encode(part) @ weights for part in parts])
-        return self.emissions(encoded, *features)
+        return self.emissions(encoded, *features) + (self.objects.emissions(tokens) if self.objects else 0)
 
     def _by_token(self, windows: Tensor) -> Convolution | None:
         """The encoder, if it is a filter that is best multiplied by each token's embedding, once."""
