@@ -134,6 +134,8 @@ def measure(server: Redis | Nginx, folder: Path, cgroup: Path) -> Iterator[Row]:
         ("strace", [whole, "--capture", "strace", "-p", str(server.pid)]),
     ]:
         with tracing("watch", *arguments) if arguments else nullcontext() as watch:
+            if watch:
+                caught_up_at(watch)  # It loads its kernels once tracing has begun.
             runs[name].append(saturated(server, watch) | {"latency": median_latency(server, rate)})
     medians = {
         name: {key: median(run[key] for run in done) for key in done[0]} for name, done in runs.items()

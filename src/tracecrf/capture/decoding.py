@@ -1,5 +1,6 @@
 """Turns the records of every CPU into one stream of strace's lines, in order of time."""
 
+import os
 import re
 import struct
 import time
@@ -194,8 +195,9 @@ def _describe(record: bytes) -> tuple[bytes, int]:
     real = b"" if verb in ("connect", "bind") else _real_path(rest)
     outcome = "?" if result == probes.PENDING else syntax.result(result)
     if verb == "open" and result >= 0:
-        # /proc/self is a link too, but the number that it leads to says nothing.
+        # The number that /proc/self leads to says nothing, nor does the one that names an O_TMPFILE.
         is_plain = paths == [real] or (real.startswith(b"/proc/") and b"".join(paths).startswith(b"/proc/"))
+        is_plain |= (second if "d" in kinds else first) & os.O_TMPFILE == os.O_TMPFILE
         outcome, real = outcome + syntax.real_path(b"" if is_plain else real), b""
     arguments = list(_arguments(verb, kinds, [first, second], paths, rest))
     if paths == [b""] and result >= 0 and (first == AT_FDCWD or "d" not in kinds):

@@ -78,7 +78,7 @@ def started(targets: Targets, selected: frozenset[str] | None, stop: Event) -> I
     """If we are killed, bpftrace dies of its next line, and the kernel removes its probes."""
     require_support(needs_host_pids=bool(targets.pids or targets.command))
     cpus = len(_online_cpus())
-    keys = max(_MOST_THREADS, cpus * probes.LOG_WORDS)
+    keys = max(_MOST_THREADS, cpus * (probes.LOG_WORDS + probes.RECENT_FILES))
     rings = 1 if _version() >= (0, 18) else cpus
     settings = {
         "BPFTRACE_PERF_RB_PAGES": max(_LEAST_PAGES, _BUFFER_PAGES >> (rings - 1).bit_length()),

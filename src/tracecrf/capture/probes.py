@@ -30,7 +30,7 @@ import jinja2
 
 from tracecrf.capture.selection import DECODED_CALLS, RING_ENTER
 from tracecrf.readers.calls import numbered_calls
-from tracecrf.readers.objects import LAYOUTS
+from tracecrf.readers.objects import AT_FDCWD, LAYOUTS
 
 THREAD_SHIFT, CALL_SHIFT, ERROR_SHIFT = 41, 32, 22
 TIME_MASK = (1 << ERROR_SHIFT) - 1
@@ -53,6 +53,8 @@ FLUSHES, HEARTBEATS = 99, 20
 EXITS = ("exit", "exit_group")
 REAL_PATH_WORDS, MOUNT_OFFSET = 96, 32
 """The steps to a file's root, and the place of `mnt` in `struct mount`."""
+RECENT_FILES = 512
+"""For each CPU, those whose real paths have just been told."""
 CGROUP_LEVELS, CGROUP_WORDS, HASH_FACTOR = 12, 64, 0x2545F4914F6CDD1D
 LAUNCHERS = [
     int.from_bytes(name[:8], "little")
@@ -196,6 +198,7 @@ def program(selected: frozenset[str] | None, cgroup_root: int | None) -> str:
         {name: value for name, value in globals().items() if name.isupper()}
         | {name: number for number, name in call_names().items() if number < COMPAT},
         EBADF=errno.EBADF,
+        AT_FDCWD=AT_FDCWD,
         Form=Form,
         zip=zip,
         numbers=_numbers,
