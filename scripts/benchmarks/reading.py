@@ -155,6 +155,14 @@ def with_objects(work: str, path: Path, distinct: int) -> Row:
     return Row(work, seconds, "arguments=False", without, note)
 
 
+def chain_of_forks(folder: Path) -> Row:
+    def seconds(length: int) -> float:
+        lines = (f"{pid} fork() = {pid + 1}\n{pid} +++ exited with 0 +++\n" for pid in range(1, length))
+        return best_time(partial(read_traces, write(folder / "forks.strace", lines)))
+
+    return Row("A chain of 50,000 forks", seconds(50_000), "a chain of 5,000", seconds(5_000))
+
+
 def stream(path: Path) -> Row:
     def follow() -> None:
         reader, calls = StreamReader(path.name), 0
@@ -254,6 +262,7 @@ def run(device: str) -> Iterator[Row]:
         for work, pages in [("A web server's pages", 2000), ("Objects that never repeat", None)]:
             path = write(folder / "server.strace", server_lines(pages))
             yield with_objects(f"{work}, 1M lines", path, pages or LINES // 5)
+        yield chain_of_forks(folder)
         yield stream(log)
         yield from tables(folder)
     cold = compare("unm_stide, uncached", data_folder() / "unm_stide", "plain Python", plain_python, "calls")

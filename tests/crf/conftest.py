@@ -27,7 +27,7 @@ def device(request, monkeypatch):
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     if request.param == "cuda-without-triton":
-        monkeypatch.setattr("tracecrf.crf.autograd._triton_is_usable", lambda device: False)
+        monkeypatch.setattr("tracecrf.crf.backends._triton_is_usable", lambda device: False)
     return "cuda"
 
 

@@ -206,3 +206,21 @@ def test_bad_tags_and_reductions_are_refused(num_tags):
     for tag in (-1, num_tags):
         with pytest.raises(IndexError, match="tags must be"):
             layer(emissions, tags + tag)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+@pytest.mark.parametrize("reduction", ["none", "mean", "token_mean"])
+@any_tags
+def test_a_traced_layer_serves_other_batches_and_masks(num_tags, reduction):
+    class Loss(Tagger):
+        def forward(self, features, tags, mask):
+            return super().forward(features, tags, mask, reduction)
+
+    def batch(*lengths):
+        mask = torch.arange(5)[:, None] < torch.tensor(lengths)
+        return torch.randn(*mask.shape, 3), torch.randint(num_tags, mask.shape), mask
+
+    loss, other = Loss(CRF(num_tags)), batch(2, 5, 4)
+    assert_close(torch.jit.trace(loss, batch(5, 5))(*other), loss(*other))
+    with pytest.raises(RuntimeError, match="cannot record decode"):
+        torch.jit.trace(lambda emissions: loss.crf.decode(emissions), torch.randn(5, 2, num_tags))

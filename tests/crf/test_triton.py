@@ -1,6 +1,7 @@
 """What can be shown of the Triton kernels without a GPU, and what only a GPU can show."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -31,8 +32,8 @@ def test_the_kernel_tests_pass_when_interpreted():
 class Compiler:
     """Stands in for a kernel, and compiles it for the arguments of each launch instead of running it."""
 
-    def __init__(self, kernel, compiled):
-        self.kernel, self.compiled = kernel, compiled
+    def __init__(self, kernel, compiled, capability):
+        self.kernel, self.compiled, self.capability = kernel, compiled, capability
 
     def __getitem__(self, grid):
         return self.compile
@@ -51,24 +52,26 @@ class Compiler:
                 assert isinstance(value, torch.Tensor) or parameter.do_not_specialize
                 signature[parameter.name] = mangle_type(value)
         source = ASTSource(self.kernel, signature, constants)
-        self.compiled.append(triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options))
+        target = GPUTarget("cuda", self.capability, 32)
+        self.compiled.append(triton.compile(source, target=target, options=options))
 
 
 @pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")
-def test_every_launch_compiles_for_sm_90(monkeypatch, tmp_path):
+@pytest.mark.parametrize("capability", [80, 90])
+def test_every_kernel_compiles_with_no_card(capability, monkeypatch, tmp_path):
     from tracecrf.crf.triton import kernels, padding, scaled
     from tracecrf.crf.triton import passes as cuda
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     compiled = []
+    source = Path(cuda.__file__).read_text()
     launched = {
-        kernels: ("summarise", "forward", "backward"),
-        scaled: ("expectations", "decode"),
-        padding: ("measure", "copy"),
+        module: set(re.findall(rf"\b{module.__name__.rpartition('.')[2]}\.(\w+)\[", source))
+        for module in (kernels, padding, scaled)
     }
     for module, names in launched.items():
         for name in names:
-            monkeypatch.setattr(module, name, Compiler(getattr(module, name), compiled))
+            monkeypatch.setattr(module, name, Compiler(getattr(module, name), compiled, capability))
     length = 5
     offsets, parameters = torch.tensor([0, length]), [torch.zeros(2), torch.zeros(2, 2), torch.zeros(2)]
     packed = cuda.PackedPass(offsets, torch.zeros(length, dtype=torch.long))
@@ -84,7 +87,8 @@ def test_every_launch_compiles_for_sm_90(monkeypatch, tmp_path):
     for packing in (False, True):
         cuda.copy(emissions[None], emissions, offsets, True, packing)
 
-    assert len(compiled) == 16
+    assert {kernel.name for kernel in compiled} == set().union(*launched.values())
+    assert all(f"sm_{capability}" in kernel.asm["ptx"] for kernel in compiled)
     for kernel in compiled:
         assert kernel.asm["cubin"]
         assert "reverse = true" not in kernel.asm["ttir"]

@@ -6,6 +6,7 @@ import tracemalloc
 import pytest
 from behaviour import LOGS, STEPS
 
+from tracecrf import read_traces
 from tracecrf.readers.streaming import StreamReader
 from tracecrf.traces import Object
 
@@ -99,6 +100,15 @@ def test_strace(lines, expected, engine, read):
     assert last_object(read("".join(f"7 {line}\n" for line in start + lines))) == Object(*expected)
 
 
+def test_in_files_of_their_own_threads_lose_their_folder_if_one_of_them_moves(tmp_path):
+    (tmp_path / "run.70").write_text(
+        'chdir("/a") = 0\nclone(flags=CLONE_FS|CLONE_THREAD) = 80\nunlink("x") = 0\n'
+    )
+    for call, name in ("getpid()", "/a/x"), ('chdir("/etc")', "x"):
+        (tmp_path / "run.80").write_text(f"{call} = 0\n")
+        assert objects_of(read_traces(tmp_path))[2] == Object("remove", name)
+
+
 def test_a_thread_has_its_own_folder_after_unshare(read):
     log = """7 chdir("/a") = 0
         7 clone(flags=CLONE_FS|CLONE_THREAD) = 8
@@ -168,11 +178,12 @@ def audit(serial, call, fields, *records, exe='"/bin/a"'):
             ("read", ""),
         ),
         (audit(2, "sendmmsg", "exit=1", "SOCKADDR: saddr=020000350A000001"), ("connect", "10.0.0.1:53")),
+        (audit(2, "sendmmsg", "exit=2", "SOCKADDR: saddr=020000350A000001"), ("connect", "")),
         (audit(2, "sendto", "exit=1", "SOCKADDR: saddr=000000350A000001"), ("connect", "10.0.0.1:53")),
         (audit(2, "connect", "exit=0", "SOCKADDR: saddr=020000000A000001"), ("", "")),
         (audit(2, "io_uring_enter", "exit=1"), ("submit", "")),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_audit(log, expected, read):
     first = audit(1, "open", "exit=5 a1=0 items=1", 'PATH: item=0 name="/etc/passwd" nametype=NORMAL')

@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tracecrf.crf.autograd import cuda_passes, on_triton
-from tracecrf.crf.cpu.passes import as_array
+from tracecrf.crf.backends import cuda_passes, on_triton
+from tracecrf.crf.tensors import as_array
 from tracecrf.jit import kernel
 
 # Device offsets that were found sound, by id, with their version and total: a check waits for the device.
@@ -30,6 +30,8 @@ def check_offsets(offsets: NDArray, positions: int) -> None:
 class Packed:
     """Tensors of shape [positions, ...]. `offsets` may be on the CPU whatever their device."""
 
+    moved: Tensor | None = None
+
     def __init__(self, offsets: Tensor, positions: int) -> None:
         if offsets.is_cpu or offsets.is_inference():
             check_offsets(as_array(offsets), positions)
@@ -40,8 +42,13 @@ class Packed:
                 _checked[key] = weakref.ref(offsets, lambda _: _checked.pop(key, None)), state
         self.offsets, self.positions = offsets.long().contiguous(), positions
 
+    def count(self, positions: bool) -> Tensor | int:
+        """Of the positions, or else of the sequences."""
+        return self.positions if positions else len(self.offsets) - 1
+
     def offsets_on(self, device: torch.device) -> Tensor:
-        return self.offsets.to(device, non_blocking=True)
+        self.moved = (self.offsets if self.moved is None else self.moved).to(device, non_blocking=True)
+        return self.moved
 
     def pack(self, values: Tensor) -> Tensor:
         return values
@@ -57,7 +64,7 @@ class Packed:
         return padded.transpose(0, 1), mask.T
 
 
-class Padded:
+class Padded(Packed):
     """Tensors of shape [sequences, time, ...] or [time, sequences, ...], with an optional mask."""
 
     def __init__(self, shape: tuple[int, int], mask: Tensor | None, batch_first: bool) -> None:
@@ -80,14 +87,10 @@ class Padded:
                 raise ValueError("mask must not have holes: a timestep is on after one that is off")
             self._offsets = np.zeros(sequences + 1, np.int64)
             lengths.cumsum(out=self._offsets[1:])
-        self.offsets = self._moved = torch.from_numpy(self._offsets)
+        self.offsets = torch.from_numpy(self._offsets)
         self.positions = int(self._offsets[-1])
         self.mask = None if self.positions == sequences * time else mask
         self._is_packed = self.mask is None and (batch_first or 1 in shape)
-
-    def offsets_on(self, device: torch.device) -> Tensor:
-        self._moved = self._moved.to(device, non_blocking=True)
-        return self._moved
 
     def pack(self, values: Tensor) -> Tensor:
         if self._is_packed:
@@ -130,7 +133,16 @@ class Padded:
         _copy(padded if self.batch_first else padded.swapaxes(0, 1), packed, self._offsets, packing)
 
 
-Batch = Packed | Padded
+class Traced(Padded):
+    """Under `torch.jit.trace`, which would take for constants whatever is read from the mask."""
+
+    def __init__(self, shape: tuple[int, int], mask: Tensor | None, batch_first: bool) -> None:
+        self.shape, self.mask, self.batch_first = shape, None if mask is None else mask.bool(), batch_first
+
+    def count(self, positions: bool) -> Tensor | int:
+        if not positions:
+            return self.shape[not self.batch_first]
+        return self.shape[0] * self.shape[1] if self.mask is None else self.mask.sum()
 
 
 @kernel

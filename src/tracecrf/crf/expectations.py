@@ -13,11 +13,7 @@ class Expectations:
     """
 
     def __init__(
-        self,
-        find: Callable[..., tuple[Tensor, Tensor, Tensor]],
-        offsets: Tensor,
-        tags: Tensor | None,
-        wanted: bool,
+        self, find: Callable[..., tuple[Tensor, ...]], offsets: Tensor, tags: Tensor | None, wanted: bool
     ) -> None:
         self.find, self.offsets, self.tags, self.wanted = find, offsets.clone(), tags, wanted
 

@@ -10,12 +10,14 @@ import torchcrf
 from torch import Tensor
 
 from tracecrf.crf import reference
-from tracecrf.crf.autograd import ForwardBackward, Totals, cuda_passes, on_triton, uncompiled
-from tracecrf.crf.batch import Batch, Packed, Padded
+from tracecrf.crf.autograd import ForwardBackward, Totals, uncompiled
+from tracecrf.crf.backends import cuda_passes, on_triton
+from tracecrf.crf.batch import Packed, Padded, Traced
 from tracecrf.crf.cpu import passes as cpu
 from tracecrf.crf.cpu import viterbi
 from tracecrf.crf.expectations import Expectations
 from tracecrf.crf.marginals import Marginals
+from tracecrf.crf.tensors import as_array
 
 
 class CRF(torchcrf.CRF):
@@ -42,7 +44,7 @@ class CRF(torchcrf.CRF):
         likelihood = self._totals(batch, emissions, tags.long(), summed=reduction != "none")
         if reduction in ("none", "sum"):
             return likelihood
-        return likelihood / (len(batch.offsets) - 1 if reduction == "mean" else batch.positions)
+        return likelihood / batch.count(positions=reduction == "token_mean")
 
     @uncompiled
     def log_partition(
@@ -56,6 +58,7 @@ class CRF(torchcrf.CRF):
         self, emissions: Tensor, mask: Tensor | None = None, *, offsets: Tensor | None = None
     ) -> Tensor:
         """The probability of each tag at each position, shaped like `emissions`; 0 on padding."""
+        _refuse_tracing("marginals")
         if _too_wide(emissions):
             # Autograd cannot use tensors made in inference mode, hence the copy.
             with torch.inference_mode(False):
@@ -76,6 +79,7 @@ class CRF(torchcrf.CRF):
         self, emissions: Tensor, mask: Tensor | None = None, *, offsets: Tensor | None = None
     ) -> list[list[int]] | Tensor:
         """The most likely tags: a list per sequence, or one flat tensor for packed input."""
+        _refuse_tracing("decode")
         batch = self._batch(emissions, None, mask, offsets)
         packed = batch.pack(emissions.detach())
         if on_triton(emissions) and not _too_wide(emissions):
@@ -84,24 +88,24 @@ class CRF(torchcrf.CRF):
             tags = viterbi.decode(packed, batch.offsets, self.scores())
         if offsets is not None:
             return tags.to(emissions.device)
-        flat = cpu.as_array(tags)
+        flat = as_array(tags)
         return [flat[start:stop].tolist() for start, stop in pairwise(batch.offsets.tolist())]
 
     def scores(self) -> tuple[Tensor, Tensor, Tensor]:
         """The start, transition and end scores. A subclass may tie or constrain them here."""
         return self.start_transitions, self.transitions, self.end_transitions
 
-    def _totals(self, batch: Batch, emissions: Tensor, tags: Tensor | None, summed: bool = False) -> Tensor:
+    def _totals(self, batch: Packed, emissions: Tensor, tags: Tensor | None, summed: bool = False) -> Tensor:
         """The log likelihood of each sequence's `tags`, or with none, its log Z."""
         plain, scores = partial(reference.totals, batch, tags), (emissions, *self.scores())
-        if _too_wide(emissions):
+        if _too_wide(emissions) or torch.jit.is_tracing():
             return plain(*scores).sum() if summed else plain(*scores)
         tracked = torch.is_grad_enabled() and any(score.requires_grad for score in scores)
         return Totals.apply(_BatchPass(batch, emissions, tags, tracked), plain, summed, *scores)
 
     def _batch(
         self, emissions: Tensor, tags: Tensor | None, mask: Tensor | None, offsets: Tensor | None
-    ) -> Batch:
+    ) -> Packed:
         if tags is not None and tags.is_floating_point():
             raise ValueError(f"tags must be integers, got {tags.dtype}")
         if offsets is not None and mask is not None:
@@ -119,8 +123,18 @@ class CRF(torchcrf.CRF):
                     f"got {tuple(shape[:-1])} and {tuple(other.shape)}"
                 )
         if offsets is None:
-            return Padded((shape[0], shape[1]), mask, self.batch_first)
+            return (Traced if torch.jit.is_tracing() else Padded)(
+                (shape[0], shape[1]), mask, self.batch_first
+            )
+        _refuse_tracing("packed input")
         return Packed(torch.as_tensor(offsets), shape[0])
+
+
+def _refuse_tracing(what: str) -> None:
+    if torch.jit.is_tracing():
+        raise RuntimeError(
+            f"torch.jit.trace cannot record {what}: only the likelihood and log Z of a padded batch"
+        )
 
 
 def _too_wide(emissions: Tensor) -> bool:
@@ -131,7 +145,7 @@ def _too_wide(emissions: Tensor) -> bool:
 class _BatchPass:
     """The packed pass that suits the device and the number of tags, on input in the batch's own layout."""
 
-    def __init__(self, batch: Batch, emissions: Tensor, tags: Tensor | None, tracked: bool) -> None:
+    def __init__(self, batch: Packed, emissions: Tensor, tags: Tensor | None, tracked: bool) -> None:
         self.batch, packed_tags = batch, None if tags is None else batch.pack(tags.to(emissions.device))
         backend, offsets = cpu, batch.offsets
         if on_triton(emissions):

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tracecrf.crf import reference
-from tracecrf.crf.autograd import ForwardBackward, Totals, cuda_passes, on_triton, uncompiled
+from tracecrf.crf.autograd import ForwardBackward, Totals, uncompiled
+from tracecrf.crf.backends import cuda_passes, on_triton
 from tracecrf.crf.batch import Packed, check_offsets
 from tracecrf.crf.cpu import passes as cpu
 from tracecrf.crf.cpu.grammar import Grammar, compress

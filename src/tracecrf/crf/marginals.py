@@ -8,10 +8,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tracecrf.crf.autograd import ForwardBackward, plain_gradients, result_type
-from tracecrf.crf.batch import Batch
+from tracecrf.crf.autograd import ForwardBackward, plain_gradients
+from tracecrf.crf.batch import Packed
 from tracecrf.crf.cpu.kernels import END, START, TRANSITIONS
-from tracecrf.crf.cpu.passes import PackedPass, as_array
+from tracecrf.crf.cpu.passes import PackedPass
+from tracecrf.crf.tensors import as_array, result_type
 from tracecrf.jit import kernel
 
 
@@ -23,7 +24,7 @@ class Marginals(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, batch: Batch, passes: ForwardBackward, plain: Callable[..., Tensor], *scores: Tensor
+        ctx: Any, batch: Packed, passes: ForwardBackward, plain: Callable[..., Tensor], *scores: Tensor
     ) -> Tensor:
         ctx.batch, ctx.plain = batch, plain
         ctx.save_for_backward(*scores)

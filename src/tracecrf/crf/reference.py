@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import threshold
 
-from tracecrf.crf.autograd import result_type
-from tracecrf.crf.batch import Batch
+from tracecrf.crf.batch import Packed
+from tracecrf.crf.tensors import result_type
 
 # Stands in for a transition of -inf: logsumexp has a NaN gradient for a tag that nothing reaches.
 _FORBIDDEN = -1e30
@@ -17,7 +17,7 @@ _FORBIDDEN = -1e30
 _SHIFT_EVERY = 16
 
 
-def totals(batch: Batch, tags: Tensor | None, emissions: Tensor, *parameters: Tensor) -> Tensor:
+def totals(batch: Packed, tags: Tensor | None, emissions: Tensor, *parameters: Tensor) -> Tensor:
     """The log likelihood of each sequence's `tags`, or with none, its log Z."""
     emissions, mask = batch.time_first(emissions)
     last = None if mask is None else mask.sum(0, keepdim=True) - 1
@@ -27,7 +27,7 @@ def totals(batch: Batch, tags: Tensor | None, emissions: Tensor, *parameters: Te
     return result.to(result_type(emissions, *parameters))
 
 
-def marginals(batch: Batch, *scores: Tensor) -> Tensor:
+def marginals(batch: Packed, *scores: Tensor) -> Tensor:
     """The gradient of log Z with respect to the emissions, which are the first of the scores."""
     tracked = torch.is_grad_enabled() and any(score.requires_grad for score in scores)
     with torch.inference_mode(False), torch.enable_grad():

@@ -66,11 +66,12 @@ def _objects(traces: Traces) -> dict[str, Any] | None:
         return None
     counts = np.bincount(traces.objects[traces.objects != 0])
     actions: Counter[str] = Counter()
-    for number in np.flatnonzero(counts).tolist():
+    for number in (used := np.flatnonzero(counts).tolist()):
         actions[traces.object_table[number].action] += counts.item(number)
     return {
         "calls": actions.total(),
         "distinct": int(np.count_nonzero(counts)),
+        "unknown": sum(counts.item(number) for number in used if not traces.object_table[number].name),
         "actions": dict(actions.most_common()),
         "files_without": sum(not source.has_objects for source in traces.sources),
         "only_these_calls": any(source.only_objects for source in traces.sources),
@@ -97,6 +98,7 @@ def _describe_objects(objects: dict[str, Any] | None) -> list[str]:
     return [
         f"{_plural(objects['calls'], 'call')} ({objects['distinct']:,} distinct objects)",
         ", ".join(f"{action} {count:,}" for action, count in objects["actions"].items()),
+        f"hidden in {_plural(objects['unknown'], 'call')}" if objects["unknown"] else "",
         f"none in {_plural(objects['files_without'], 'file')}" if objects["files_without"] else "",
         "recorded without the other calls" if objects["only_these_calls"] else "",
     ]

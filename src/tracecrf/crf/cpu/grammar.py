@@ -15,6 +15,8 @@ FEWEST_USES = 4
 MOST_NOVELTY = 0.7
 
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
+Ints = NDArray[np.int32]
+Longs = NDArray[np.int64]
 
 
 class Grammar(NamedTuple):
@@ -45,21 +47,14 @@ def compress(rows: NDArray[np.int32], offsets: NDArray[np.int64]) -> Grammar:
     length = _choose_rules(symbols, rules, np.zeros(count, np.int64), kept)
     renumbered = ~(np.cumsum(kept, dtype=np.int32) - 1)
     expanded = np.empty(length, np.int32)
-    _expand(symbols, offsets, rules, kept, renumbered, np.empty(count + 1, np.int32), expanded)
+    _expand(Grammar(symbols, offsets, rules), kept, renumbered, np.empty(count + 1, np.int32), expanded)
     rules = rules[kept]
     rules[rules < 0] = renumbered[~rules[rules < 0]]
     return Grammar(expanded, offsets, rules)
 
 
 @kernel
-def _pair(
-    source: NDArray[np.int32],
-    target: NDArray[np.int32],
-    offsets: NDArray[np.int64],
-    rules: NDArray[np.int32],
-    count: int,
-    slots: NDArray[np.int32],
-) -> int:
+def _pair(source: Ints, target: Ints, offsets: Longs, rules: Ints, count: int, slots: Ints) -> int:
     """One round: replaces pairs with rules, moves `offsets` to match, and returns the number of rules.
 
     Whether two neighbours pair depends on their hashes, not on their position, so every copy of a stretch is
@@ -98,9 +93,7 @@ def _pair(
 
 
 @kernel
-def _choose_rules(
-    symbols: NDArray[np.int32], rules: NDArray[np.int32], uses: NDArray[np.int64], kept: NDArray[np.bool_]
-) -> int:
+def _choose_rules(symbols: Ints, rules: Ints, uses: Longs, kept: NDArray[np.bool_]) -> int:
     """Marks the rules that pay, and their parts. Returns the length with the others written out."""
     length = len(symbols)
     for symbol in symbols:
@@ -117,15 +110,8 @@ def _choose_rules(
 
 
 @kernel
-def _expand(
-    symbols: NDArray[np.int32],
-    offsets: NDArray[np.int64],
-    rules: NDArray[np.int32],
-    kept: NDArray[np.bool_],
-    renumbered: NDArray[np.int32],
-    stack: NDArray[np.int32],
-    expanded: NDArray[np.int32],
-) -> None:
+def _expand(grammar: Grammar, kept: NDArray[np.bool_], renumbered: Ints, stack: Ints, expanded: Ints) -> None:
+    symbols, offsets, rules = grammar
     read = written = 0
     for sequence in range(1, len(offsets)):
         for position in range(read, offsets[sequence]):

@@ -21,6 +21,8 @@ from tracecrf.jit import kernel
 START, TRANSITIONS, END = 0, 1, 3
 
 Floats = NDArray[np.float64]
+Offsets = NDArray[np.int64]
+Symbols = NDArray[np.int32] | None
 Row = tuple[Weight, Weight]
 Counts = tuple[float, float, float, float]
 
@@ -37,6 +39,8 @@ class Step(NamedTuple):
 
 
 STEP_WIDTH = 10
+Scores = tuple[NDArray, Floats, Floats, Floats, Floats]
+"""The emissions and their mantissas, the parameters and theirs, and the product of each rule."""
 
 
 @inlined
@@ -51,10 +55,8 @@ def _both_times(left: Row, right: Row) -> Row:
 
 @inlined
 def _transition_step(parameters: Floats, mantissas: Floats) -> Step:
-    from_0, from_1 = (
-        _row_at(parameters, mantissas, TRANSITIONS),
-        _row_at(parameters, mantissas, TRANSITIONS + 1),
-    )
+    from_0 = _row_at(parameters, mantissas, TRANSITIONS)
+    from_1 = _row_at(parameters, mantissas, TRANSITIONS + 1)
     return Step(from_0, from_1, 0.0, parameters[TRANSITIONS, 0])
 
 
@@ -113,15 +115,8 @@ def _add_moves(parameter_gradient: Floats, moves: Counts) -> None:
 
 
 @kernel
-def forward_rules(
-    rules: NDArray[np.int32],
-    emissions: NDArray,
-    mantissas: Floats,
-    parameters: Floats,
-    parameter_mantissas: Floats,
-    products: Floats,
-    shares: Floats,
-) -> None:
+def forward_rules(rules: NDArray[np.int32], scores: Scores, shares: Floats) -> None:
+    emissions, mantissas, parameters, parameter_mantissas, products = scores
     transition = _transition_step(parameters, parameter_mantissas)
     # step[rule] = step[left] @ step[right]
     for rule in range(len(rules)):
@@ -136,26 +131,13 @@ def forward_rules(
 
 
 @kernel
-def forward(
-    first: int,
-    last: int,
-    offsets: NDArray[np.int64],
-    symbols: NDArray[np.int32] | None,
-    emissions: NDArray,
-    mantissas: Floats,
-    parameters: Floats,
-    parameter_mantissas: Floats,
-    products: Floats,
-    shares: Floats,
-    totals: Floats,
-) -> None:
-    """Log Z of sequences `first` to `last`. With no symbols, `shares` may be `mantissas` itself."""
+def forward(offsets: Offsets, symbols: Symbols, scores: Scores, shares: Floats, totals: Floats) -> None:
+    """Log Z of each sequence. With no symbols, `shares` may be the emissions' mantissas."""
+    emissions, mantissas, parameters, parameter_mantissas, products = scores
     transition = _transition_step(parameters, parameter_mantissas)
-    start, end = (
-        _row_at(parameters, parameter_mantissas, START),
-        _row_at(parameters, parameter_mantissas, END),
-    )
-    for sequence in range(first, last):
+    start = _row_at(parameters, parameter_mantissas, START)
+    end = _row_at(parameters, parameter_mantissas, END)
+    for sequence in range(len(offsets) - 1):
         head = offsets[sequence]
         row = head if symbols is None else symbols[head]
         alpha = _both_times(start, _row_at(emissions, mantissas, row))
@@ -180,18 +162,11 @@ def forward(
 
 @kernel
 def backward(
-    first: int,
-    last: int,
-    offsets: NDArray[np.int64],
-    symbols: NDArray[np.int32] | None,
-    shares: Floats,
-    upstream: Floats,
-    gradient: NDArray,
-    rule_counts: Floats,
-    parameter_gradients: Floats,
+    offsets: Offsets, symbols: Symbols, shares: Floats, upstream: Floats, gradients: tuple[NDArray, ...]
 ) -> None:
-    """Adds to `gradient`, `rule_counts` and each sequence's own row of `parameter_gradients`."""
-    for sequence in range(first, last):
+    """Adds to the gradients: of the emissions, of the rules, and of the parameters for each sequence."""
+    gradient, rule_counts, parameter_gradients = gradients
+    for sequence in range(len(offsets) - 1):
         if upstream[sequence] == 0:
             continue
         head = offsets[sequence]
@@ -213,13 +188,8 @@ def backward(
 
 
 @kernel
-def backward_rules(
-    rules: NDArray[np.int32],
-    shares: Floats,
-    rule_counts: Floats,
-    gradient: NDArray,
-    parameter_gradient: Floats,
-) -> None:
+def backward_rules(rules: NDArray[np.int32], shares: Floats, gradients: tuple[Floats, ...]) -> None:
+    gradient, rule_counts, parameter_gradient = gradients
     moves = (0.0, 0.0, 0.0, 0.0)
     # through[i][k, j] = counts[i, j] P(middle tag = k | i, j): left gets its sum over j, right its sum over i
     for rule in range(len(rules) - 1, -1, -1):
@@ -232,39 +202,14 @@ def backward_rules(
 
 
 @kernel
-def subtract_path_scores(
-    first: int,
-    last: int,
-    offsets: NDArray[np.int64],
-    tags: NDArray[np.int64],
-    emissions: NDArray,
-    parameters: Floats,
-    totals: Floats,
-    path: NDArray[np.uint8],
-) -> None:
-    """Also checks `tags`, and copies them to `path`."""
-    for sequence in range(first, last):
-        score, source = 0.0, np.uint64(START)
-        for position in range(max(offsets[sequence], 0), offsets[sequence + 1]):
-            tag = np.uint64(tags[position])
-            if tag > 1:
-                raise IndexError("tags must be 0 or 1")
-            score += parameters[source, tag] + emissions[position, tag]
-            source, path[position] = np.uint64(TRANSITIONS) + tag, tag
-        totals[sequence] -= score + parameters[END, tags[offsets[sequence + 1] - 1]]
-
-
-@kernel
 def subtract_path_counts(
-    first: int,
-    last: int,
-    offsets: NDArray[np.int64],
-    path: NDArray[np.uint8],
+    offsets: Offsets,
+    path: NDArray[np.int64],
     upstream: Floats,
     gradient: NDArray,
     parameter_gradients: Floats,
 ) -> None:
-    for sequence in range(first, last):
+    for sequence in range(len(offsets) - 1):
         weight, own = upstream[sequence], parameter_gradients[sequence]
         head, tail = max(offsets[sequence], 0), offsets[sequence + 1] - 1
         ones = pairs = previous = 0

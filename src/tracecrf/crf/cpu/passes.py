@@ -13,35 +13,32 @@ from torch import Tensor
 from tracecrf.crf.cpu import kernels, scaled
 from tracecrf.crf.cpu.grammar import Grammar
 from tracecrf.crf.cpu.weights import exponentiate
+from tracecrf.crf.tensors import as_array
 
 # Fewer steps over two tags than this do not repay starting a thread.
 STEPS_PER_THREAD = 100_000
 
-_NO_RULES = np.empty((0, kernels.STEP_WIDTH))
+_NO_RULES, _NO_COUNTS = np.empty((0, kernels.STEP_WIDTH)), np.empty((0, 4, 2))
 
 
-def over_sequences(work: Callable[[int, int], None], offsets: NDArray[np.int64], num_tags: int = 2) -> None:
-    """Calls `work(first, last)` on ranges of sequences. No thread outlives the call, so forking is safe."""
-    sequences = len(offsets) - 1
+Work = Callable[[NDArray[np.int64], slice], None]
+"""Takes the offsets of some sequences, and which those are."""
+
+
+def over_sequences(work: Work, offsets: NDArray[np.int64], num_tags: int = 2) -> None:
+    """Shares the sequences out. No thread outlives the call, so forking is safe."""
     steps = int(offsets[-1]) * num_tags // 2
-    threads = min(steps // STEPS_PER_THREAD, sequences, torch.get_num_threads())
+    threads = min(steps // STEPS_PER_THREAD, len(offsets) - 1, torch.get_num_threads())
     if threads < 2:
-        work(0, sequences)
+        work(offsets, slice(None))
         return
-    own, *others = pairwise(
-        np.searchsorted(offsets, np.arange(threads + 1) * offsets[-1] // threads).tolist()
-    )
+    bounds = np.searchsorted(offsets, np.arange(threads + 1) * offsets[-1] // threads).tolist()
+    own, *others = ((offsets[first : last + 1], slice(first, last)) for first, last in pairwise(bounds))
     with ThreadPoolExecutor(len(others)) as pool:
-        futures = [pool.submit(work, *bounds) for bounds in others]
+        futures = [pool.submit(work, *part) for part in others]
         work(*own)
         for future in futures:
             future.result()
-
-
-def as_array(tensor: Tensor) -> NDArray:
-    if tensor.dtype in (torch.float16, torch.bfloat16):
-        tensor = tensor.float()
-    return tensor.numpy(force=True)
 
 
 def as_scores(tensor: Tensor) -> NDArray[np.floating]:
@@ -72,7 +69,7 @@ def _aligned(*shape: int) -> NDArray[np.float64]:
 
 def expectations(
     emissions: Tensor, offsets: Tensor, tags: Tensor | None, parameters: Sequence[Tensor], wanted: bool
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     """See `tracecrf.crf.expectations.Expectations`."""
     scores, bounds = as_scores(emissions), as_array(offsets)
     stacked, count = stack_parameters(parameters), scores.shape[1]
@@ -82,21 +79,16 @@ def expectations(
     counts = _aligned(len(totals) * wanted, *stacked.shape)
     width = count if count < 16 else -(-count // 8) * 8
 
-    def work(first: int, last: int) -> None:
-        own = bounds[first : last + 1]
-        chain, results = (own, scores, stacked), (totals[first:last], marginals, counts[first:last])
+    def work(own: NDArray[np.int64], part: slice) -> None:
+        chain, results = (own, scores, stacked), (totals[part], marginals, counts[part])
         scratch = _aligned(4, count, width), _aligned(2, (own[1:] - own[:-1]).max(initial=0), width)
-        if scaled.scaled(*chain, *scratch, *results):
-            scaled.logarithmic(*chain, *scratch, *results)
+        if scaled.scaled(chain, *scratch, results):
+            scaled.logarithmic(chain, *scratch, results)
         if path is not None:
-            scaled.subtract_paths(*chain, path, *results)
+            scaled.subtract_paths(chain, path, results)
 
     over_sequences(work, bounds, count)
-    return (
-        torch.from_numpy(totals if path is None else -totals),
-        torch.from_numpy(marginals),
-        torch.from_numpy(counts),
-    )
+    return tuple(map(torch.from_numpy, (totals if path is None else -totals, marginals, counts)))
 
 
 class PackedPass:
@@ -104,37 +96,36 @@ class PackedPass:
 
     def __init__(self, offsets: Tensor, tags: Tensor | None) -> None:
         self.offsets = as_array(offsets).copy()
-        self.tags = None if tags is None else np.ascontiguousarray(as_array(tags), np.int64)
+        self.tags = None if tags is None else np.array(as_array(tags), np.int64)
 
     def forward(self, emissions: Tensor, parameters: Sequence[Tensor]) -> Tensor:
         scores, stacked = as_scores(emissions), stack_parameters(parameters)
-        offsets, chain = self.offsets, (stacked, _mantissas_of(stacked), _NO_RULES)
-        self.dtype, self.shares = scores.dtype, np.empty(scores.shape)
-        totals, self.path = np.empty(len(offsets) - 1), np.empty(len(scores), np.uint8)
+        self.dtype, self.shares, totals = (
+            scores.dtype,
+            np.empty(scores.shape),
+            np.empty(len(self.offsets) - 1),
+        )
+        steps = scores, self.shares, stacked, _mantissas_of(stacked), _NO_RULES
 
-        def work(first: int, last: int) -> None:
-            span = slice(offsets[first], offsets[last])
-            exponentiate(scores[span].ravel(), self.shares[span].ravel())
-            kernels.forward(first, last, offsets, None, scores, self.shares, *chain, self.shares, totals)
+        def work(own: NDArray[np.int64], part: slice) -> None:
+            exponentiate(scores[own[0] : own[-1]].ravel(), self.shares[own[0] : own[-1]].ravel())
+            kernels.forward(own, None, steps, self.shares, totals[part])
             if self.tags is not None:
-                kernels.subtract_path_scores(
-                    first, last, offsets, self.tags, scores, stacked, totals, self.path
-                )
+                scaled.subtract_paths((own, scores, stacked), self.tags, (totals[part], scores, _NO_COUNTS))
 
-        over_sequences(work, offsets)
+        over_sequences(work, self.offsets)
         return torch.from_numpy(totals if self.tags is None else -totals)
 
     def backward(self, upstream: Tensor) -> tuple[Tensor, Tensor]:
-        offsets, weights = self.offsets, np.full(len(self.offsets) - 1, 1.0 if self.tags is None else -1.0)
-        weights *= as_array(upstream)
+        weights = np.full(len(self.offsets) - 1, 1.0 if self.tags is None else -1.0) * as_array(upstream)
         gradient, counts = np.zeros(self.shares.shape, self.dtype), np.zeros((len(weights), 4, 2))
 
-        def work(first: int, last: int) -> None:
-            kernels.backward(first, last, offsets, None, self.shares, weights, gradient, _NO_RULES, counts)
+        def work(own: NDArray[np.int64], part: slice) -> None:
+            kernels.backward(own, None, self.shares, weights[part], (gradient, _NO_RULES, counts[part]))
             if self.tags is not None:
-                kernels.subtract_path_counts(first, last, offsets, self.path, weights, gradient, counts)
+                kernels.subtract_path_counts(own, self.tags, weights[part], gradient, counts[part])
 
-        over_sequences(work, offsets)
+        over_sequences(work, self.offsets)
         return torch.from_numpy(gradient), torch.from_numpy(np.einsum("sij->ij", counts))
 
 
@@ -151,10 +142,9 @@ class GrammarPass:
         steps = (scores, _mantissas_of(scores), stacked, _mantissas_of(stacked), products)
         self.shape, self.shares = scores.shape, np.empty((len(symbols), 2))
         self.rule_shares, totals = np.empty((len(rules), 4)), np.empty(len(offsets) - 1)
-        kernels.forward_rules(rules, *steps, self.rule_shares)
+        kernels.forward_rules(rules, steps, self.rule_shares)
         over_sequences(
-            lambda first, last: kernels.forward(first, last, offsets, symbols, *steps, self.shares, totals),
-            offsets,
+            lambda own, part: kernels.forward(own, symbols, steps, self.shares, totals[part]), offsets
         )
         return torch.from_numpy(totals)
 
@@ -164,9 +154,7 @@ class GrammarPass:
         weights = np.array(as_array(upstream), np.float64)
         gradient, rule_counts = np.zeros(self.shape), np.zeros((len(rules), 4))
         counts = np.zeros((len(weights), 4, 2))
-        kernels.backward(
-            0, len(weights), offsets, symbols, self.shares, weights, gradient, rule_counts, counts
-        )
+        kernels.backward(offsets, symbols, self.shares, weights, (gradient, rule_counts, counts))
         parameter_gradient = np.einsum("sij->ij", counts)
-        kernels.backward_rules(rules, self.rule_shares, rule_counts, gradient, parameter_gradient)
+        kernels.backward_rules(rules, self.rule_shares, (gradient, rule_counts, parameter_gradient))
         return torch.from_numpy(gradient), torch.from_numpy(parameter_gradient)

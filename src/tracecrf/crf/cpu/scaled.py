@@ -17,6 +17,10 @@ from tracecrf.crf.cpu.weights import exp, inlined
 from tracecrf.jit import kernel
 
 Floats = NDArray[np.float64]
+Chain = tuple[NDArray[np.int64], NDArray, Floats]
+"""The offsets, the emissions and the parameters."""
+Results = tuple[Floats, NDArray, Floats]
+"""The totals, the marginals and the counts."""
 
 # A term that underflows is below 1e-304, so a sum of at least this much has lost no digit.
 SAFE_SUM = 1e-280
@@ -96,15 +100,8 @@ def _forward(length: int, moves: Floats, weights: Floats, alphas: Floats) -> flo
 
 
 @kernel(fastmath={"contract"})
-def _backward(
-    moves: Floats,
-    moves_back: Floats,
-    weights: Floats,
-    alphas: Floats,
-    beta: Floats,
-    marginals: NDArray,
-    counts: Floats,
-) -> None:
+def _backward(square: Floats, weights: Floats, alphas: Floats, marginals: NDArray, counts: Floats) -> None:
+    moves, moves_back, beta = square[0], square[1], square[3]
     length, count = marginals.shape
     # beta[t - 1] = moves @ (weights[t] beta[t]);  P(y[t] = j) = alpha[t, j] beta[t, j]
     for j in range(count):
@@ -127,23 +124,15 @@ def _backward(
 
 
 @kernel(fastmath={"contract"})
-def scaled(
-    offsets: NDArray[np.int64],
-    emissions: NDArray,
-    parameters: Floats,
-    square: Floats,
-    by_position: Floats,
-    totals: Floats,
-    marginals: NDArray,
-    counts: Floats,
-) -> bool:
+def scaled(chain: Chain, square: Floats, by_position: Floats, results: Results) -> bool:
     """Returns whether it gave up on a sequence, whose total is then NaN.
 
     `square` and `by_position` are zeros to work in: [4, tags, width] and [2, longest sequence, width], for a
     width of at least the number of tags.
     """
+    (offsets, emissions, parameters), (totals, marginals, counts) = chain, results
     count, gave_up = emissions.shape[1], False
-    moves, moves_back, peaks, beta = square[0], square[1], square[2, 0], square[3]
+    moves, moves_back, peaks = square[0], square[1], square[2, 0]
     weights, alphas = by_position[0], by_position[1]
     # Each tag's best incoming transition is moved to its emissions, so penalties alone cause no underflow.
     for j in range(count):
@@ -160,7 +149,7 @@ def scaled(
         if total != total:
             gave_up = True
         elif len(counts):
-            _backward(moves, moves_back, weights, alphas, beta, marginals[head:stop], counts[sequence])
+            _backward(square, weights, alphas, marginals[head:stop], counts[sequence])
     return gave_up
 
 
@@ -183,25 +172,11 @@ def _share_out(
 
 
 @kernel(fastmath={"contract"})
-def logarithmic(
-    offsets: NDArray[np.int64],
-    emissions: NDArray,
-    parameters: Floats,
-    square: Floats,
-    by_position: Floats,
-    totals: Floats,
-    marginals: NDArray,
-    counts: Floats,
-) -> None:
+def logarithmic(chain: Chain, square: Floats, by_position: Floats, results: Results) -> None:
     """Does the sequences that `scaled` gave up on, at the cost of an exp for each pair of tags."""
-    count = emissions.shape[1]
-    shares, reach, sums, masses, alphas = (
-        square[0],
-        square[1, 0],
-        square[2, 0],
-        by_position[0],
-        by_position[1],
-    )
+    (offsets, emissions, parameters), (totals, marginals, counts) = chain, results
+    count, masses, alphas = emissions.shape[1], by_position[0], by_position[1]
+    shares, reach, sums = square[0], square[1, 0], square[2, 0]
     for sequence in range(len(offsets) - 1):
         if totals[sequence] == totals[sequence]:
             continue
@@ -243,19 +218,12 @@ def logarithmic(
 
 
 @kernel
-def subtract_paths(
-    offsets: NDArray[np.int64],
-    emissions: NDArray,
-    parameters: Floats,
-    tags: NDArray[np.int64],
-    totals: Floats,
-    marginals: NDArray,
-    counts: Floats,
-) -> None:
+def subtract_paths(chain: Chain, tags: NDArray[np.int64], results: Results) -> None:
     """Subtracts the score of each sequence's `tags` from its total, and their path from its expectations."""
+    (offsets, emissions, parameters), (totals, marginals, counts) = chain, results
     for sequence in range(len(offsets) - 1):
         score, source = 0.0, 0
-        for position in range(offsets[sequence], offsets[sequence + 1]):
+        for position in range(max(offsets[sequence], 0), offsets[sequence + 1]):
             tag = tags[position]
             if not 0 <= tag < emissions.shape[1]:
                 raise IndexError("tags must be at least 0 and less than num_tags")

@@ -7,7 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tracecrf.crf.cpu.passes import as_array, as_scores, over_sequences, stack_parameters
+from tracecrf.crf.cpu.passes import as_scores, over_sequences, stack_parameters
+from tracecrf.crf.cpu.scaled import Chain
+from tracecrf.crf.tensors import as_array
 from tracecrf.jit import kernel
 
 
@@ -16,25 +18,16 @@ def decode(emissions: Tensor, offsets: Tensor, parameters: Sequence[Tensor]) -> 
     stacked, count = stack_parameters(parameters), scores.shape[1]
     sources, tags = np.empty(scores.shape, np.int32), np.empty(len(scores), np.int64)
 
-    def work(first: int, last: int) -> None:
-        _decode(bounds[first : last + 1], scores, stacked, np.empty(count), np.empty(count), sources, tags)
-
-    over_sequences(work, bounds, count)
+    over_sequences(lambda own, _: _decode((own, scores, stacked), sources, tags), bounds, count)
     return torch.from_numpy(tags)
 
 
 @kernel
-def _decode(
-    offsets: NDArray[np.int64],
-    emissions: NDArray,
-    parameters: NDArray[np.float64],
-    best: NDArray[np.float64],
-    reach: NDArray[np.float64],
-    sources: NDArray[np.int32],
-    tags: NDArray[np.int64],
-) -> None:
+def _decode(chain: Chain, sources: NDArray[np.int32], tags: NDArray[np.int64]) -> None:
     """Ties go to the lowest tag, as in pytorch-crf."""
+    offsets, emissions, parameters = chain
     count = emissions.shape[1]
+    best, reach = np.empty(count), np.empty(count)
     for sequence in range(len(offsets) - 1):
         head, stop = max(offsets[sequence], 0), offsets[sequence + 1]
         for tag in range(count):

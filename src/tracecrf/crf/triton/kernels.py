@@ -21,23 +21,8 @@ backward recurrence into a forward scan. There are no atomics, so every run give
 import triton
 import triton.language as tl
 
-from tracecrf.crf.triton.scans import (
-    LINK_WIDTH,
-    STRETCH_WIDTH,
-    Block,
-    Blocks,
-    empty_stretches,
-    first_links,
-    first_stretches,
-    follow,
-    join_links,
-    join_stretches,
-    load_links,
-    load_stretches,
-    plus,
-    scan_stretches,
-    store,
-)
+from tracecrf.crf.triton import scans
+from tracecrf.crf.triton.scans import LINK_WIDTH, STRETCH_WIDTH, Block, Blocks, plus
 
 _SIZES = ["positions", "sequences", "steps"]
 # What `scratch` holds for each lane and block, and for each position: two shares and a mark.
@@ -93,19 +78,9 @@ def _tag_at(tags: Block, position: Block, positions: Block) -> Block:
 
 
 @triton.jit
-def _stretch_at(
-    position: Block,
-    sequence: Block,
-    emissions: Block,
-    rows: Block,
-    tags: Block,
-    offsets: Block,
-    start: Block,
-    transitions: Block,
-    positions: Block,
-    sequences: Block,
-) -> Blocks:
+def _stretch_at(position: Block, sequence: Block, chain: Blocks, rows: Block, tags: Block) -> Blocks:
     """The stretch of one position. `sequence` holds the position before it."""
+    emissions, offsets, start, transitions, positions, sequences = chain
     first = position == tl.load(offsets + sequence + 1, sequence < sequences, -1)
     inside = position < positions
     row = position if rows is None else tl.load(rows + position, inside, 0).to(tl.int64)
@@ -130,8 +105,8 @@ def _store_scanned(
     by_lane: Block, by_block: Block, scanned: Blocks, WIDTH: tl.constexpr, LANES: tl.constexpr
 ) -> None:
     rank = _rank(LANES)
-    store(by_lane, rank, scanned, rank >= 0, WIDTH)
-    store(by_block, rank // LANES, scanned, rank % LANES == LANES - 1, WIDTH)
+    scans.store(by_lane, rank, scanned, rank >= 0, WIDTH)
+    scans.store(by_block, rank // LANES, scanned, rank % LANES == LANES - 1, WIDTH)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -149,17 +124,16 @@ def summarise(
     BEST: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
+    chain = emissions, offsets, start, transitions, positions, sequences
     lane_stretches, block_stretches, _, _, _ = _parts(scratch, steps, LANES)
     begin = _rank(LANES) * steps
     sequence = _sequence_before(begin, offsets, sequences)
-    stretch, step = empty_stretches(LANES), 0
+    stretch, step = scans.empty_stretches(LANES), 0
     while step < steps:
-        own = _stretch_at(
-            begin + step, sequence, emissions, rows, tags, offsets, start, transitions, positions, sequences
-        )
-        stretch = join_stretches(stretch, own, BEST)
+        own = _stretch_at(begin + step, sequence, chain, rows, tags)
+        stretch = scans.join_stretches(stretch, own, BEST)
         sequence, step = sequence + (own[5] != 0).to(tl.int64), step + 1
-    _store_scanned(lane_stretches, block_stretches, scan_stretches(stretch, BEST), STRETCH_WIDTH, LANES)
+    _store_scanned(lane_stretches, block_stretches, scans.scan_stretches(stretch, BEST), STRETCH_WIDTH, LANES)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -179,12 +153,13 @@ def forward(
     BEST: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
+    chain = emissions, offsets, start, transitions, positions, sequences
     lane_stretches, block_stretches, lane_links, block_links, stored = _parts(scratch, steps, LANES)
     lane, step = _mirrored(_rank(LANES), LANES), 0
     sequence = _sequence_before(lane * steps, offsets, sequences)
-    before = join_stretches(
-        first_stretches(block_stretches, tl.num_programs(0) - 1 - tl.program_id(0), BEST, LANES),
-        load_stretches(lane_stretches, lane - 1, lane % LANES > 0),
+    before = scans.join_stretches(
+        scans.first_stretches(block_stretches, tl.num_programs(0) - 1 - tl.program_id(0), BEST, LANES),
+        scans.load_stretches(lane_stretches, lane - 1, lane % LANES > 0),
         BEST,
     )
     alpha_0, alpha_1, path = before[0], before[1], before[4]
@@ -193,9 +168,7 @@ def forward(
     # alpha[t, j] = plus over i of (alpha[t - 1, i] + stretch[t][i, j]); a first position closes with `end`
     while step < steps:
         position = lane * steps + step
-        own = _stretch_at(
-            position, sequence, emissions, rows, tags, offsets, start, transitions, positions, sequences
-        )
+        own = _stretch_at(position, sequence, chain, rows, tags)
         first = own[5] != 0
         to_0, share_0 = plus(
             alpha_0 + tl.where(first, end_0, own[0]), alpha_1 + tl.where(first, end_1, own[2]), BEST
@@ -217,9 +190,9 @@ def forward(
         tl.store(fields + 2 * LANES, mark.to(tl.float64))
         alpha_0, alpha_1 = tl.where(first, own[0], to_0), tl.where(first, own[1], to_1)
         path = tl.where(first, own[4], path + own[4])
-        link_0, link_1 = join_links(share_0, share_1, link_0, link_1)
+        link_0, link_1 = scans.join_links(share_0, share_1, link_0, link_1)
         sequence, step = sequence_after, step + 1
-    links = tl.associative_scan((link_0, link_1), 0, join_links)
+    links = tl.associative_scan((link_0, link_1), 0, scans.join_links)
     _store_scanned(lane_links, block_links, links, LINK_WIDTH, LANES)
 
 
@@ -251,19 +224,18 @@ def backward(
     """Position `t` writes `gradient[slots[t]]`, and each block its own [4, 2] of `parameter_gradients`."""
     _, _, lane_links, block_links, stored = _parts(scratch, steps, LANES)
     rank, step = _rank(LANES), steps
-    lanes_after = load_links(lane_links, rank - 1, rank % LANES > 0)
-    at_1 = follow(lanes_after[0], lanes_after[1], first_links(block_links, tl.program_id(0), LANES))
+    lanes_after = scans.load_links(lane_links, rank - 1, rank % LANES > 0)
+    at_1 = scans.follow(
+        lanes_after[0], lanes_after[1], scans.first_links(block_links, tl.program_id(0), LANES)
+    )
     zero = tl.zeros_like(at_1)
     starts, from_0, from_1, ends = (zero, zero), (zero, zero), (zero, zero), (zero, zero)
     # P(y[t - 1] = 1) = sum over j of P(y[t] = j) share[t, j]
     while step > 0:
         step -= 1
         position, fields = _mirrored(rank, LANES) * steps + step, stored + step * (STEP_WIDTH * LANES)
-        share_0, share_1, mark = (
-            tl.load(fields),
-            tl.load(fields + LANES),
-            tl.load(fields + 2 * LANES).to(tl.int64),
-        )
+        share_0, share_1 = tl.load(fields), tl.load(fields + LANES)
+        mark = tl.load(fields + 2 * LANES).to(tl.int64)
         inside, first, last = position < positions, (mark & 1) != 0, (mark & 2) != 0
         weight = tl.load(upstream + (mark >> 4) * upstream_stride, inside, 0.0).to(tl.float64)
         is_0, is_1, move_00, move_01, move_10, move_11 = _counts(at_1, share_0, share_1)
@@ -281,7 +253,7 @@ def backward(
         from_0 = _add_where(counted & ~first, from_0, weight, move_00, move_01)
         from_1 = _add_where(counted & ~first, from_1, weight, move_10, move_11)
         ends = _add_where(counted & last, ends, weight, is_0, is_1)
-        at_1 = follow(share_0, share_1, at_1)
+        at_1 = scans.follow(share_0, share_1, at_1)
     sums = (starts[0], starts[1], from_0[0], from_0[1], from_1[0], from_1[1], ends[0], ends[1])
     for entry in tl.static_range(8):
         tl.store(parameter_gradients + tl.program_id(0).to(tl.int64) * 8 + entry, tl.sum(sums[entry], 0))

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tracecrf.crf.autograd import result_type
+from tracecrf.crf.tensors import result_type
 from tracecrf.crf.triton import kernels, padding, scaled
 
 # One lane per thread of Triton's default four warps.
@@ -83,10 +83,7 @@ class PackedPass:
 
     def forward(self, emissions: Tensor, parameters: Sequence[Tensor]) -> Tensor:
         emissions, start, transitions, end = map(_readable, (emissions, *parameters))
-        self.positions, sequences = (
-            (emissions if self.rows is None else self.rows).size(0),
-            self.offsets.size(0) - 1,
-        )
+        self.positions, sequences = len(emissions if self.rows is None else self.rows), len(self.offsets) - 1
         self.dtype = emissions.dtype if self.rows is None else torch.float64
         self.steps = steps = max(FEWEST_STEPS, self.positions // (LANES * MOST_BLOCKS) + 1)
         self.blocks = blocks = self.positions // (LANES * steps) + 1
@@ -104,17 +101,10 @@ class PackedPass:
         upstream = upstream if upstream.element_size() >= 4 else upstream.float()
         gradient = self.scratch.new_empty((self.positions, 2), dtype=self.dtype)
         by_block = self.scratch.new_empty((self.blocks, 4, 2), dtype=self.widest)
-        chain = (
-            self.positions,
-            self.steps,
-            self.scratch,
-            upstream,
-            upstream.stride(0) if upstream.dim() else 0,
-        )
+        stride, is_tagged = upstream.stride(0) if upstream.dim() else 0, self.tags is not None
+        chain = self.positions, self.steps, self.scratch, upstream, stride, self.slots
         with torch.cuda.device_of(gradient):
-            kernels.backward[(self.blocks,)](
-                *chain, self.slots, gradient, by_block, self.tags is not None, LANES
-            )
+            kernels.backward[(self.blocks,)](*chain, gradient, by_block, is_tagged, LANES)
         return gradient, by_block.sum(0)
 
 
@@ -171,7 +161,6 @@ class LookupPass(PackedPass):
         gradient, parameter_gradient = super().backward(upstream)
         for offsets in self.levels:
             gradient = torch.segment_reduce(gradient, "sum", offsets=offsets, unsafe=True, initial=0)
-        unused = self.table_rows - len(gradient)
-        return torch.nn.functional.pad(
-            gradient, (0, 0, 0, unused)
-        ) if unused else gradient, parameter_gradient
+        if unused := self.table_rows - len(gradient):
+            gradient = torch.nn.functional.pad(gradient, (0, 0, 0, unused))
+        return gradient, parameter_gradient

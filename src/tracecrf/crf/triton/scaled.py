@@ -122,11 +122,8 @@ def _row_before(row: Block, present: Block, count: Block, WIDTH: tl.constexpr) -
     """The weights of `row`, with the alphas and the scale of the row before it."""
     j = tl.arange(0, WIDTH)
     real = j < tl.where(present, count, 0)
-    return (
-        tl.load(row + j, real, 0.0),
-        tl.load(row - 1 - count + j, real, 0.0),
-        tl.load(row - 1, present, 0.0),
-    )
+    weights, alphas = tl.load(row + j, real, 0.0), tl.load(row - 1 - count + j, real, 0.0)
+    return weights, alphas, tl.load(row - 1, present, 0.0)
 
 
 @triton.jit
@@ -219,15 +216,8 @@ def expectations(
     sequence = tl.program_id(0).to(tl.int64)
     head = tl.load(offsets + sequence)
     length = tl.load(offsets + sequence + 1) - head
-    chain = (
-        emissions + head * count,
-        start,
-        transitions,
-        end,
-        scratch + head * (2 * count + 1),
-        length,
-        count,
-    )
+    emissions, scratch = emissions + head * count, scratch + head * (2 * count + 1)
+    chain = emissions, start, transitions, end, scratch, length, count
     marginals, counts = marginals + head * count, counts + sequence * (count + 2) * count
     places, _, real = _square(count, WIDTH)
     scores = _scores(transitions + places, real)
@@ -269,10 +259,8 @@ def decode(
     ahead = tl.load(emissions + t * count + j, j < tl.where(t < stop, count, 0), NEVER)
     # best[t, j] = max over i of (best[t - 1, i] + transitions[i, j]) + emissions[t, j]
     while t < stop:
-        emitted, ahead = (
-            ahead,
-            tl.load(emissions + (t + 1) * count + j, j < tl.where(t + 1 < stop, count, 0), NEVER),
-        )
+        emitted = ahead
+        ahead = tl.load(emissions + (t + 1) * count + j, j < tl.where(t + 1 < stop, count, 0), NEVER)
         reach, source = tl.max(best[:, None] + moves, 0, return_indices=True)
         # A NaN could otherwise choose one of the padding's tags.
         tl.store(sources + t * count + j, tl.minimum(source, count - 1), j < count)

@@ -1,8 +1,9 @@
 """Sorts events into one fragment of calls per process."""
 
+from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from itertools import compress, pairwise
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -184,22 +185,29 @@ class Assembler:
             fragments[unfinished, LENGTH] -= 1
         batch = self._number(fragments)
         if self.resolver:
-            filled = np.flatnonzero(fragments[:, LENGTH])
-            batch.states = self._states(self.resolver, events, fragments[filled, FIRST])
-            for at in compress(range(len(filled)), map(self.resolver.changes_user, batch.owners)):
-                calls = np.flatnonzero(
-                    (events[:, ev.EXTRA] >> ev.TAG_BITS == filled[at]) & (events[:, ev.ACTION] <= ev.BEGUN)
-                )
-                users = [state.user for state in self._states(self.resolver, events, calls)]
-                changes = (
-                    (call, new) for call, (old_user, new) in enumerate(pairwise(users), 1) if new != old_user
-                )
-                batch.states[at] = replace(batch.states[at], later_users=tuple(changes))
+            batch.states = self._first_states(self.resolver, events, fragments)
             self._waiting_states = self._states(self.resolver, events, rows)
         total = sum(batch.lengths)
         batch.columns |= {name: np.empty(total, COLUMN_TYPES[name]) for name in self._columns}
         scatter(events, fragments, parser.calls.ids, parser.errors.ids, tuple(batch.columns.values()))
         return batch, events[events[:, ev.ACTION] > ev.IGNORED] if skipped else ev.NO_EVENTS
+
+    def _first_states(
+        self, resolver: Resolver, events: Events, fragments: NDArray[np.int64]
+    ) -> list[Process]:
+        """Each fragment's process before its first call, with the users that it takes on later."""
+        filled = np.flatnonzero(fragments[:, LENGTH])
+        states = self._states(resolver, events, fragments[filled, FIRST])
+        for at, changes in enumerate(map(resolver.user_changes, fragments[filled, OWNER].tolist())):
+            if changes:
+                is_own = (events[:, ev.EXTRA] >> ev.TAG_BITS == filled[at]) & (
+                    events[:, ev.ACTION] <= ev.BEGUN
+                )
+                rows = np.flatnonzero(is_own) - len(self._waiting_states)
+                users = {bisect_right(rows, row): user for row, user in changes}
+                later = tuple(change for change in users.items() if 0 < change[0] < len(rows))
+                states[at] = replace(states[at], later_users=later)
+        return states
 
     def _states(self, resolver: Resolver, events: Events, rows: NDArray[np.int64]) -> list[Process]:
         """The processes before the calls in these rows, of which the first were waiting."""

@@ -87,7 +87,7 @@ def _process_table(
             for calls, user in (0, states[at].user), *states[at].later_users:
                 if user != users[-1][1]:
                     users.append((starts[at] - starts[first] + calls, user))
-        is_whole = states[first].pid == name and len(users) == 1
+        is_whole = states[first].pid == name and len(users) == 1 and not states[first].later_users
         table.append(
             states[first] if is_whole else replace(states[first], pid=name, later_users=tuple(users[1:]))
         )

@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import compress, repeat
+from itertools import compress, pairwise, repeat
 from operator import itemgetter
 from typing import Any
 
@@ -125,13 +125,12 @@ class Resolver:
         at = bisect_left(past, row, key=itemgetter(0))
         return past[at][1] if at < len(past) else self._task(process).process
 
-    def changes_user(self, process: int) -> bool:
-        """In the last block."""
-        users = {past.user for _, past in self._past.get(process, ())}
-        return (
-            len(users | {self._tasks[process].process.user} if users and process in self._tasks else users)
-            > 1
-        )
+    def user_changes(self, process: int) -> list[tuple[int, str]]:
+        """In the last block: the row after which each takes effect, and the new user."""
+        if not (past := self._past.get(process)):
+            return []
+        states = [*past, (0, self._tasks[process].process)] if process in self._tasks else past
+        return [(row, new.user) for (row, old), (_, new) in pairwise(states) if new.user != old.user]
 
     def set_aside(self, processes: Iterable[int]) -> None:
         """Their traces are over, but they may run on, and so keep their programs and folders."""
@@ -244,8 +243,10 @@ class Resolver:
             task.files[result] = task.behind(found.name) or found.name
         elif verb == "close" and isinstance(detail.folder, int):
             task.files[detail.folder] = ""
-        elif verb == "chdir":
-            task.cwd[0] = found.real_name or found.name
+        elif verb == "chdir" and task.cwd[0] != (folder := found.real_name or found.name):
+            task.cwd[0] = folder
+            if self.family and process < 0:
+                self.family.note_chdir(task)
         elif verb == "unshare":
             task.unshare(detail.name)
         elif verb == "user":
@@ -257,7 +258,7 @@ class Resolver:
 
     def _fork(self, row: int, parent: int, child: Task, process: int) -> None:
         if self.family and parent < 0:
-            self.family.tasks[str(process)] = child.copy()
+            self.family.note_fork(self._tasks[parent], child)
         if self._is_running(process, row):  # It keeps its program, as its trace does.
             self._heirs[process] = self._events.item(row, ev.LINE), child
             running, born = self._leave(process, row), child.process
@@ -329,7 +330,8 @@ class Resolver:
         """A thread has run a program, which goes on under the leader's PID, in a new trace."""
         task = self._leave(thread, row)
         leader = leader if task.leader is None else task.leader
-        task = (self.family and self.family.take(f"{thread} ran")) or task
+        if self.family:
+            task, self.family.has_threads = self.family.take(f"{thread} ran") or task, False
         if leader != NO_RESULT:
             old = self._leave(leader, row).process
             self._add(leader, Task(old.running(task.process.program), task.cwd, task.files))

@@ -100,10 +100,24 @@ class Family:
     pid: str
     """Of this file."""
     taken: dict[str, Task | None] = field(default_factory=dict)
+    has_threads: bool = False
 
     def take(self, key: str) -> Task | None:
         task = self.taken[key] = self.tasks.get(key)
         return task and task.copy()
+
+    def note_fork(self, parent: Task, child: Task) -> None:
+        if child.cwd is parent.cwd:
+            self.has_threads = True
+            if self.take(f"{parent.process.leader.pid} moved"):
+                parent.cwd[0] = ""
+        self.tasks[child.process.pid] = child.copy()
+
+    def note_chdir(self, task: Task) -> None:
+        """The files do not show which calls of other threads came later, so their folder is unknown."""
+        if self.has_threads or task.process.is_thread:
+            self.tasks[f"{task.process.leader.pid} moved"] = Task(Process(""))
+            task.cwd[0] = ""
 
     @property
     def is_current(self) -> bool:

@@ -41,6 +41,8 @@ def describe_event(
         detail = Detail(call, folder=_folder(fields, "d", "d"))
     elif verb in ("connect", "bind"):
         detail = peer or (NO_DETAIL if failed or call.startswith("send") else objects.path_detail(call))
+        if call == "sendmmsg" and detail.verb and _integer(fields.get("exit", ""), 10) > 1:
+            detail = objects.path_detail(call)  # The kernel logs the address of only one message.
     elif layout == "d":
         if not call.startswith("fcntl") or fields.get("a1") in F_DUPFD:
             detail = objects.path_detail(call, "", _folder(fields, layout, "d"))

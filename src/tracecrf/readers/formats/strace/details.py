@@ -134,7 +134,7 @@ def _read_messages(call: str, text: bytes) -> Detail:
         if match[1] is None:
             peer = _read_address(call, b"0x" if match[2] else text[match.end() : match.end() + 1024])
             peers |= {peer.name: peer} if peer.verb else {}
-    if len(peers) > 2 or "" in peers or text.startswith(b"0x"):
+    if len(peers) > 2 or "" in peers or text.startswith(b"0x") or len(text) > objects.MAX_DETAIL - 32:
         return objects.path_detail(call)
     first, *others = peers.values() or [NO_DETAIL]
     return Detail(first.verb, first.name, first.folder, others[0].name, others[0].folder) if others else first
