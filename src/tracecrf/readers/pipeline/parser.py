@@ -14,6 +14,7 @@ from tracecrf.readers.calls import architecture_name, call_name, error_name
 from tracecrf.readers.objects import OBJECT_CALLS, Detail, Key, ObjectTable
 from tracecrf.readers.pipeline import events as ev
 from tracecrf.readers.pipeline.events import Events, State
+from tracecrf.readers.pipeline.scanning import Scanner, line_ends
 from tracecrf.readers.pipeline.words import MAX_WORDS, Arguments, Words, known_calls, too_many_words
 
 BLOCK_SIZE = 1 << 18
@@ -72,13 +73,10 @@ class Vocabulary:
             self._call_words[parser] = Words(partial(_identify, self.calls, name))
         return self._call_words[parser]
 
-    def wanted(self, parser: type["Parser"], text: bytes) -> Arguments:
-        """With room for the spans of this text."""
+    def verdicts(self, parser: type["Parser"]) -> NDArray[np.int8]:
         if parser not in self._verdicts:
             self._verdicts[parser] = np.full(MAX_WORDS, 0 if self.arguments else -1, np.int8)
-        spans = np.empty((len(text) // 4 * self.arguments + 4, 3), np.int64)
-        spans[0] = 0
-        return Arguments(known_calls(OBJECT_CALLS), self._verdicts[parser], spans)
+        return self._verdicts[parser]
 
 
 def _identify(ids: dict[str, int], name: Callable[[str], str], word: str) -> int:
@@ -154,6 +152,16 @@ class Parser:
 
     def forget(self, process: int) -> None:
         """The process has ended, and its name will not be asked for again."""
+
+    def run(self, scanner: Scanner, text: bytes, *own: NDArray) -> tuple[Events, NDArray[np.int64]]:
+        """The events that a log's scanner finds, and the spans that it hands over."""
+        spans = np.empty((len(text) // 4 * self.vocabulary.arguments + 4, 3), np.int64)
+        spans[0] = 0
+        wanted = Arguments(known_calls(OBJECT_CALLS), self.vocabulary.verdicts(type(self)), spans)
+        newlines = line_ends(text)
+        events = self.vocabulary.room_for(len(text) // 2 + 8)
+        block = newlines, events, self.state, self.calls.index, self.errors.index, wanted
+        return events[: scanner(text, block, *own)], spans[1 : 1 + spans[0, 0]]
 
     def keys_of(self, spans: NDArray[np.int64]) -> NDArray[np.int64]:
         """Of the spans that the scanner has just handed over."""

@@ -10,8 +10,16 @@ from numpy.typing import NDArray
 from tracecrf.errors import TracecrfError
 from tracecrf.readers.calls import KNOWN_CALLS
 from tracecrf.readers.objects import MAX_DETAIL
-from tracecrf.readers.pipeline.events import LAST_DETAIL, State
-from tracecrf.readers.pipeline.scanning import NEWLINE, NON_NEGATIVE, Scanner, byte_at, helper, lower
+from tracecrf.readers.pipeline.events import LAST_DETAIL, Events, State
+from tracecrf.readers.pipeline.scanning import (
+    NEWLINE,
+    NON_NEGATIVE,
+    Positions,
+    Scanner,
+    byte_at,
+    helper,
+    lower,
+)
 
 MAX_WORDS = 65_535
 MAX_WORD_LENGTH = 255
@@ -134,8 +142,9 @@ class Arguments(NamedTuple):
     spans: NDArray[np.int64]
     """Each span's start, stop and kind, after a row that holds their number."""
 
-    def take(self) -> NDArray[np.int64]:
-        return self.spans[1 : 1 + self.spans[0, 0]]
+
+Block = tuple[Positions, Events, State, WordIndex, WordIndex, Arguments]
+"""For a log's scanner: the line ends, the events to fill, its state, its calls and errors, and its spans."""
 
 
 @Scanner

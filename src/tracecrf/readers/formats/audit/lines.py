@@ -11,7 +11,7 @@ from tracecrf.readers.pipeline import events as ev
 from tracecrf.readers.pipeline import scanning as sc
 from tracecrf.readers.pipeline.events import Events, State
 from tracecrf.readers.pipeline.scanning import Scanner, ends, find, helper, skip_blanks, starts
-from tracecrf.readers.pipeline.words import Arguments, WordIndex, add_span, are_read, word_number
+from tracecrf.readers.pipeline.words import Block, WordIndex, add_span, are_read, word_number
 
 FROM_AUDITD, FROM_JOURNALD = range(ev.OWN_STATE, ev.OWN_STATE + 2)
 """Whether a record has come that only auditd, or only journald, would write."""
@@ -153,17 +153,9 @@ def emit_record(
 
 
 @Scanner
-def scan_audit(
-    text: bytes,
-    newlines: sc.Positions,
-    events: Events,
-    state: State,
-    calls: WordIndex,
-    errors: WordIndex,
-    hosts: WordIndex,
-    wanted: Arguments,
-) -> int:
+def scan_audit(text: bytes, block: Block, hosts: WordIndex) -> int:
     """EXTRA is the serial number, and an IGNORED event is the record of a boot. NOTED is one of an object."""
+    newlines, events, state, calls, errors, wanted = block
     count = next_line = 0
     for line_end in newlines:
         start = skip_blanks(text, next_line)

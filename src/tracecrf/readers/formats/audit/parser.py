@@ -20,7 +20,6 @@ from tracecrf.readers.objects import OBJECT_CALLS, Caller, Detail, Memo
 from tracecrf.readers.pipeline import events as ev
 from tracecrf.readers.pipeline.events import Events
 from tracecrf.readers.pipeline.parser import Parser, Vocabulary
-from tracecrf.readers.pipeline.scanning import line_ends
 from tracecrf.readers.pipeline.words import Words, texts_of
 
 X32_BIT = 0x40000000
@@ -116,10 +115,8 @@ class Audit(Parser):
         return self._names[word]
 
     def scan(self, text: bytes) -> Events:
-        events, wanted = self.vocabulary.room_for(len(text) // 2 + 1), self.vocabulary.wanted(Audit, text)
-        indexes = self.calls.index, self.errors.index, self._hosts.index
-        events = events[: scan_audit(text, line_ends(text), events, self.state, *indexes, wanted)]
-        if texts := texts_of(text, wanted.take()):
+        events, spans = self.run(scan_audit, text, self._hosts.index)
+        if texts := texts_of(text, spans):
             self._gather(events[events[:, ev.DETAIL] != 0], texts)
             events = events[events[:, ev.ACTION] != ev.NOTED]
         return events

@@ -14,6 +14,7 @@ from tracecrf.readers.pipeline.parser import SIGNATURE
 from tracecrf.readers.pipeline.scanning import Scanner, ends, find, helper, skip_blanks, starts
 from tracecrf.readers.pipeline.words import (
     Arguments,
+    Block,
     WordIndex,
     add_span,
     are_read,
@@ -182,16 +183,8 @@ def is_interrupted(text: bytes, start: int, stop: int) -> bool:
 
 
 @Scanner
-def scan_strace(
-    text: bytes,
-    newlines: sc.Positions,
-    events: Events,
-    state: State,
-    calls: WordIndex,
-    errors: WordIndex,
-    known: WordIndex,
-    wanted: Arguments,
-) -> int:
+def scan_strace(text: bytes, block: Block, known: WordIndex) -> int:
+    newlines, events, state, calls, errors, wanted = block
     count, next_line = 0, 0
     for line_end in newlines:
         start = skip_blanks(text, next_line)

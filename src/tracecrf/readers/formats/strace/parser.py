@@ -22,7 +22,6 @@ from tracecrf.readers.objects import Memo
 from tracecrf.readers.pipeline import events as ev
 from tracecrf.readers.pipeline.events import Events
 from tracecrf.readers.pipeline.parser import Parser, Unrecognised, Vocabulary
-from tracecrf.readers.pipeline.scanning import line_ends
 from tracecrf.readers.pipeline.words import copy_of, known_calls, texts_of
 from tracecrf.traces import Object
 
@@ -70,10 +69,8 @@ class Strace(Parser):
     def parse(self, text: bytes) -> Events:
         if self._lines_to_check:
             self._refuse_other_tools(text)
-        events, wanted = self.vocabulary.buffer, self.vocabulary.wanted(Strace, text)
-        indexes = self.calls.index, self.errors.index, known_calls()
-        events = events[: scan_strace(text, line_ends(text), events, self.state, *indexes, wanted)]
-        if len(spans := wanted.take()):
+        events, spans = self.run(scan_strace, text, known_calls())
+        if len(spans):
             self._read_spans(text, spans)
         self.only_objects = bool(self.state[ONLY_OBJECTS])
         if self.state[PID_COLUMN] == 1:

@@ -21,7 +21,7 @@ from tracecrf.readers.pipeline.pairing import RETURNED_ZERO, Pairing
 from tracecrf.readers.pipeline.parser import Parser, Vocabulary
 from tracecrf.readers.pipeline.scanning import Scanner, ends, find, helper, skip_blanks, starts
 from tracecrf.readers.pipeline.words import (
-    Arguments,
+    Block,
     WordIndex,
     add_span,
     are_read,
@@ -144,18 +144,9 @@ def has_no_object(text: bytes, name: int, action: int) -> bool:
 
 
 @Scanner
-def scan_sysdig(
-    text: bytes,
-    newlines: sc.Positions,
-    events: Events,
-    state: State,
-    calls: WordIndex,
-    errors: WordIndex,
-    known: WordIndex,
-    wanted: Arguments,
-    threads: NDArray[np.int64],
-) -> int:
+def scan_sysdig(text: bytes, block: Block, known: WordIndex, threads: NDArray[np.int64]) -> int:
     """An event with a DETAIL gives two spans: its head, if that is of use, and the rest."""
+    newlines, events, state, calls, errors, wanted = block
     count = next_line = 0
     for line_end in newlines:
         start = skip_blanks(text, next_line)
@@ -232,12 +223,8 @@ class Sysdig(Parser):
         return (b">" in line or b"<" in line or b")" in line) and TEXT_LINE.match(line) is not None
 
     def parse(self, text: bytes) -> Events:
-        events, wanted = self.vocabulary.buffer, self.vocabulary.wanted(Sysdig, text)
-        indexes = self.calls.index, self.errors.index, known_calls()
-        events = events[
-            : scan_sysdig(text, sc.line_ends(text), events, self.state, *indexes, wanted, self._threads)
-        ]
-        texts = texts_of(text, spans := wanted.take())
+        events, spans = self.run(scan_sysdig, text, known_calls(), self._threads)
+        texts = texts_of(text, spans)
         for key, head, rest in zip(self.keys_of(spans)[1::2].tolist(), texts[::2], texts[1::2], strict=True):
             self.details[key] = read_event(rest, read_caller(head)) if head else self._details[rest]
         events = self._pairing.pair(ev.follow(events, self.is_call(events, "exit", "exit_group"), ev.ENDED))

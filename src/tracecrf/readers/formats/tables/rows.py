@@ -41,13 +41,10 @@ class Rows:
 
     def labels(self, cells: dict[str, Cells]) -> NDArray[np.int64] | None:
         """A label for each row; from 2 on, that of a named attack."""
-        labels, kinds = (
-            Column(cells[role]).map(self._label) if role in cells else None for role in ("label", "kind")
-        )
-        if labels is None and kinds is None and "tag" in cells:
-            return Column(cells["tag"]).map(self._label)
-        if labels is None or kinds is None:
-            return kinds if labels is None else labels
+        if "label" not in cells or "kind" not in cells:
+            roles = [role for role in ("label", "kind", "tag") if role in cells]
+            return Column(cells[roles[0]]).map(self._label) if roles else None
+        labels, kinds = (Column(cells[role]).map(self._label) for role in ("label", "kind"))
         return np.where((labels >= INTRUSION) & (kinds > INTRUSION), kinds, labels)
 
     def _label(self, text: str) -> int:
