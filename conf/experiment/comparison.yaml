@@ -10,5 +10,5 @@ split:
 hydra:
   sweeper:
     params:
-      model: crf,crf_copied,svm,nb,markov,peer/linear_svm,peer/rbf_svm,peer/random_forest,peer/boosting,peer/lstm
+      model: crf,ensemble,crf_copied,svm,nb,markov,peer/linear_svm,peer/sliding_svm,peer/rbf_svm,peer/random_forest,peer/boosting,peer/lstm
       seed: range(3)

@@ -50,4 +50,5 @@ priors:
   ngram: [0.0, 3.0]  # summed over a window's suffixes
   novelty: [1.0, 0.3]  # of a window that is unfamiliar at every length
   unknown_call: [1.0, 0.1]
+  object: [0.0, 12.0]  # of each field of a call
   contrast: [5.0, 10.0]

@@ -88,11 +88,9 @@ def epoch(name: str, data: LabelledTraces, encoder: str, device: str) -> Row:
 
 def run(device: str) -> Iterator[Row]:
     fhids = Path(os.environ.get("FHIDS", data_folder() / "FHIDS"))
-    require(fhids.is_dir(), f"unpack FHIDS to {fhids}, or set FHIDS to its folder")
-    sets = {
-        "ADFA-LD": load_dataset("adfa_ld"),
-        "FHIDS": load_dataset("files", normal=f"{fhids}/normal", intrusion=f"{fhids}/attack"),
-    }
+    sets: dict[str, object] = {"ADFA-LD": "adfa_ld"}
+    if fhids.is_dir():
+        sets["FHIDS"] = {"normal": f"{fhids}/normal", "intrusion": f"{fhids}/attack"}
     warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
     for encoder in ("conv", "gru"):
         for name, data in sets.items():

@@ -56,7 +56,9 @@ def test_which_file_follows_which_tells_the_classes_apart(context, tmp_path):
 def test_without_objects_they_are_alike():
     detector = fit(in_two_orders(0), options={"read_objects": False, "min_batches": 1})
     same_calls = opening([FILES * 5, FILES[::-1] * 5])
-    assert len(set(detector.score(same_calls))) == 1
+    first, second = detector.score(same_calls)
+    assert first == pytest.approx(second)
+    assert first < 0
 
 
 def test_a_new_name_counts_as_its_folder():

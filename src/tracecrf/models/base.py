@@ -148,10 +148,6 @@ class Model(nn.Module, ABC):
     def reads_objects(self) -> bool:
         return False
 
-    def margin_beside_rules(self) -> float:
-        """How much higher the threshold should be where rules judge each program's calls and objects."""
-        return 0.0
-
     def telling_ngrams(self, count: int) -> list[tuple[str, float]]:
         """The known n-grams that speak most for an intrusion, with their weights."""
         return []

@@ -6,6 +6,7 @@ from typing import Any, cast
 import numpy as np
 from torch.utils.data import DataLoader
 
+from tracecrf.datasets.padding import padded
 from tracecrf.errors import TracecrfError
 from tracecrf.features.vocabulary import with_error_names
 from tracecrf.models.corpus import Corpus
@@ -31,7 +32,8 @@ class TraceDataModule(CorpusDataModule):
         self.config, training, labels = run.config, split.training(fold), self.data.labels
         self._training = training[labels[training] == 0] if run.config["normal_only"] else training
         self._test = np.flatnonzero(split.fold_of_trace == fold)
-        self.test_traces, self.test_labels = self.data.traces.take(self._test), labels[self._test]
+        self.test_traces = padded(self.data, self._test, run.config["split"]["padding"], run.config["seed"])
+        self.test_labels = labels[self._test]
         self.error_names = run.config["error_names"]
         options = _tagger_options(run.config["model"])
         super().__init__(*self._corpora(run.config["ngram"], options), options, run.config["seed"] % 2**32)

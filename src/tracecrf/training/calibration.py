@@ -21,6 +21,8 @@ _SHIFTS = 8 * np.sinh(np.r_[-48:64, 64:320:8] / 64)
 _MOST_PADDED = 600
 """Traces of each class, in one fold."""
 _PADDED_WEIGHT = 0.25
+_MOST_ALARMS = 0.25
+"""Of normal traces. Where the classes look alike, flagging everything would have the best F1."""
 _CONTEXT_PRICE = 0.1
 _FEW_ERRORS = 0.05, 0.002
 """Per intrusion, or per trace. With no more, further folds would hardly move a threshold."""
@@ -63,10 +65,10 @@ class Scores:
             * (1 - 2 * alarms @ (weights * self.intrusive) / (intrusions + alarms @ weights + 1e-9))
         )
 
-    def padded_alarms(self, alarms: NDArray) -> NDArray[np.float64]:
-        """The share of the padded normal traces that raise one."""
-        normal = self.is_padded & ~self.intrusive
-        return alarms @ normal / max(normal.sum(), 1)
+    def excess(self, alarms: NDArray, padded: bool, allowed: float) -> NDArray[np.float64]:
+        """The false alarms beyond a share of the normal traces, as a count of errors."""
+        normal = (self.is_padded == padded) & ~self.intrusive
+        return (alarms @ normal / max(normal.sum(), 1) - allowed).clip(min=0) * self.weights.sum()
 
 
 def held_out_scores(tagger: Tagger, corpus: Corpus, seed: int) -> Scores:
@@ -129,7 +131,7 @@ def _best_thresholds(tagger: Tagger, scores: Scores, rules: Validation) -> NDArr
         margins = np.maximum(scores.log_odds[path] + room[path] - _SHIFTS[:, None], others)
         chances, alarms = expit(margins), (margins > 0).astype(np.float64)
         errors = scores.errors(chances, False) + _PADDED_WEIGHT * scores.errors(chances, True)
-        excess = (scores.padded_alarms(alarms) - rules.padded_alarms).clip(min=0) * scores.weights.sum()
+        excess = scores.excess(alarms, False, _MOST_ALARMS) + scores.excess(alarms, True, rules.padded_alarms)
         tried = np.where(np.arange(len(prices)) == path, _SHIFTS[:, None], thresholds)
         return errors + excess + np.log1p(np.abs(tried) / 8) @ prices
 

@@ -280,10 +280,6 @@ class Tagger(IndexedModel):
         frames = Frames.of(tokens, offsets, self.vocabulary, self.objects)
         return frames, self.index.rows_of(frames.windows), kept
 
-    def margin_beside_rules(self) -> float:
-        """Twice the evidence, and more than a stray call gives, which spoils n windows."""
-        return max(self.thresholds[0] - self._transitions()[0], 2.0 * self.vocabulary.ngram)
-
     def transitions(self) -> NDArray[np.float64]:
         return self.network.crf.scores()[1].numpy(force=True)
 

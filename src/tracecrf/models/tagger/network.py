@@ -97,7 +97,7 @@ class Network(nn.Module):
         self.context = (
             None if context.get("name") == NO_PART else _build_context(context, statistics, objects, width)
         )
-        self.objects = objects and ObjectEmbedding(objects, embedding_size, priors["ngram"])
+        self.objects = objects and ObjectEmbedding(objects, embedding_size, priors["object"])
         self.crf = IntrusionCRF(priors)
         self.poolings = nn.ModuleDict(
             {
