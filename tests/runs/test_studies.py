@@ -137,7 +137,7 @@ def test_the_neighbours_may_be_fewer_than_ten():
     assert tracecrf.train(traces, [0] * 6 + [1] * 2, model="peer/neighbours").metrics["auroc"] == 1
 
 
-@pytest.mark.parametrize(("experiment", "runs"), [("paper", 24), ("comparison", 30), ("ablation", 15)])
+@pytest.mark.parametrize(("experiment", "runs"), [("paper", 24), ("comparison", 36), ("ablation", 6)])
 def test_each_experiment_plans_runs_that_differ(train, experiment, runs):
     result = train("-m", f"+experiment={experiment}", "hydra.launcher.n_jobs=0", "hydra.sweep.dir=s")
     assert "n_jobs must be" in result.err

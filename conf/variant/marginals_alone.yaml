@@ -1,5 +1,0 @@
-# @package _global_
-defaults:
-  - override /model/pooling: marginals
-
-label: marginals_alone

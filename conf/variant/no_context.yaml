@@ -1,0 +1,5 @@
+# @package _global_
+defaults:
+  - override /model/context: none
+
+label: no_context

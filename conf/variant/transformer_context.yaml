@@ -1,0 +1,5 @@
+# @package _global_
+defaults:
+  - override /model/context: transformer
+
+label: transformer_context
