@@ -45,6 +45,7 @@ def for_terminal(table: Table) -> rich.table.Table:
     shown = rich.table.Table(
         title=Text(printable(table.title)),
         title_justify="left",
+        min_width=min(len(table.title), 80),  # Or the title is folded.
         box=box.SIMPLE_HEAD,
         padding=(0, 0, 0, 1),
         pad_edge=False,
