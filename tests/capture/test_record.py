@@ -107,18 +107,16 @@ def test_a_killed_tracer_is_an_error(capture, output):
         assert "may run on" in recorder.communicate()[1]
 
 
-def test_what_the_kernel_drops_is_counted(command, output, monkeypatch):
+def test_what_the_kernel_drops_is_counted(command, output):
     require("kernel")
-    monkeypatch.setattr(kernel, "_BUFFER_PAGES", 1)
-    monkeypatch.setattr(kernel, "_LEAST_PAGES", 1)
     # It stops bpftrace, our other child, and ends before that goes on: its exit is lost too.
     program = f"""
-import os, signal, time
+import ctypes, os, signal, time
 children = open("/proc/{os.getpid()}/task/{os.getpid()}/children").read().split()
 [tracer] = [int(pid) for pid in children if open(f"/proc/{{pid}}/comm").read() == "bpftrace\\n"]
 os.kill(tracer, signal.SIGSTOP)
 if not os.fork():
-    [os.getppid() for _ in range(100_000)]
+    [ctypes.CDLL(None).open(b"/flood" * 650, 0) for _ in range(10_000)]
     os._exit(0)
 os.wait()
 time.sleep(0.1)
@@ -127,7 +125,7 @@ os.kill(tracer, signal.SIGCONT)
     status, _, messages = command("record", "-o", output, "--", *PYTHON, "-c", program)
     lost = int(messages.split("error: ")[1].split()[0].replace(",", ""))
     assert status == 2
-    assert 100_000 <= lost + output.read_text().count("getppid(") < 100_500
+    assert 10_000 <= lost + output.read_text().count('"/flood') < 10_500
     assert [skip for skip in read_traces(output).skipped if skip.lost_calls]
 
 

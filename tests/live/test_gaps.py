@@ -1,12 +1,14 @@
 """Status 0 means that every call was read and judged, and anything less is an alert at once."""
 
+import re
+import time
+
 import numpy as np
 import pytest
 from examples import ATTACK, fit, fitted, labelled, normal_calls, strace_log
 from watching import json_lines, replay, watch_chunks
 
 from tracecrf.capture.chunks import NEW_FILE, Gap
-from tracecrf.live import watcher
 
 CALM = normal_calls(np.random.default_rng(0))
 NORMAL, ATTACKED = (strace_log([calls]).encode() for calls in (CALM, CALM + ATTACK))
@@ -24,14 +26,13 @@ def nb(tmp_path):
     return tmp_path / "nb"
 
 
-def test_damage_is_an_alert_before_the_next_input(stide, tmp_path, capfd, monkeypatch):
-    monkeypatch.setattr(watcher, "_LOSS_SECONDS", -1)
-
+def test_damage_is_an_alert_before_the_next_input(stide, tmp_path, capfd):
     def chunks(stop):
         for count in (1, 2):
             yield NORMAL + DAMAGE + NORMAL
             assert rules(json_lines(tmp_path / "alerts")) == ["gap"] * count
             assert "damaged" in capfd.readouterr().err
+            time.sleep(1.1)
         yield ATTACKED
         stop.set()
 
@@ -40,10 +41,11 @@ def test_damage_is_an_alert_before_the_next_input(stide, tmp_path, capfd, monkey
     assert alerts[0]["output_fields"].keys() == alerts[2]["output_fields"].keys()
 
 
-def test_steady_damage_is_no_flood_of_alerts(stide, tmp_path, monkeypatch):
-    monkeypatch.setattr(watcher, "_LOSS_SECONDS", 3600)
+def test_steady_damage_is_no_flood_of_alerts(stide, tmp_path):
+    start = time.monotonic()
     _, alerts, _ = watch_chunks(stide, lambda _: (NORMAL + DAMAGE + NORMAL for _ in range(50)), tmp_path)
-    assert (len(alerts), "49 more" in alerts[1]["output"]) == (2, True)
+    assert len(alerts) <= 2 + time.monotonic() - start
+    assert sum(int(re.search(r"(\d+) more", alert["output"])[1]) for alert in alerts[1:]) == 49
 
 
 @pytest.mark.parametrize(

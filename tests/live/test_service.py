@@ -17,17 +17,19 @@ from watching import json_lines, wait_for, watch_chunks
 
 from tracecrf.capture.chunks import IDLE, Gap
 from tracecrf.errors import TracecrfError
-from tracecrf.live import pacing, watcher
 
 MANUAL = Path(__file__).parents[2] / "docs/operating.md"
 INSTALLED = "/opt/tracecrf/bin/tracecrf"
 
 
-def test_the_status_line_has_calls_lag_drops_and_alerts(stide, tmp_path, capfd, monkeypatch):
-    monkeypatch.setattr(pacing, "_SILENT_SECONDS", -1)
-    chunks = [IDLE, strace_log([ATTACK]).encode(), Gap("a part"), IDLE]
+def test_the_status_line_has_calls_lag_drops_and_alerts(stide, tmp_path, capfd):
+    def chunks(stop):
+        yield from [IDLE, strace_log([ATTACK]).encode(), Gap("a part")]
+        time.sleep(1.1)
+        yield IDLE
+
     before = time.time()
-    alerts = watch_chunks(stide, lambda _: (chunk for chunk in chunks), tmp_path, status_seconds=1e-9)[1]
+    alerts = watch_chunks(stide, chunks, tmp_path, status_seconds=1e-9)[1]
     output, messages = capfd.readouterr()
     lines = [json.loads(line)["output_fields"] for line in messages.splitlines() if line.startswith("{")]
     figures = [[line[f"tracecrf.{name}"] for name in ("calls", "drops", "alerts")] for line in lines]
@@ -36,10 +38,13 @@ def test_the_status_line_has_calls_lag_drops_and_alerts(stide, tmp_path, capfd, 
     assert before - 1 < 1_700_000_000 + lines[1]["tracecrf.lag"] < time.time()
 
 
-def test_drops_count_the_events_that_were_lost(stide, tmp_path, capfd, monkeypatch):
-    monkeypatch.setattr(watcher, "_LOSS_SECONDS", -1)
-    chunks = (b"7 1.0 poll() = 0\n7 1.0 poll() = 0\n7 1.0 +++ lost %d events +++\n" % n for n in (40, 2))
-    status, alerts, _ = watch_chunks(stide, lambda _: chunks, tmp_path, status_seconds=1e-9)
+def test_drops_count_the_events_that_were_lost(stide, tmp_path, capfd):
+    def chunks(stop):
+        yield b"7 1.0 poll() = 0\n7 1.0 poll() = 0\n7 1.0 +++ lost 40 events +++\n"
+        time.sleep(1.1)
+        yield b"7 1.0 poll() = 0\n7 1.0 +++ lost 2 events +++\n"
+
+    status, alerts, _ = watch_chunks(stide, chunks, tmp_path, status_seconds=1e-9)
     assert re.findall(r'"tracecrf.drops": (\d+)', capfd.readouterr().err) == ["40", "42"]
     assert (status, "lost 2 more events" in alerts[-1]["output"]) == (2, True)
 

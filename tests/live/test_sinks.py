@@ -13,7 +13,6 @@ from examples import ATTACK, strace_log
 from watching import json_lines, made_up, run_watch, watch_chunks
 
 from tracecrf.capture.chunks import IDLE
-from tracecrf.live import sinks
 
 ATTACKED = strace_log([ATTACK]).encode()
 
@@ -95,8 +94,7 @@ def test_a_closed_pipe_loses_no_alert_and_leaves_no_writer(stide, capsys, monkey
     assert capsys.readouterr().err.count("intrusion in") == alerts
 
 
-def test_a_stalled_reader_does_not_hold_up_a_command(stide, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(sinks, "_PATIENCE_SECONDS", 0)
+def test_a_stalled_reader_does_not_hold_up_a_command(stide, tmp_path, capsys):
     os.mkfifo(pipe := tmp_path / "pipe")
     feed = made_up(lambda _: (strace_log([ATTACK] * 400).encode() for _ in range(3)), is_traced=True)
     with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as unread:
