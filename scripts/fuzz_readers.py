@@ -118,8 +118,10 @@ def calls_of(traces: Traces, trace: int) -> list[tuple[object, ...]]:
     for at in range(traces.offsets[trace], traces.offsets[trace + 1]):
         error = "" if traces.errors is None else traces.error_names[traces.errors[at]]
         found = traces.object_table[0 if traces.objects is None else traces.objects[at]]
+        # Until a log names its first object, a stream cannot tell a hidden one from a log without any.
+        shown = found if found.name else traces.object_table[0]
         time = "nan" if traces.times is None else str(traces.times[at])
-        calls.append((traces.vocabulary[traces.calls[at]], error, traces.lines[at], time, found, program))
+        calls.append((traces.vocabulary[traces.calls[at]], error, traces.lines[at], time, shown, program))
         program = found.name if found.action == "run" and not error else program
     return calls
 

@@ -204,7 +204,7 @@ def backward_rules(rules: NDArray[np.int32], shares: Floats, gradients: tuple[Fl
 @kernel
 def subtract_path_counts(
     offsets: Offsets,
-    path: NDArray[np.int64],
+    path: NDArray[np.uint8],
     upstream: Floats,
     gradient: NDArray,
     parameter_gradients: Floats,

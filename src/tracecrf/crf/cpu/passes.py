@@ -96,7 +96,9 @@ class PackedPass:
 
     def __init__(self, offsets: Tensor, tags: Tensor | None) -> None:
         self.offsets = as_array(offsets).copy()
-        self.tags = None if tags is None else np.array(as_array(tags), np.int64)
+        self.tags = None if tags is None else np.ascontiguousarray(as_array(tags), np.int64)
+        self.path = None if self.tags is None else self.tags.astype(np.uint8)
+        """A copy for the way back."""
 
     def forward(self, emissions: Tensor, parameters: Sequence[Tensor]) -> Tensor:
         scores, stacked = as_scores(emissions), stack_parameters(parameters)
@@ -123,7 +125,7 @@ class PackedPass:
         def work(own: NDArray[np.int64], part: slice) -> None:
             kernels.backward(own, None, self.shares, weights[part], (gradient, _NO_RULES, counts[part]))
             if self.tags is not None:
-                kernels.subtract_path_counts(own, self.tags, weights[part], gradient, counts[part])
+                kernels.subtract_path_counts(own, self.path, weights[part], gradient, counts[part])
 
         over_sequences(work, self.offsets)
         return torch.from_numpy(gradient), torch.from_numpy(np.einsum("sij->ij", counts))

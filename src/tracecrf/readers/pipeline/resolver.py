@@ -300,6 +300,8 @@ class Resolver:
     def _identify(self, row: int, process: int, caller: Caller, is_new: bool, has_run: bool) -> None:
         """Only a call changes a program, so what the log says of it counts for a new process alone."""
         task = self._tasks.get(process)
+        if task and task.caller is caller and not is_new and caller.user == task.process.user:
+            return
         if task and task.caller and process in self._without_trace and not has_run:
             is_new |= task.caller.program != caller.program  # Its PID was given out anew.
         if task is None or (is_new and not self._is_running(process, row)):

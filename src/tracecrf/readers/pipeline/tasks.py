@@ -59,6 +59,8 @@ class Task:
         if detail.verb in ("", "close", "fork", "unshare", "user"):
             return NO_OBJECT
         name, old_name = self._path(detail.name, detail.folder), detail.old_name
+        if detail.folder is None and not (old_name or detail.real_name):
+            return Object(detail.verb, name)
         real_name = detail.real_name or self.behind(name)
         if detail.verb == "change" and not real_name and name == f"/dev/fd/{detail.folder}":
             return NO_OBJECT  # Servers keep touching files that they opened before the log began.
