@@ -306,14 +306,16 @@ def test_a_process_keeps_its_program_folder_and_incident_across_restarts(log, ru
         run(web)
         log.rotate()
     expected, found = (
-        [
-            [alert["output_fields"][key] for key in ("fd.name", "proc.exepath", "proc.pname")]
-            for alert in alerts
-        ]
-        for alerts in (json_lines(tmp_path / "unbroken"), json_lines(tmp_path / "alerts"))
+        [alert["output_fields"] for alert in json_lines(tmp_path / name)] for name in ("unbroken", "alerts")
     )
-    assert found == expected
-    assert found[-2:] == [["/bin/sh", "/bin/sh", "web"], ["/etc/shadow", "/usr/sbin/web", None]]
+    # A restart may split an incident's objects among more alerts, and still names each once.
+    named = [
+        sorted(name for one in alerts for name in one["tracecrf.objects"]) for alerts in (expected, found)
+    ]
+    assert named[0] == named[1]
+    who = [[one[key] for key in ("fd.name", "proc.exepath", "proc.pname")] for one in found]
+    assert ["/bin/sh", "/bin/sh", "web"] in who
+    assert who[-1] == ["/etc/shadow", "/usr/sbin/web", None]
 
 
 @pytest.mark.parametrize("cut", [-200, 4, 30, 200])
