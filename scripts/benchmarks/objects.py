@@ -27,7 +27,7 @@ def programs(runs: int) -> Iterator[str]:
     """A thousand, each with calls and a file of its own."""
     yield '1 1700000000.0 execve("/usr/bin/launcher", [], NULL) = 0\n'
     for pid in range(2, runs + 2):
-        name = "".join(chr(97 + int(digit)) for digit in f"{pid % 1000:03}")
+        name = _word(pid % 1000)
         own = np.random.default_rng(pid % 1000).choice(_CALLS, 8).tolist()
         yield f"1 1700000000.0 vfork() = {pid}\n"
         yield f'{pid} 1700000000.0 execve("/usr/bin/{name}", [], NULL) = 0\n'
@@ -36,12 +36,30 @@ def programs(runs: int) -> Iterator[str]:
         yield f"{pid} 1700000000.0 +++ exited with 0 +++\n"
 
 
-def train_and_watch(work: str, normal: Path, later: Path, folder: Path) -> Iterator[Row]:
-    options = ["data=files", f"data.normal={normal}", f"hydra.run.dir={folder}"]
-    seconds, megabytes = time_command(TRACECRF, "train", *options)
-    yield Row(f"train, {work}", seconds, note=f"peak {megabytes:,.0f} MB")
+def workloads(requests: int) -> Iterator[str]:
+    """Fifty units, each with 2,000 files of its own that it reads again and again."""
+    for unit in range(50):
+        yield f'{unit + 2} 1700000000.0 +++ attached exe="/bin/web" workload="{_word(unit)}.service" +++\n'
+    for request in range(requests):
+        unit, file = request % 50, request // 50 % 2000
+        path = f"/srv/{_word(unit)}/{_word(file // 10)}/{_word(file)}"
+        yield f'{unit + 2} 1700000000.0 openat(AT_FDCWD, "{path}", O_RDONLY) = 3\n'
+        yield from (
+            f"{unit + 2} 1700000000.0 {call}(3) = 0\n" for call in ("fstat", "read", "write", "close")
+        )
+
+
+def _word(number: int) -> str:
+    return "".join(chr(107 + int(digit)) for digit in f"{number:04}")
+
+
+def learn_and_watch(work: str, normal: Path, later: Path, folder: Path) -> Iterator[Row]:
+    detector = folder / "learned.safetensors"
+    seconds, megabytes = time_command(TRACECRF, "learn", normal, "--output", detector)
+    yield Row(f"learn, {work}", seconds, note=f"peak {megabytes:,.0f} MB")
+    yield timed(f"profile, {work}", TRACECRF, "profile", detector)
     with later.open() as log:
-        seconds, megabytes = time_command(TRACECRF, "watch", folder / "detector.safetensors", "-", stdin=log)
+        seconds, megabytes = time_command(TRACECRF, "watch", detector, "-", stdin=log)
     yield Row(f"watch, {work}", seconds, note=f"peak {megabytes:,.0f} MB")
 
 
@@ -55,6 +73,7 @@ def run(device: str) -> Iterator[Row]:
         detector = folder / "nginx/detector.safetensors"
         options = ["data=files", f"data.normal={normal}", f"hydra.run.dir={detector.parent}"]
         yield timed("train, 6,000 requests to nginx", TRACECRF, "train", *options)
+        yield timed("learn, the same", TRACECRF, "learn", normal, "--output", folder / "learned.safetensors")
         yield timed("scan, the same", TRACECRF, "scan", detector, later)
         yield timed("evaluate, the same", TRACECRF, "evaluate", detector, "--normal", later)
         yield timed("accept, the same", TRACECRF, "accept", detector, later, "--output", folder / "taught")
@@ -68,7 +87,9 @@ def run(device: str) -> Iterator[Row]:
 
         for count in (100_000, 1_000_000):
             logs = (write(log, sessions(count, seed)) for seed, log in enumerate((normal, later)))
-            yield from train_and_watch(f"{count:,} objects that never repeat", *logs, folder / "sessions")
+            yield from learn_and_watch(f"{count:,} objects that never repeat", *logs, folder)
         for runs in (5_000, 50_000):
             log = write(normal, programs(runs))
-            yield from train_and_watch(f"{runs:,} runs of 1,000 programs", log, log, folder / "programs")
+            yield from learn_and_watch(f"{runs:,} runs of 1,000 programs", log, log, folder)
+        log = write(normal, workloads(1_000_000))
+        yield from learn_and_watch("50 workloads and 100,000 patterns", log, log, folder)

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -127,6 +128,10 @@ class Incidents:
         alert: Callable[[], Alert],
     ) -> None:
         """`calls_of` gives how many calls a process had made by then."""
+        for overdue in list(
+            takewhile(lambda one: abs(time - self.held[one].began) > _HOLD_SECONDS, self.held)
+        ):
+            self._ready.append(self._finished(overdue))
         foreign, instance = self._foreign_incident(reason.process, time), _instance(reason.process)
         has_name = charge.rule in ("new_object", "new_call", "bulk")
         key = (charge.workload, charge.rule, charge.action, charge.names[-1], foreign) if has_name else ()
@@ -147,8 +152,7 @@ class Incidents:
                 _remember(self._foreign, _identity(reason.outcome), incident)
         if key:
             _remember(self._named, key, (incident, instance))
-        draft = self.held.get(incident)
-        if draft and (abs(time - draft.began) > _HOLD_SECONDS or draft.size >= _NAMES_PER_ALERT):
+        if incident in self.held and self.held[incident].size >= _NAMES_PER_ALERT:
             self._ready.append(self._finished(incident))
         if is_news and incident not in self.held:
             self.held[incident], incident.told_at = _Draft(monotonic() + _HOLD_SECONDS, time), time
@@ -166,7 +170,7 @@ class Incidents:
             draft.alert = draft.alert() if callable(draft.alert) else draft.alert
         due = [incident for incident, draft in self.held.items() if everything or draft.due <= monotonic()]
         ready, self._ready = self._ready + [self._finished(incident) for incident in due], []
-        return sorted(ready, key=lambda alert: alert.time or 0.0)
+        return ready
 
     def unreported_repeats(self) -> list[str]:
         incidents = dict.fromkeys(incident for incident, _ in self._named.values())

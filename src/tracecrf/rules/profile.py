@@ -143,6 +143,8 @@ class Profile(Document):
             scopes = np.array([own[min(turn, len(own) - 1)] for own in ids], np.uint64)
             found = contains(known, keys ^ scopes[actors])
             left, keys, actors = left[~found], keys[~found], actors[~found]
+            if not len(left):
+                break
         is_unknown = np.zeros(len(positions), bool)
         is_unknown[left] = True
         return is_unknown
