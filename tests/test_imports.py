@@ -67,7 +67,11 @@ def test_no_modules_import_each_other():
     }
     graph = {}
     for name, path in modules.items():
-        imports = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)]
+        # What is imported for annotations alone is never loaded.
+        run = [
+            node for node in ast.parse(path.read_text()).body if "if TYPE_CHECKING" not in ast.unparse(node)
+        ]
+        imports = [node for top in run for node in ast.walk(top) if isinstance(node, ast.ImportFrom)]
         targets = {f"{node.module}.{alias.name}" for node in imports for alias in node.names}
         graph[name] = (targets | {node.module for node in imports}) & modules.keys()
     assert len(list(TopologicalSorter(graph).static_order())) == len(modules)
