@@ -9,7 +9,7 @@ import pytest
 import tracecrf
 
 PACKAGE = Path(tracecrf.__file__).parent
-PLUMBING = {"errors", "escaping", "terminal", "atomic", "jit", "hashing", "packaged"}
+PLUMBING = {"errors", "escaping", "terminal", "atomic", "jit", "hashing", "packaged", "schemas"}
 MAY_IMPORT = {
     **dict.fromkeys(PLUMBING, frozenset()),
     "traces": set(),

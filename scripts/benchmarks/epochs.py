@@ -21,7 +21,6 @@ from tracecrf.training.settings import Settings
 from benchmarks.harness import Row, data_folder, require
 from benchmarks.plain import PlainTagger, padded_batch
 from tracecrf.datasets.labelled import LabelledTraces
-from tracecrf.datasets.loading import load_dataset
 from tracecrf.models.tagger.model import Tagger
 from tracecrf.packaged import packaged_config
 from tracecrf.training.context import FitContext

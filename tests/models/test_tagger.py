@@ -231,14 +231,16 @@ def test_gradient_descent_moves_every_part(variant):
 
 
 @pytest.mark.parametrize("variant", [*ENCODERS, *CONTEXTS, *POOLINGS, "mix"])
-def test_a_score_does_not_depend_on_how_the_calls_arrive(variant, monkeypatch):
+def test_a_score_does_not_depend_on_how_the_calls_arrive(variant):
     generator, tagger = np.random.default_rng(0), fitted(variant).model
     names = [*tagger.vocabulary.names, "-1", "ptrace", *["futex"] * 30]
     processes = [generator.choice(names, length).tolist() for length in (0, 1, 3, 500, 9000)]
+    processes += [normal_calls(generator, 80_000)] * (
+        variant in ("conv", "mix")
+    )  # More than is scored at once.
     processes += [calls * 25 for calls in data_for(variant, 2, 1, 1).traces]
     whole = np.zeros(len(processes), tagger.state_type)
     levels = tagger.advance(whole, Traces.from_calls(processes))
-    monkeypatch.setattr("tracecrf.models.tagger.model._TOKENS_AT_ONCE", 700)
     states, pieces = np.zeros_like(whole), []
     cuts = [[0, *np.sort(generator.integers(len(calls) + 1, size=7)), len(calls)] for calls in processes]
     for step in range(8):

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import runpy
 import signal
 from pathlib import Path
@@ -129,6 +130,14 @@ def test_evaluating_on_the_test_data_gives_the_runs_metrics(train, small, write_
     traces = tracecrf.read_traces("new")
     labels = ["attacks" in name for name in traces.names]
     assert detector.evaluate(traces, labels) == expected | {"data": "memory"}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_example_of_a_context_runs(capsys, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    __import__("own_context")
+    lines = re.findall(r"(counts|attention): F1 (\S+),", capsys.readouterr().out)
+    assert [(name, float(f1) > 0.9) for name, f1 in lines] == [("counts", True), ("attention", True)]
 
 
 def test_the_example_runs(capsys):

@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from tracecrf.datasets.cache import cached
 from tracecrf.datasets.downloads import with_files_found
 from tracecrf.datasets.labelled import LabelledTraces
-from tracecrf.datasets.options import DataOptions, checked
+from tracecrf.datasets.options import DataOptions
 from tracecrf.datasets.protocol import split_data
 from tracecrf.errors import TracecrfError
 from tracecrf.packaged import packaged_config
+from tracecrf.schemas import checked
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,13 +1,12 @@
 """The `data` and `split` options. `conf/config.yaml` has their defaults."""
 
 import re
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, StrictInt, ValidationError
+from pydantic import BeforeValidator, Field, StrictInt
 
-from tracecrf.errors import TracecrfError
+from tracecrf.schemas import Options, Switch
 
 FROM_COLUMN = -1
 ROLE_LABELS = {
@@ -21,24 +20,6 @@ ROLE_LABELS = {
 """The options that take paths, with the label that each gives its traces."""
 
 
-class Options(BaseModel):
-    """A field's description ends the sentence "OPTION must be ..."."""
-
-    model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True, defer_build=True)
-
-
-Schema = TypeVar("Schema", bound=Options)
-
-
-def checked(schema: type[Schema], values: Mapping[str, Any], prefix: str = "") -> Schema:
-    try:
-        return schema.model_validate(values)
-    except ValidationError as error:
-        name = str(error.errors()[0]["loc"][0])
-        wanted = schema.model_fields[name].description
-        raise TracecrfError(f"{prefix}{name} must be {wanted}, not {values.get(name)!r}") from error
-
-
 def _as_paths(value: Any) -> list[Any]:
     entries = value if isinstance(value, list | tuple) else [] if value is None else [value]
     if "" in entries:
@@ -46,7 +27,6 @@ def _as_paths(value: Any) -> list[Any]:
     return [str(entry) if isinstance(entry, Path) else entry for entry in entries]
 
 
-Switch = Annotated[StrictBool, Field(description="true or false")]
 Name = Annotated[str | None, Field(description="a name")]
 Pattern = Annotated[re.Pattern[str] | None, Field(description="a regular expression")]
 Paths = Annotated[list[str], BeforeValidator(_as_paths), Field(description="a path or a list of paths")]

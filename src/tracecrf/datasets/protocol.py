@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tracecrf.datasets.grouping import FEW_RECORDINGS, recurring
 from tracecrf.datasets.labelled import LabelledTraces
-from tracecrf.datasets.options import SplitOptions, checked
+from tracecrf.datasets.options import SplitOptions
 from tracecrf.datasets.splits import (
     NEVER_HELD_OUT,
     Split,
@@ -19,6 +19,7 @@ from tracecrf.datasets.splits import (
     make_split,
 )
 from tracecrf.errors import TracecrfError
+from tracecrf.schemas import checked
 
 _MOST_HELD_OUT = 0.4
 """Of the calls in few recordings. Past that, what is left to train on may be idle threads alone."""

@@ -12,11 +12,12 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from pydantic import Field, StrictFloat, StrictInt, StrictStr
 
-from tracecrf.datasets.options import Options, SplitOptions, Switch, checked
+from tracecrf.datasets.options import SplitOptions
 from tracecrf.errors import TracecrfError
 from tracecrf.evaluation.results import Run
 from tracecrf.hashing import hash_values
 from tracecrf.packaged import dotted_keys, packaged_config
+from tracecrf.schemas import Options, Switch, checked
 
 _OBJECTIVES = (
     *("average_precision", "auroc", "f1", "mcc", "accuracy", "precision"),

@@ -12,8 +12,9 @@ from tracecrf.datasets.labelled import LabelledTraces
 from tracecrf.datasets.padding import padded
 from tracecrf.datasets.splits import grouped_folds, without_copies
 from tracecrf.models.corpus import Corpus
-from tracecrf.models.tagger.model import PROCESS, WINDOWS, Tagger
-from tracecrf.models.tagger.options import NormalOnly, Settings, Validation
+from tracecrf.models.tagger.model import Tagger
+from tracecrf.models.tagger.scoring import PROCESS, WINDOWS
+from tracecrf.models.tagger.settings import NormalOnly, Settings, Validation
 from tracecrf.training.bags import Bags
 from tracecrf.training.thresholds import DEFAULT_BUDGET, ONE_OFFS, budget_threshold
 

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from tracecrf.errors import TracecrfError
 from tracecrf.models.corpus import Corpus
-from tracecrf.models.tagger.options import Settings
+from tracecrf.models.tagger.settings import Settings
 from tracecrf.training.examples import Examples
 
 

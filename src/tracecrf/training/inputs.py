@@ -13,9 +13,10 @@ from torch.nn.functional import softplus
 from tracecrf.features.frames import Frames
 from tracecrf.models.tagger.contexts import STRIDE
 from tracecrf.models.tagger.counts import Counts
-from tracecrf.models.tagger.model import SPANS, Tagger
-from tracecrf.models.tagger.options import Settings
+from tracecrf.models.tagger.model import Tagger
 from tracecrf.models.tagger.poolings import Tagging
+from tracecrf.models.tagger.scoring import SPANS
+from tracecrf.models.tagger.settings import Settings
 from tracecrf.models.tagger.sums import row_sums
 from tracecrf.traces import offsets_of
 from tracecrf.training.datamodule import Batch

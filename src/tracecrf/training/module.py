@@ -22,8 +22,8 @@ from tracecrf.features.vocabulary import Vocabulary
 from tracecrf.models.registry import find_model
 from tracecrf.models.tagger.contexts import NeuralContext, Spans
 from tracecrf.models.tagger.model import Tagger
-from tracecrf.models.tagger.options import Settings
 from tracecrf.models.tagger.poolings import Tagging
+from tracecrf.models.tagger.settings import Settings
 from tracecrf.training import calibration
 from tracecrf.training.checkpoints import FINGERPRINT_KEY
 from tracecrf.training.datamodule import Batch, CorpusDataModule
@@ -150,7 +150,7 @@ class TaggerModule(LightningModule):
         description = {
             "model": tagger.config,
             "options": tagger.saved_options(tagger.options),
-            "settings": asdict(self.settings),
+            "settings": self.settings.model_dump(),
             "vocabulary": asdict(tagger.vocabulary),
             "features": {name: torch.tensor(array) for name, array in tagger.saved_features().items()},
         }

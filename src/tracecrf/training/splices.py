@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from tracecrf.features.frames import Frames
 from tracecrf.features.vocabulary import Vocabulary
-from tracecrf.models.tagger.options import NormalOnly
+from tracecrf.models.tagger.settings import NormalOnly
 from tracecrf.traces import offsets_of, take_ranges
 from tracecrf.training.examples import Examples
 

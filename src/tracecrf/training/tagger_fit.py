@@ -8,7 +8,8 @@ import torch
 
 from tracecrf.models.corpus import Corpus
 from tracecrf.models.tagger.model import Tagger
-from tracecrf.models.tagger.options import Settings, is_heavy, notes
+from tracecrf.models.tagger.options import is_heavy, notes
+from tracecrf.models.tagger.settings import Settings
 from tracecrf.training import calibration
 from tracecrf.training.context import FitContext
 from tracecrf.training.datamodule import CorpusDataModule

@@ -12,7 +12,8 @@ from tracecrf.models.base import Solver
 from tracecrf.models.corpus import Corpus
 from tracecrf.models.stretches import intrusive_tags
 from tracecrf.models.tagger.guard import Guard
-from tracecrf.models.tagger.model import Tagger, per_call, spread_over_calls
+from tracecrf.models.tagger.model import Tagger, spread_over_calls
+from tracecrf.models.tagger.scoring import per_call
 from tracecrf.traces import Traces
 
 

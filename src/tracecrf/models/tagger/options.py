@@ -1,14 +1,12 @@
-"""The tagger's options: which parts it has, and how it is trained. `conf/model/crf.yaml` explains them."""
+"""The tagger's options: which parts it is asked to have, and which it gets."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields, is_dataclass
 from inspect import signature
-from typing import Any, Literal, get_args, get_origin
+from typing import Any
 
 import numpy as np
 
 from tracecrf.errors import TracecrfError
-from tracecrf.models.base import require_positive
 from tracecrf.models.corpus import Corpus
 from tracecrf.models.registry import (
     CONTEXTS,
@@ -16,7 +14,6 @@ from tracecrf.models.registry import (
     NO_PART,
     POOLINGS,
     check_names,
-    check_options,
     class_of_part,
     is_registered,
     portable_part,
@@ -25,63 +22,15 @@ from tracecrf.models.registry import (
 from tracecrf.models.tagger.counts import Counts
 from tracecrf.models.tagger.encoders import Concatenation, Convolution
 from tracecrf.models.tagger.poolings import AnyStretch
+from tracecrf.models.tagger.settings import Settings
 from tracecrf.packaged import packaged_config
 
 _PARTS = ("encoder", "context", "pooling")
-_NEVER_ZERO = ("lr", "loss_knee", "normal_margin", "splices")
 _MOST_KINDS = 50
 _DEEP = 25
 """How many times the convolution's time a GRU takes over a window."""
 _HEAVY_STEP = 25_000
 """A step of fewer windows gains nothing from more threads, and is no faster on an H100 than on one core."""
-
-
-@dataclass(frozen=True)
-class Validation:
-    folds: int
-    most_fits: int
-    refit: bool
-    padding: int
-    padded_alarms: float
-    normal_margin: float
-    price: float
-
-
-@dataclass(frozen=True)
-class NormalOnly:
-    splices: float
-    shortest: int
-    longest: int
-    irregular: float
-    headroom: float
-    margin: float
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The options that only training reads."""
-
-    lr: float
-    weight_decay: float
-    activity_penalty: float
-    warmup: float
-    batch_size: int
-    min_batches: int
-    max_frames: int
-    max_examples: int
-    balance: float
-    loss_knee: float
-    new_call: float
-    read_objects: bool
-    tags: Literal["binary", "kinds"]
-    labels: Literal["traces", "calls"]
-    init_from: str | None
-    validation: Validation
-    normal_only: NormalOnly
-
-    @classmethod
-    def of(cls, options: Mapping[str, Any]) -> "Settings":
-        return _checked(cls, {field.name: options[field.name] for field in fields(cls)}, "")
 
 
 def read_options(config: str, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -101,9 +50,7 @@ def read_options(config: str, given: Mapping[str, Any]) -> dict[str, Any]:
     options = with_classes(options)
     options |= {part: _own_part(part, options[part]) for part in ("encoder", "context")}
     pooling_weights(options["pooling"])
-    rules = Settings.of(options).normal_only
-    if rules.shortest > rules.longest:
-        raise TracecrfError("model.normal_only.shortest must not be above model.normal_only.longest")
+    Settings.of(options)
     return options
 
 
@@ -226,28 +173,4 @@ def is_heavy(corpus: Corpus, options: Mapping[str, Any]) -> bool:
 
 
 def _without_settings(options: Mapping[str, Any]) -> dict[str, Any]:
-    settings = {field.name for field in fields(Settings)}
-    return {key: value for key, value in options.items() if key not in settings}
-
-
-def _checked(kind: Any, given: Mapping[str, Any], prefix: str) -> Any:
-    check_options(f"model.{prefix}".rstrip("."), kind, given, 0)
-    values = {}
-    for field in fields(kind):
-        name, value = prefix + field.name, given[field.name]
-        if is_dataclass(field.type):
-            value = _checked(field.type, value, f"{name}.")
-        elif get_origin(field.type) is Literal:
-            if value not in get_args(field.type):
-                raise TracecrfError(
-                    f"model.{name} must be {' or '.join(get_args(field.type))}, not {value!r}"
-                )
-        elif field.type == str | None:
-            value = value and str(value)
-        elif field.type is bool:
-            if not isinstance(value, bool):
-                raise TracecrfError(f"model.{name} must be true or false, not {value!r}")
-        elif value != 0 or field.type is int or field.name in _NEVER_ZERO:
-            require_positive(name, value, int if field.type is int else float)
-        values[field.name] = value
-    return kind(**values)
+    return {key: value for key, value in options.items() if key not in Settings.model_fields}

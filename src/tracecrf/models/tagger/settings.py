@@ -1,0 +1,60 @@
+"""The tagger's options that only training reads. `conf/model/crf.yaml` explains them."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from tracecrf.errors import TracecrfError
+from tracecrf.schemas import Options, Switch, checked
+
+Count = Annotated[int, Field(strict=True, gt=0, description="a whole number above 0")]
+Positive = Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False, description="a number above 0")]
+Amount = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False, description="a number, 0 or more")]
+
+
+class Validation(Options):
+    folds: Count
+    most_fits: Count
+    refit: Switch
+    padding: Count
+    padded_alarms: Amount
+    normal_margin: Amount
+    price: Amount
+
+
+class NormalOnly(Options):
+    splices: Positive
+    shortest: Count
+    longest: Count
+    irregular: Amount
+    headroom: Amount
+    margin: Amount
+
+
+class Settings(Options):
+    lr: Positive
+    weight_decay: Amount
+    activity_penalty: Amount
+    warmup: Amount
+    batch_size: Count
+    min_batches: Count
+    max_frames: Count
+    max_examples: Count
+    balance: Amount
+    loss_knee: Positive
+    new_call: Amount
+    read_objects: Switch
+    tags: Literal["binary", "kinds"] = Field(description="binary or kinds")
+    labels: Literal["traces", "calls"] = Field(description="traces or calls")
+    init_from: str | None = Field(description="a path")
+    validation: Validation
+    normal_only: NormalOnly
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> "Settings":
+        checked(Validation, options["validation"], "model.validation.")
+        rules = checked(NormalOnly, options["normal_only"], "model.normal_only.")
+        if rules.shortest > rules.longest:
+            raise TracecrfError("model.normal_only.shortest must not be above model.normal_only.longest")
+        return checked(cls, options, "model.")
