@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from tracecrf.errors import TracecrfError
 from tracecrf.features.vocabulary import Vocabulary
 from tracecrf.models.corpus import Corpus
-from tracecrf.models.registry import check_options
+from tracecrf.schemas import check_options
 from tracecrf.traces import Traces, batches
 
 INCIDENTAL_CALLS = ("brk", "futex", "sched_yield")

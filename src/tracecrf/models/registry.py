@@ -1,19 +1,16 @@
 """Finds models and their parts by the names under which packages registered them."""
 
-from collections.abc import Callable, Iterable, Mapping
-from difflib import get_close_matches
+from collections.abc import Mapping
 from functools import cache
 from importlib.metadata import EntryPoints, entry_points
-from inspect import Parameter, signature
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 
 from tracecrf.errors import TracecrfError
-
-if TYPE_CHECKING:
-    from tracecrf.models.base import Model
+from tracecrf.models.base import Model
+from tracecrf.schemas import check_options
 
 MODELS, ENCODERS = "tracecrf.models", "tracecrf.encoders"
 CONTEXTS, POOLINGS = "tracecrf.contexts", "tracecrf.poolings"
@@ -35,7 +32,7 @@ def find(group: str, name: str) -> Any:
     return registered[name].load()
 
 
-def find_model(name: str) -> "type[Model]":
+def find_model(name: str) -> type[Model]:
     return find(MODELS, name)
 
 
@@ -81,26 +78,3 @@ def with_classes(config: Any) -> Any:
         except (ImportError, AttributeError, ValueError) as error:
             raise TracecrfError(f"cannot import the _target_ {target}: {error}") from error
     return imported
-
-
-def check_names(option: str, given: Iterable[str], known: Iterable[str]) -> None:
-    for key in sorted(set(given) - set(known)):
-        nearest = [f"; the nearest is {option}.{name}" for name in get_close_matches(key, known, 1, 0)]
-        raise TracecrfError(f"there is no option {option}.{key}{''.join(nearest)}")
-
-
-def check_options(option: str, build: Callable[..., Any], options: Iterable[str], positional: int) -> None:
-    """`build` takes some positional arguments, and then the options."""
-    parameters = list(signature(build).parameters.values())[positional:]
-    known = {
-        parameter.name: parameter for parameter in parameters if parameter.kind != Parameter.VAR_POSITIONAL
-    }
-    if not any(parameter.kind == Parameter.VAR_KEYWORD for parameter in parameters):
-        check_names(option, options, known)
-    for name, parameter in known.items():
-        if (
-            parameter.default is Parameter.empty
-            and parameter.kind != Parameter.VAR_KEYWORD
-            and name not in options
-        ):
-            raise TracecrfError(f"{option}.{name} is not set")

@@ -24,12 +24,12 @@ from tracecrf.errors import TracecrfError
 from tracecrf.evaluation.measuring import Outcomes, measure
 from tracecrf.evaluation.metrics import Predictions
 from tracecrf.evaluation.results import Run
-from tracecrf.models.registry import check_names
 from tracecrf.runs import display
 from tracecrf.runs.board import Board
 from tracecrf.runs.folds import Fit, Folds
 from tracecrf.runs.outputs import Result, prediction_table, save_outputs
 from tracecrf.runs.progress import Progress
+from tracecrf.schemas import check_names
 
 _LIBRARIES = (
     *("tracecrf", "pytorch-crf", "pytorch-lightning", "torchmetrics"),

@@ -21,10 +21,12 @@ from tracecrf.training.thresholds import DEFAULT_BUDGET, ONE_OFFS, budget_thresh
 _SHIFTS = 8 * np.sinh(np.r_[-48:64, 64:320:8] / 64)
 _MOST_PADDED = 600
 """Traces of each class, in one fold."""
+_LONGEST_PADDED = 250_000
 _PADDED_WEIGHT = 0.25
 _MOST_ALARMS = 0.25
 """Of normal traces. Where the classes look alike, flagging everything would have the best F1."""
-_CONTEXT_PRICE = 0.1
+_SPARE_PRICE = 0.1
+"""The share of the price that a path pays if it only adds to the others."""
 _FEW_ERRORS = 0.05, 0.002
 """Per intrusion, or per trace. With no more, further folds would hardly move a threshold."""
 _FEWEST_INTRUSIONS = 10
@@ -66,6 +68,11 @@ class Scores:
             * (1 - 2 * alarms @ (weights * self.intrusive) / (intrusions + alarms @ weights + 1e-9))
         )
 
+    def has_few_errors(self, thresholds: NDArray[np.float64]) -> bool:
+        plain, alarms = self.intrusive[~self.is_padded], (self.log_odds - thresholds[:, None]).max(axis=0) > 0
+        few = max(np.multiply(_FEW_ERRORS, [plain.sum(), len(plain)]))
+        return bool(plain.sum() >= _FEWEST_INTRUSIONS and self.errors(alarms, False) <= few)
+
     def excess(self, alarms: NDArray, padded: bool, allowed: float) -> NDArray[np.float64]:
         """The false alarms beyond a share of the normal traces, as a count of errors."""
         normal = (self.is_padded == padded) & ~self.intrusive
@@ -73,12 +80,12 @@ class Scores:
 
 
 def held_out_scores(tagger: Tagger, corpus: Corpus, seed: int) -> Scores:
-    """Of the traces as they are and, where there are attacks, of the short ones amid normal calls."""
+    """Of the traces as they are and, where there are attacks, amid normal calls."""
     bags, padding = Bags.of(corpus), Settings.of(tagger.options).validation.padding
     log_odds = bags.highest(tagger.whole_log_odds(corpus.traces))
     plain = Scores(log_odds, bags.intrusive, bags.weights, np.zeros(len(bags), bool))
     sequences = bags.contents.indices[bags.contents.indptr[:-1]]
-    is_short = (np.diff(bags.contents.indptr) == 1) & (corpus.traces.lengths[sequences] < padding)
+    is_short = (np.diff(bags.contents.indptr) == 1) & (corpus.traces.lengths[sequences] < _LONGEST_PADDED)
     order = np.random.default_rng(seed).permutation(np.flatnonzero(is_short))
     by_class = [order[bags.intrusive[order] == label] for label in (0, 1)]
     if len(tagger.paths) == 1 or not all(map(len, by_class)):
@@ -97,10 +104,7 @@ def are_enough(tagger: Tagger, held_out: Sequence[Scores]) -> bool:
     scores, rules = Scores.joined(held_out), Settings.of(tagger.options).validation
     if len(held_out) >= rules.most_fits or not scores.intrusive.any():
         return True
-    alarms = (scores.log_odds - _best_thresholds(tagger, scores, rules)[:, None]).max(axis=0) > 0
-    plain = scores.intrusive[~scores.is_padded]
-    few = max(np.multiply(_FEW_ERRORS, [plain.sum(), len(plain)]))
-    return bool(plain.sum() >= _FEWEST_INTRUSIONS and scores.errors(alarms, False) <= few)
+    return scores.has_few_errors(_with_attacks(tagger, scores, rules))
 
 
 def calibrate(tagger: Tagger, train: Corpus, held_out: Sequence[Scores]) -> None:
@@ -109,42 +113,41 @@ def calibrate(tagger: Tagger, train: Corpus, held_out: Sequence[Scores]) -> None
         thresholds = _without_attacks(tagger, train, scores, settings.normal_only)
     else:
         thresholds = (
-            _best_thresholds(tagger, scores, settings.validation) if scores else np.zeros(len(tagger.paths))
+            _with_attacks(tagger, scores, settings.validation) if scores else np.zeros(len(tagger.paths))
         )
     tagger.threshold.copy_(torch.from_numpy(thresholds).squeeze())
 
 
-def _best_thresholds(tagger: Tagger, scores: Scores, rules: Validation) -> NDArray[np.float64]:
-    """Those with the fewest errors, near misses counting in part, and with few alarms amid normal calls.
+def _with_attacks(tagger: Tagger, scores: Scores, rules: Validation) -> NDArray[np.float64]:
+    """Each path in turn adds what it can to those before it.
 
-    A raised threshold also misses new kinds of attack, so a move from even odds has a price, in errors.
-    That is mostly the chain's, since it is the path that knows what is new.
+    The chain leads if it makes few errors, since it alerts at once. Otherwise the path that reads most leads,
+    since it is the steadiest.
     """
-    room, prices = np.zeros_like(scores.log_odds), np.full(len(tagger.paths), rules.price * _CONTEXT_PRICE)
-    prices[0] = rules.price
+    room = np.zeros_like(scores.log_odds)
     if not tagger.frame_poolings:  # Normal traces are far commoner in use, and the chain has no bound.
         room[0, ~scores.intrusive] = rules.normal_margin
+    log_odds, thresholds = scores.log_odds + room, np.full(len(room), OFF)
 
-    def costs(thresholds: NDArray[np.float64], path: int) -> NDArray[np.float64]:
-        """Of each shift of one path's threshold."""
-        margins = scores.log_odds + room - thresholds[:, None]
-        others = np.delete(margins, path, 0).max(axis=0, initial=-OFF)
-        margins = np.maximum(scores.log_odds[path] + room[path] - _SHIFTS[:, None], others)
+    def settle(path: int, price: float) -> None:
+        """The threshold with the fewest errors, near misses counting in part, and with few false alarms.
+
+        A raised threshold also misses new kinds of attack, so a move from even odds has a price, in errors.
+        """
+        others = np.delete(log_odds - thresholds[:, None], path, 0).max(axis=0, initial=-OFF)
+        margins = np.maximum(log_odds[path] - _SHIFTS[:, None], others)
         chances, alarms = expit(margins), (margins > 0).astype(np.float64)
         errors = scores.errors(chances, False) + _PADDED_WEIGHT * scores.errors(chances, True)
         excess = scores.excess(alarms, False, _MOST_ALARMS) + scores.excess(alarms, True, rules.padded_alarms)
-        tried = np.where(np.arange(len(prices)) == path, _SHIFTS[:, None], thresholds)
-        return errors + excess + np.log1p(np.abs(tried) / 8) @ prices
+        thresholds[path] = _SHIFTS[np.argmin(errors + excess + price * np.log1p(np.abs(_SHIFTS) / 8))]
 
-    # Paths can stand in for each other, so each in turn has the first chance.
-    found = []
-    for first in range(len(prices)):
-        thresholds = np.full(len(prices), OFF)
-        for path in np.roll(np.tile(np.arange(len(prices)), 2), -first):
-            by_shift = costs(thresholds, path)
-            thresholds[path] = _SHIFTS[by_shift.argmin()]
-        found.append((by_shift.min(), thresholds))
-    return min(found, key=lambda each: each[0])[1]
+    order = list(range(len(thresholds)))
+    settle(0, rules.price)
+    if not scores.has_few_errors(thresholds):
+        thresholds[0], order = OFF, order[::-1]
+    for path in order:
+        settle(path, rules.price * (1 if path in (0, order[0]) else _SPARE_PRICE))
+    return thresholds
 
 
 def _without_attacks(tagger: Tagger, train: Corpus, held_out: Scores | None, rules: NormalOnly) -> NDArray:
@@ -162,10 +165,11 @@ def _without_attacks(tagger: Tagger, train: Corpus, held_out: Scores | None, rul
     }
     if log_odds.size and not tagger.frame_poolings:
         chain, usual = log_odds[0], float(np.median(log_odds[0]))
-        limits[WINDOWS] += max(rules.headroom * (limits[WINDOWS] - usual), rules.margin)
-        # Where the chain can be trusted, a process that is merely cut short, or long, raises no alarm.
-        if PROCESS in limits and np.mean(chain > usual + rules.margin) <= rules.irregular:
+        if PROCESS in limits and np.mean(chain > usual + rules.margin) > rules.irregular:
+            limits[WINDOWS] = chain.max()  # The comparison of whole processes has the chain in it.
+        elif PROCESS in limits:  # A process that is merely cut short, or long, must raise no alarm.
             limits[PROCESS] = OFF
+        limits[WINDOWS] += max(rules.headroom * (limits[WINDOWS] - usual), rules.margin)
     thresholds = np.array(list(limits.values()))
     tagger.normal_scores = (log_odds - thresholds[:, None]).max(axis=0)
     return thresholds

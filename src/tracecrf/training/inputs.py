@@ -40,10 +40,8 @@ def start(tagger: Tagger, examples: Examples, seed: int) -> None:
     if not (tagger.counts or tagger.kind_tags):
         return
 
-    _, first, copies = np.unique(
-        2 * corpus.sequence_ids + corpus.labels, return_index=True, return_counts=True
-    )
-    whole, weights = corpus.sequences.frames(tagger.vocabulary, tagger.objects), 1 + np.log(copies)
+    first = np.unique(2 * corpus.sequence_ids + corpus.labels, return_index=True)[1]
+    whole = corpus.sequences.frames(tagger.vocabulary, tagger.objects)
     generator, tags = np.random.default_rng(seed), examples.tags() if settings.labels == "calls" else None
 
     def draw_spans(counts: Counts, shares: NDArray[np.float64]) -> tuple[Frames, NDArray, NDArray]:
@@ -55,7 +53,7 @@ def start(tagger: Tagger, examples: Examples, seed: int) -> None:
 
     if counts := tagger.counts:
         totals = counts.count(whole)[corpus.sequence_ids[first]]
-        counts.fit_processes(totals, corpus.labels[first], weights, corpus.groups[first])
+        counts.fit_processes(totals, corpus.labels[first], np.ones(len(first)), corpus.groups[first])
         if SPANS in tagger.paths:
             spans, owners, span_weights = draw_spans(counts, examples.weights)
             counts.fit_spans(counts.count(spans), examples.labels[owners], span_weights)

@@ -9,7 +9,8 @@ from pytorch_lightning.loggers import Logger, TensorBoardLogger
 from pytorch_lightning.utilities import rank_zero_only
 
 from tracecrf.errors import TracecrfError
-from tracecrf.models.registry import check_names, check_options, with_classes
+from tracecrf.models.registry import with_classes
+from tracecrf.schemas import check_names, check_options
 
 
 def build_each(group: str, configs: Mapping[str, Any], own: Mapping[str, str]) -> Iterator[Any]:

@@ -17,7 +17,8 @@ from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from tracecrf.errors import TracecrfError
-from tracecrf.models.registry import check_options, with_classes
+from tracecrf.models.registry import with_classes
+from tracecrf.schemas import check_options
 from tracecrf.training.context import FitContext
 from tracecrf.training.datamodule import CorpusDataModule
 from tracecrf.training.loggers import build_each

@@ -23,7 +23,7 @@ from tracecrf.models.tagger.poolings import damped, normalised
 _NATS = 4.0
 """The log-odds that a machine's margin of 1 is worth."""
 _GAMMAS = (2.0, 1.5)
-_CHAIN_WEIGHT = 0.1
+_CHAIN_WEIGHT = 0.05
 """Beside the distance to the neighbours."""
 
 
@@ -104,7 +104,7 @@ class Counts(Context):
         labels, whole = labels[chosen], np.bincount(labels, costs)
         costs = costs[chosen] * (whole / np.bincount(labels, costs[chosen], 2).clip(1e-9))[labels]
         profiles = self._profiles(counts[chosen]).float()
-        coefficients = kernel_svm(gaussian_kernel(profiles, profiles).add_(1).numpy(), labels, costs)
+        coefficients = kernel_svm(gaussian_kernel(profiles, profiles).add_(1).numpy(), labels, costs / 2)
         self.landmarks = profiles[coefficients != 0].to(self.idf)
         self.coefficients = torch.from_numpy(coefficients[coefficients != 0]).to(self.idf)
 

@@ -13,7 +13,6 @@ from tracecrf.models.registry import (
     ENCODERS,
     NO_PART,
     POOLINGS,
-    check_names,
     class_of_part,
     is_registered,
     portable_part,
@@ -24,6 +23,7 @@ from tracecrf.models.tagger.encoders import Concatenation, Convolution
 from tracecrf.models.tagger.poolings import AnyStretch
 from tracecrf.models.tagger.settings import Settings
 from tracecrf.packaged import packaged_config
+from tracecrf.schemas import check_names
 
 _PARTS = ("encoder", "context", "pooling")
 _MOST_KINDS = 50
