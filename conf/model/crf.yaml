@@ -23,7 +23,7 @@ max_frames: 4  # of one trace or capture in a batch; an intrusion gives its most
 max_examples: 10000  # per class; past this, the epochs pass over a sample. Novelty and contrast count all
 balance: 0.25  # intrusions are repeated (normal traces / intrusions) ** balance times
 loss_knee: 10.0  # past this, a loss grows only as a logarithm, so a wrong label cannot decide the fit
-new_call: 40.0  # nats for a call that no normal trace makes, where no normal group has a call of its own
+new_call: 20.0  # nats for a call that no normal trace makes, where no normal group has a call of its own
 
 validation:
   folds: 5  # grouped folds of the training data. The first validates each epoch

@@ -30,11 +30,18 @@ def test_saved_detectors_score_as_they_did_and_can_be_saved_again(version, name,
         np.testing.assert_allclose(Detector.load(path).score(traces), expected[name], rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["crf", "stide"])
-def test_saved_detectors_with_a_profile_score_as_they_did(name, tmp_path):
-    expected = json.loads((SAVED / "scores-3.json").read_text())[name]
-    Detector.load(SAVED / f"{name}-3.safetensors").save(tmp_path / "again")
-    scores = Detector.load(tmp_path / "again").score(read_traces(SAVED / "log-3.strace"))
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [
+        (3, "crf"),
+        (3, "stide"),
+        *((4, name) for name in ("crf", "stide", "rules", "kinds", "tcn", "ensemble")),
+    ],
+)
+def test_saved_detectors_of_recordings_score_as_they_did(version, name, tmp_path):
+    expected = json.loads((SAVED / f"scores-{version}.json").read_text())[name]
+    Detector.load(SAVED / f"{name}-{version}.safetensors").save(tmp_path / "again")
+    scores = Detector.load(tmp_path / "again").score(read_traces(SAVED / f"log-{version}.strace"))
     np.testing.assert_allclose(scores, expected, rtol=1e-4, atol=1e-4)
 
 
@@ -81,6 +88,6 @@ def test_a_detector_of_format_3_can_still_accept(name, tmp_path, command):
     fine, other = (tmp_path / "fine", tmp_path / "other")
     fine.write_text(service_log("web", 7, SHELL, requests=20))
     other.write_text(service_log("store", 7, SHELL, requests=20))
-    old, new = SAVED / f"{name}-3.safetensors", tmp_path / "new"
+    old, new = SAVED / f"{name}-{version}.safetensors", tmp_path / "new"
     assert [command("scan", old, fine)[0], command("accept", old, fine, "--output", new)[0]] == [1, 0]
     assert [command("scan", new, log)[0] for log in (fine, other)] == [0, 1]
