@@ -23,8 +23,9 @@ FOLDER = TESTS / "detection/saved"
 def learned(folder: Path) -> Detector:
     from services import normal_logs
 
-    paths = [folder / f"learned-{number}.strace" for number in range(3)]
-    for path, text in zip(paths, normal_logs("web"), strict=False):
+    logs = normal_logs("web")
+    paths = [folder / f"learned-{number}.strace" for number in range(len(logs))]
+    for path, text in zip(paths, logs, strict=True):
         path.write_text(text)
     learn(list(map(str, paths)), folder / "learned.safetensors")
     return Detector.load(folder / "learned.safetensors")

@@ -88,6 +88,6 @@ def test_a_detector_of_format_3_can_still_accept(name, tmp_path, command):
     fine, other = (tmp_path / "fine", tmp_path / "other")
     fine.write_text(service_log("web", 7, SHELL, requests=20))
     other.write_text(service_log("store", 7, SHELL, requests=20))
-    old, new = SAVED / f"{name}-{version}.safetensors", tmp_path / "new"
+    old, new = SAVED / f"{name}-3.safetensors", tmp_path / "new"
     assert [command("scan", old, fine)[0], command("accept", old, fine, "--output", new)[0]] == [1, 0]
     assert [command("scan", new, log)[0] for log in (fine, other)] == [0, 1]

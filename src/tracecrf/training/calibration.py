@@ -25,6 +25,7 @@ _LONGEST_PADDED = 250_000
 _PADDED_WEIGHT = 0.25
 _MOST_ALARMS = 0.25
 """Of normal traces. Where the classes look alike, flagging everything would have the best F1."""
+_MOST_ODD = 0.01
 _SPARE_PRICE = 0.1
 """The share of the price that a path pays if it only adds to the others."""
 _FEW_ERRORS = 0.05, 0.002
@@ -145,6 +146,10 @@ def _with_attacks(tagger: Tagger, scores: Scores, rules: Validation) -> NDArray[
     settle(0, rules.price)
     if not scores.has_few_errors(thresholds):
         thresholds[0], order = OFF, order[::-1]
+        # Where normal traces have odd stretches, a long enough one would pass any threshold of the chain's.
+        is_odd = scores.log_odds[0, ~(scores.intrusive | scores.is_padded)] > 0
+        if len(order) > 1 and is_odd.mean() > _MOST_ODD:
+            order.pop()
     for path in order:
         settle(path, rules.price * (1 if path in (0, order[0]) else _SPARE_PRICE))
     return thresholds
