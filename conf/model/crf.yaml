@@ -23,14 +23,14 @@ max_frames: 4  # of one trace or capture in a batch; an intrusion gives its most
 max_examples: 10000  # per class; past this, the epochs pass over a sample. Novelty and contrast count all
 balance: 0.25  # intrusions are repeated (normal traces / intrusions) ** balance times
 loss_knee: 10.0  # past this, a loss grows only as a logarithm, so a wrong label cannot decide the fit
-new_call: 20.0  # nats for a call that no normal trace makes, where no normal group has a call of its own
+new_call: 16.0  # nats for a call that no normal trace makes, where no normal group has a call of its own
 
 validation:
   folds: 5  # grouped folds of the training data. The first validates each epoch
   most_fits: 5  # how many of them may be fitted to set the thresholds; fewer are, where errors are few
   refit: true  # whether to train again on all of the data, for as many epochs
   padding: 2000  # held-out traces are also scored amid this many normal calls,
-  padded_alarms: 0.04  # where at most this share of the normal ones may raise an alarm
+  padded_alarms: 0.048  # where at most this share of the normal ones may raise an alarm
   normal_margin: 3.0  # nats of room that the chain's threshold leaves normal traces
   price: 1.0  # in errors, of moving a threshold away from even odds
 

@@ -125,12 +125,11 @@ def test_a_bad_detector_is_an_alert_and_the_old_one_stays(tmp_path, reload, reas
     assert verdict["calls"] == len(CALM + ATTACK)
 
 
-def test_a_detector_that_needs_other_calls_than_are_traced_is_refused(tmp_path, reload, monkeypatch):
+def test_a_detector_that_needs_other_calls_than_are_traced_is_refused(tmp_path, reload):
     fitted("stide").save(path := tmp_path / "detector")
 
     def chunks(stop):
-        monkeypatch.setattr(Detector, "load", lambda _: replace(fitted("nb"), only_objects=True))
-        fitted("nb").save(path)
+        replace(fitted("nb"), only_objects=True).save(path)
         assert "old detector stays" in (yield from reload())
         yield calls(CALM, exits=True)
 

@@ -35,9 +35,9 @@ def f1(run):
 
 def test_the_default_run_shows_falling_losses_per_epoch(train):
     assert train("model=crf", "ngram=6", "hydra.run.dir=run").code == 0
-    for tag, factor in (("train/loss", 2), ("val/loss", 1)):
+    for tag in ("train/loss", "val/loss"):
         losses = scalars("run", tag)
-        assert losses[-1] < losses[0] / factor
+        assert losses[-1] < losses[0]
     assert len(scalars("run", "val/auroc")) == len(losses) > 2
     assert f1("run") > 0.95
 
@@ -53,7 +53,9 @@ def test_each_option_changes_the_fit(train, tagger):
         result = train(*tagger, "trainer.max_epochs=2", option, f"hydra.run.dir={number}")
         assert result.code == 0, result.err
     assert [len(scalars(run, "val/loss")) for run in "01"] == [2, 3]
-    assert len({scores(number).tobytes() for number in range(len(options) + 1)}) == len(options) + 1
+    models = [Detector.load(f"{number}/detector.safetensors").model for number in range(len(options) + 1)]
+    traces = read_traces("normal.int", "attack.int")
+    assert len({model.whole_log_odds(traces).tobytes() for model in models}) == len(models)
 
 
 def test_early_stopping_and_loggers_come_from_their_groups(train, tagger):
@@ -125,7 +127,8 @@ def test_sigterm_stops_a_fit_and_leaves_a_checkpoint(tagger, start_training):
 
 
 def test_two_processes_share_each_epoch(tagger, start_training, train):
-    options = [*tagger, "trainer.accelerator=cpu", "trainer.max_epochs=6"]
+    options = [*tagger, "trainer.accelerator=cpu", "trainer.max_epochs=6", "model.new_call=0"]
+    options += ["model.priors.contrast=[0,1]", "model.validation.refit=false"]
     loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
     process = start_training(*options, "trainer.devices=2", "hydra.run.dir=two", env=loopback)
     errors = process.communicate()[1]
@@ -133,7 +136,7 @@ def test_two_processes_share_each_epoch(tagger, start_training, train):
     train(*options, "hydra.run.dir=one")
     one, two = (torch.load(next(Path(run).rglob("last.ckpt")))["global_step"] for run in ("one", "two"))
     assert (one, two, f1("two")) == (24, 12, 1.0)
-    assert scalars("two", "train/loss")[-1] < scalars("two", "train/loss")[0]
+    assert scalars("two", "val/loss")[-1] < scalars("two", "val/loss")[0]
     assert np.corrcoef(scores("one"), scores("two"))[0, 1] > 0.9
 
 

@@ -29,6 +29,7 @@ from tracecrf.traces import Traces, batches
 WINDOWS, SPANS, PROCESS = "windows", "spans", "process"
 """The *paths* by which evidence reaches the score."""
 
+_SUPPORT = 0.3
 _LONGEST_FRAME = 1 << 15
 _TOKENS_AT_ONCE = 1 << 18
 _FRAMES_AT_ONCE = 512
@@ -164,6 +165,8 @@ class Scorer(IndexedModel):
                     last = self._judge(path, recent, rows, firsts, stops, states["group"][begun])
                     worst[path][begun] = np.maximum(worst[path][begun], last)
         worst[WINDOWS] = self.pooled(chain, worst.get(WINDOWS))
+        if SPANS in worst:
+            worst[SPANS] += _support(chain - enter)
         if self.counts:
             counts = counts_so_far(states["counts"], self.counts.width)
             whole = self.counts.of_processes(counts, chain, _own_groups(states["group"]))
@@ -233,8 +236,8 @@ class Scorer(IndexedModel):
 
         gains = self.gains(new.tokens, rows, bool(states["group"].any()))
         chain = best_stretches(states["chain"], gains, new.ids, offsets)
-        levels = np.full(len(chain), -np.inf) if self.frame_poolings else chain
-        levels += enter - stay - self.thresholds[0]
+        chain -= stay
+        levels = chain + (-np.inf if self.frame_poolings else enter - self.thresholds[0])
         self._compress(levels)
         for path, (ends, traces) in due.items():
             states[path][before < self._paces[path].first] = -np.inf
@@ -244,7 +247,9 @@ class Scorer(IndexedModel):
                 judged, last_calls = self._judge(path, joined, rows, *ranges), offsets[traces] + added - 1
                 np.maximum.at(states[path], traces, judged)
                 if path == WINDOWS:
-                    judged = self.pooled(chain[last_calls] + enter - stay, judged)
+                    judged = self.pooled(chain[last_calls] + enter, judged)
+                else:
+                    judged = judged + _support(chain[last_calls])
                 judged = judged - self.thresholds[self.paths.index(path)]
                 levels[last_calls] = np.maximum(levels[last_calls], judged)
         if self.counts:
@@ -271,6 +276,11 @@ class Scorer(IndexedModel):
             inputs = network.prepare(judged, self.frame_poolings, groups=_own_groups(groups[part]))
             scores[part] = self.weighted_sum(network(inputs)).numpy(force=True)
         return scores
+
+
+def _support(stretches: NDArray[np.float64]) -> NDArray[np.float64]:
+    """What the CRF's best stretch adds to the context's emission. A logarithm, since a sum has no bound."""
+    return _SUPPORT * np.log1p(stretches.clip(min=0))
 
 
 def _own_groups(in_states: NDArray[np.int64]) -> NDArray[np.int64] | None:
