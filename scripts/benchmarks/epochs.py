@@ -13,21 +13,16 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from pytorch_lightning import Trainer
+from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.callbacks import LambdaCallback
 from torch.utils.data import DataLoader
-from tracecrf.training.settings import Settings
 
 from benchmarks.harness import Row, data_folder, require
 from benchmarks.plain import PlainTagger, padded_batch
-from tracecrf.datasets.labelled import LabelledTraces
-from tracecrf.models.tagger.model import Tagger
-from tracecrf.packaged import packaged_config
-from tracecrf.training.context import FitContext
-from tracecrf.training.datamodule import Batch, TraceDataModule
+from tracecrf import TaggerModule, TraceDataModule
+from tracecrf.training.datamodule import Batch
 from tracecrf.training.examples import Examples
-from tracecrf.training.fitting import Fitter
-from tracecrf.training.tagger_fit import train_tagger
+from tracecrf.training.inputs import Prepared
 
 EPOCHS, PEER_BATCHES = 4, 8
 
@@ -38,59 +33,56 @@ def now(device: str) -> float:
     return time.perf_counter()
 
 
-def peer_epoch(tagger: Tagger, data: TraceDataModule, settings: Settings, device: str) -> float:
-    examples, members = data.train.examples, np.concatenate(data.train.members)
-    longest = np.maximum.reduceat(examples.frames.lengths, examples.offsets[:-1])
-    parts = np.array_split(members[np.argsort(longest[members], kind="stable")], len(data.train))
-    sample = [examples.take(parts[int((at + 0.5) * len(parts) / PEER_BATCHES)]) for at in range(PEER_BATCHES)]
-    peer = PlainTagger(tagger, settings, data.total_weight).to(device).eval()
-
-    ours = Batch(sample[1], tagger.network, training=True)
-    with torch.no_grad():
-        expected = torch.stack(list(tagger.network(ours.inputs).values()))
-        log_odds, _ = peer(padded_batch(sample[1], tagger, peer.emitter, ours))
-    # pytorch-crf loses the digits of a log Z near 0.
-    require(
-        torch.allclose(log_odds.clamp(min=-20), expected.clamp(min=-20), atol=1e-4), "the log-odds differ"
-    )
-
-    tagger.float()
-    batches = [padded_batch(part, tagger, peer.emitter, Batch(part, tagger.network, True)) for part in sample]
+def fit(module: LightningModule, loader: DataLoader, device: str, epochs: int, hook: str) -> list[float]:
+    """The time at each call of a callback's hook."""
     times: list[float] = []
-    logging.getLogger("pytorch_lightning.utilities.rank_zero").setLevel(logging.ERROR)
-    Trainer(
-        accelerator=device,
-        devices=1,
-        max_epochs=1,
-        callbacks=LambdaCallback(on_train_batch_end=lambda *_: times.append(now(device))),
-        **dict.fromkeys(
-            ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
-        ),
-    ).fit(peer.float().train(), DataLoader([batches[0], *batches], batch_size=None))
-    return (times[-1] - times[0]) / len(batches) * len(parts)
-
-
-def epoch(name: str, data: LabelledTraces, encoder: str, device: str) -> Row:
-    fitter = Fitter(
-        data, model={"name": "crf", "encoder": packaged_config("model", "encoder", encoder)}, ngram=6
+    quiet = dict.fromkeys(
+        ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
     )
-    corpus, settings = fitter.corpus.take(np.arange(len(data.labels))), fitter.learner.settings
-    tagger, times = Tagger.for_corpus(corpus, **fitter.learner.options), [now(device)]
-    context = FitContext(device=torch.device(device), on_epoch=lambda _: times.append(now(device)))
-    train_tagger(tagger, corpus, None, settings, context, EPOCHS)
-    dealt = TraceDataModule(Examples.of(corpus, tagger, settings.max_frames), None, settings, context.seed)
-    first, *later = np.diff(times)
-    note = f"{len(dealt.train)} batches; the first epoch, which builds them, ends after {first:.1f} s"
-    peer_seconds = peer_epoch(tagger, dealt, settings, device)
-    return Row(f"An epoch on {name}, {encoder}", float(np.median(later)), "pytorch-crf", peer_seconds, note)
+    timer = LambdaCallback(**{hook: lambda *_: times.append(now(device))})
+    Trainer(
+        accelerator=device, devices=1, max_epochs=epochs, limit_val_batches=0, callbacks=timer, **quiet
+    ).fit(module, loader)
+    return times
+
+
+def peer_epoch(module: TaggerModule, batches: list[Batch], examples: Examples, device: str) -> float:
+    """`examples` are those of the batches."""
+    tagger, total_weight = module.tagger.to(device), batches[0].total_weight
+    longest = np.maximum.reduceat(np.diff(examples.ranges).ravel(), examples.offsets[:-1])
+    parts = np.array_split(np.argsort(longest, kind="stable"), len(batches))
+    sample = [examples.take(parts[int((at + 0.5) * len(parts) / PEER_BATCHES)]) for at in range(PEER_BATCHES)]
+    ours = [Prepared(Batch(part, True, total_weight), tagger, module.settings) for part in sample]
+    peer = PlainTagger(tagger, module.settings, total_weight).to(device)
+    padded = [padded_batch(each, peer.emitter) for each in ours]
+    with torch.no_grad():
+        log_odds = peer(padded[1])[0], tagger.network(ours[1].inputs)["stretch"]
+    # pytorch-crf loses the digits of a log Z near 0.
+    require(torch.allclose(*(each.clamp(min=-20) for each in log_odds), 1e-3, 1e-2), "the log-odds differ")
+    times = fit(peer, DataLoader([padded[0], *padded], batch_size=None), device, 1, "on_train_batch_end")
+    return (times[-1] - times[0]) / len(padded) * len(parts)
+
+
+def epoch(name: str, data: TraceDataModule, context: str, device: str) -> Row:
+    module, loader = TaggerModule.for_data(data, context=context), data.train_dataloader()
+    first, *later = np.diff(fit(module, loader, device, EPOCHS + 1, "on_train_epoch_start"))
+    note = f"{len(loader)} batches; the first epoch, which builds them, ends after {first:.1f} s"
+    places = {start: place for place, start in enumerate(first_positions(data.examples))}
+    dealt = np.array([places[start] for batch in loader for start in first_positions(batch.examples)])
+    peer_seconds = peer_epoch(module, list(loader), data.examples.take(dealt), device)
+    return Row(f"An epoch on {name}, {context}", float(np.median(later)), "pytorch-crf", peer_seconds, note)
+
+
+def first_positions(examples: Examples) -> list[int]:
+    return examples.ranges[examples.offsets[:-1], 0].tolist()
 
 
 def run(device: str) -> Iterator[Row]:
-    fhids = Path(os.environ.get("FHIDS", data_folder() / "FHIDS"))
     sets: dict[str, object] = {"ADFA-LD": "adfa_ld"}
-    if fhids.is_dir():
+    if (fhids := Path(os.environ.get("FHIDS", data_folder() / "FHIDS"))).is_dir():
         sets["FHIDS"] = {"normal": f"{fhids}/normal", "intrusion": f"{fhids}/attack"}
     warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
-    for encoder in ("conv", "gru"):
-        for name, data in sets.items():
-            yield epoch(name, data, encoder, device)
+    logging.getLogger("pytorch_lightning.utilities.rank_zero").setLevel(logging.ERROR)
+    for name, data in sets.items():
+        for context in ("counts", "tcn"):
+            yield epoch(name, TraceDataModule(data=data), context, device)

@@ -4,6 +4,7 @@ It takes a fitted tagger's weights, so that the two can be compared. All that no
 """
 
 from copy import deepcopy
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -12,12 +13,14 @@ from pytorch_lightning import LightningModule
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
-from tracecrf.training.settings import Settings
 
+from tracecrf.models.tagger.contexts import STEP
 from tracecrf.models.tagger.emissions import Gaussian
-from tracecrf.models.tagger.encoders import Convolution
 from tracecrf.models.tagger.model import Tagger
-from tracecrf.training.examples import Examples
+from tracecrf.models.tagger.settings import Settings
+from tracecrf.training.inputs import Prepared
+from tracecrf.training.module import SPANS_PER_EXAMPLE
+from tracecrf.training.splices import joined_spans
 
 
 class Emitter(nn.Module):
@@ -34,13 +37,10 @@ class Emitter(nn.Module):
                 if type(part) is Gaussian
             }
         )
-        if isinstance(network.encoder, Convolution):
-            first, size = network.encoder[1], self.embedding.embedding_dim
-            self.encoder = nn.Conv1d(size, first.out_features, self.n).to(first.weight)
-            weight = first.weight.view(-1, self.n, size).transpose(1, 2)
-            self.encoder.load_state_dict({"weight": weight, "bias": first.bias})
-        else:
-            self.encoder = deepcopy(network.encoder.recurrence)
+        first, size = network.encoder[1], self.embedding.embedding_dim
+        self.encoder = nn.Conv1d(size, first.out_features, self.n).to(first.weight)
+        weight = first.weight.view(-1, self.n, size).transpose(1, 2)
+        self.encoder.load_state_dict({"weight": weight, "bias": first.bias})
         weighted = (statistics.intrusive > 0) | (statistics.normal > 1)
         self.register_buffer("columns", torch.tensor(weighted.cumsum() * weighted))
 
@@ -49,11 +49,7 @@ class Emitter(nn.Module):
     ) -> tuple:
         """`tokens` start with the n - 1 before a frame."""
         priors, embedded = self.priors, self.embedding(tokens)
-        if isinstance(self.encoder, nn.Conv1d):
-            vectors = self.encoder(embedded.transpose(1, 2)).transpose(1, 2).relu()
-        else:
-            last = self.encoder(embedded.unfold(1, self.n, 1).transpose(2, 3)[mask])[0][:, -1]
-            vectors = last.new_zeros(*mask.shape, last.size(1)).index_put((mask,), last)
+        vectors = self.encoder(embedded.transpose(1, 2)).transpose(1, 2).relu()
         encoded = self.linear(vectors)[..., 0]
         ngrams = functional.pad(priors["ngrams"](), (1, 0))[columns].sum(-1)
         novelty = functional.pad(priors["novelty"]().flip(0).cumsum(0).flip(0), (0, 1))[familiar]
@@ -62,22 +58,19 @@ class Emitter(nn.Module):
 
 
 class PlainTagger(LightningModule):
+    """The `counts` context is solved before the first step, so only a neural one is here."""
+
     def __init__(self, tagger: Tagger, settings: Settings, total_weight: float) -> None:
         super().__init__()
         self.emitter, self.crf = Emitter(tagger), torchcrf.CRF(2, batch_first=True)
-        self.settings, self.total_weight, poolings = settings, total_weight, tagger.network.poolings
+        self.settings, self.total_weight = settings, total_weight
         for name, _ in list(self.crf.named_parameters()):  # They are tied, and set at each step.
             delattr(self.crf, name)
-        self.classifier, self.dropout = deepcopy(poolings["damped_mean"].classifier), nn.Dropout(0.15)
-        self.tfidf = nn.EmbeddingBag.from_pretrained(poolings["tfidf"].weights.clone(), False, mode="sum")
-        self.coefficients = nn.Parameter(poolings["kernel"].coefficients.clone())
-        scalars = [poolings[name].bias for name in ("tfidf", "kernel", "neighbours")]
-        self.scalars = nn.Parameter(torch.stack([*scalars, poolings["neighbours"].log_slope]))
-        self.constants = poolings["tfidf"].scale, poolings["kernel"].scale
+        self.context = deepcopy(tagger.network.context) if not tagger.counts else None
         self.requires_grad_(True)
 
-    def forward(self, batch: dict) -> tuple[Tensor, Tensor]:
-        """Each pooling's log-odds for each frame, and the encoder's term of the emissions."""
+    def forward(self, batch: dict) -> tuple[Tensor, Tensor, Tensor]:
+        """Each frame's log-odds, and each position's vector and the encoder's term of its emission."""
         mask, priors = batch["mask"], self.emitter.priors
         vectors, encoded, emissions = self.emitter(batch["tokens"], mask, *batch["ngrams"])
         transitions = functional.pad(torch.stack([priors["enter"](), priors["stay"]()]).double(), (1, 0))
@@ -86,22 +79,16 @@ class PlainTagger(LightningModule):
         # The all-normal path scores 0, so its log-likelihood is -log Z. Near 0, that takes float64.
         table = functional.pad(emissions.double()[..., None], (1, 0))
         log_z = -self.crf(table, torch.zeros_like(mask, dtype=torch.long), mask, "none").clamp(max=-1e-15)
-        means = (self.dropout(batch["shares"])[:, None] @ vectors)[:, 0]
-        (ngrams, starts, values), (tfidf_scale, kernel_scale) = batch["tfidf"], self.constants
-        tfidf_bias, kernel_bias, bias, log_slope = self.scalars
-        log_odds = [
-            (log_z + (-(-log_z).expm1()).log()).to(means),
-            self.classifier(torch.cat([means, batch["damped_mean"][-1]], 1))[:, 0],
-            tfidf_scale * self.tfidf(ngrams, starts[:-1], self.dropout(values))[:, 0] + tfidf_bias,
-            kernel_scale * batch["kernel"][0] @ self.coefficients + kernel_bias,
-            log_slope.exp() * batch["neighbours"][0] + 4 * (bias - 1),
-        ]
-        return torch.stack(log_odds), encoded[mask]
+        return (log_z + (-(-log_z).expm1()).log()).to(vectors), vectors[mask], encoded[mask]
 
     def training_step(self, batch: dict, batch_idx: int) -> Tensor:
-        (log_odds, encoded), knee = self(batch), self.settings.loss_knee
-        losses = functional.softplus(log_odds[:, batch["frames"]].amax(2) * batch["signs"])
+        (log_odds, vectors, encoded), knee = self(batch), self.settings.loss_knee
+        losses = functional.softplus(log_odds[batch["frames"]].amax(1) * batch["signs"])
         loss = (knee * (losses / knee).log1p() * batch["weights"]).sum()
+        if self.context:
+            steps = functional.pad(vectors, (0, 0, 1, 0))[batch["spans"]].unflatten(1, (-1, STEP)).sum(2)
+            log_odds = self.context.linear(self.context.model(steps / STEP**0.5))[:, 0]
+            loss = loss + knee * (functional.softplus(log_odds * batch["span_signs"]) / knee).log1p().mean()
         self.log("train/loss", loss, on_step=False, on_epoch=True, batch_size=len(batch["signs"]))
         penalty = sum(prior.deviations.square().sum() for prior in self.emitter.priors.values()) / 2
         return loss + penalty / self.total_weight + self.settings.activity_penalty * encoded.square().mean()
@@ -110,22 +97,22 @@ class PlainTagger(LightningModule):
         return torch.optim.AdamW(self.parameters(), self.settings.lr, fused=True)
 
 
-def padded_batch(examples: Examples, tagger: Tagger, emitter: Emitter, batch: object) -> dict:
-    """`batch` is ours, of the same examples. It lends the labels, and the features of whole frames."""
-    frames, statistics = examples.frames, tagger.statistics
+def padded_batch(ours: Prepared, emitter: Emitter) -> dict:
+    """Of the same examples as a batch of ours, which lends the labels."""
+    tagger, examples = ours.tagger, ours.examples
+    frames, statistics = examples.frames(tagger), tagger.statistics
     rows = tagger.index.rows_of(frames.windows)
     suffixes = statistics.suffixes(rows)
     familiar = [statistics.familiar_orders(rows, own_group=label == 0) for label in (0, 1)]
 
-    def padded(values: list[np.ndarray]) -> Tensor:
-        return pad_sequence(tagger.network.tensors(values), batch_first=True)
+    def padded(values: list[np.ndarray], side: str = "right") -> Tensor:
+        return pad_sequence(tagger.network.tensors(values), batch_first=True, padding_side=side)
 
     ids, labels = np.split(frames.ids, frames.offsets[1:-1]), examples.per_frame(examples.labels)
-    shares = []
-    for own in ids:
-        _, places, counts = np.unique(own, return_inverse=True, return_counts=True)
-        shares.append(((1 + np.log(counts)) / counts / (1 + np.log(counts)).sum())[places])
-    return batch.inputs.pooling_features | {
+    positions = replace(frames, ids=np.arange(1, len(frames.ids) + 1))
+    lengths = np.full(SPANS_PER_EXAMPLE * len(examples), tagger.network.context.span)
+    spans, owners = joined_spans(examples, positions, lengths, np.random.default_rng(0))
+    return {
         "tokens": padded([np.append(frames.windows[own[0], :-1], frames.windows[own, -1]) for own in ids]),
         "mask": padded([own >= 0 for own in ids]),
         "ngrams": [
@@ -133,8 +120,9 @@ def padded_batch(examples: Examples, tagger: Tagger, emitter: Emitter, batch: ob
             padded([statistics.contrast[suffixes[own]].mean(axis=1) for own in ids]),
             padded([familiar[label][own] for own, label in zip(ids, labels, strict=True)]),
         ],
-        "shares": padded(shares),
-        **{name: getattr(batch, name) for name in ("frames", "signs", "weights")},
+        "spans": padded(np.split(spans.ids, spans.offsets[1:-1]), "left"),
+        "span_signs": ours.signs[owners],
+        **{name: getattr(ours, name) for name in ("frames", "signs", "weights")},
     }
 
 

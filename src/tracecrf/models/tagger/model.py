@@ -71,10 +71,9 @@ class Tagger(Scorer):
         named = {part: parts[part]["name"] for part in ("encoder", "context")}
         named |= {"object_tokens": len(self.objects.keys)} if self.objects else {}
         named |= {"kinds": self.kind_tags.names} if self.kind_tags else {}
+        pooling = self.weights if len(self.weights) > 1 else next(iter(self.weights))
         unused = tagger_options.unused_parts(self.options, self.parts) if self.options else []
-        return (
-            named | {"poolings": self.weights} | super().describe() | ({"unused": unused} if unused else {})
-        )
+        return named | {"pooling": pooling} | super().describe() | ({"unused": unused} if unused else {})
 
     def fit(self, corpus: Corpus, solver: Solver) -> None:
         solver.train(self, corpus)
