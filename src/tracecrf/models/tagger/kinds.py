@@ -14,6 +14,8 @@ from tracecrf.features.statistics import NgramStatistics
 from tracecrf.models.tagger.contexts import STRIDE
 from tracecrf.models.tagger.counts import Counts
 
+_SPAN_WEIGHT = 0.25
+"""Beside the whole process, which tells kinds apart better."""
 _SWITCH = 6.0
 """What it costs to go from one kind to another with no normal call between, in nats."""
 
@@ -42,7 +44,8 @@ class Kinds(nn.Module):
         for machine in self.machines:
             spans = machine.emissions(frames, rows, frames.offsets[owners], stops, lambda: torch.empty(0))
             by_kind.append(
-                spans.cpu() + torch.from_numpy(machine.of_processes(counts, np.zeros(0), None)[owners])
+                _SPAN_WEIGHT * spans.cpu()
+                + torch.from_numpy(machine.of_processes(counts, np.zeros(0), None)[owners])
             )
         middles = (np.maximum(stops - self.machines[0].reach, frames.offsets[owners]) + stops) // 2
         emissions = torch.stack(by_kind, 1).log_softmax(1) + torch.from_numpy(
