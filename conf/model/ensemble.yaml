@@ -8,7 +8,6 @@ defaults:
 name: ensemble
 
 read_objects: false
-lr: 0.01
 batch_size: 64
 min_batches: 24
 new_call: 0  # the guard judges those
