@@ -19,7 +19,7 @@ from tracecrf.models.ngram_model import checked_index
 from tracecrf.models.stretches import intrusive_marginals, intrusive_tags
 from tracecrf.models.tagger import options as tagger_options
 from tracecrf.models.tagger.contexts import STRIDE
-from tracecrf.models.tagger.scoring import SPANS, Scorer, per_call
+from tracecrf.models.tagger.scoring import SPANS, Scorer, per_call, support
 from tracecrf.traces import ACTIONS, Traces, batches, offsets_of
 
 _LIKE_NO_ATTACK = -2.0
@@ -104,7 +104,9 @@ class Tagger(Scorer):
         """A trace is like none if the context, which has learned the known attacks, takes it for normal."""
         if (likeliest := self.likeliest_kinds(traces)) is None:
             return None
-        is_known = self.whole_log_odds(traces)[1:].max(axis=0) > _LIKE_NO_ATTACK
+        chain, *by_context = self.whole_log_odds(traces)
+        by_context[0] -= support(chain - self._transitions()[0])  # What is merely new gives that too.
+        is_known = np.max(by_context, axis=0) > _LIKE_NO_ATTACK
         return np.where(is_known, likeliest, "").tolist()
 
     def likeliest_kinds(self, traces: Traces) -> list[str] | None:

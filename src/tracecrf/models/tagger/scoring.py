@@ -166,7 +166,7 @@ class Scorer(IndexedModel):
                     worst[path][begun] = np.maximum(worst[path][begun], last)
         worst[WINDOWS] = self.pooled(chain, worst.get(WINDOWS))
         if SPANS in worst:
-            worst[SPANS] += _support(chain - enter)
+            worst[SPANS] += support(chain - enter)
         if self.counts:
             counts = counts_so_far(states["counts"], self.counts.width)
             whole = self.counts.of_processes(counts, chain, _own_groups(states["group"]))
@@ -249,7 +249,7 @@ class Scorer(IndexedModel):
                 if path == WINDOWS:
                     judged = self.pooled(chain[last_calls] + enter, judged)
                 else:
-                    judged = judged + _support(chain[last_calls])
+                    judged = judged + support(chain[last_calls])
                 judged = judged - self.thresholds[self.paths.index(path)]
                 levels[last_calls] = np.maximum(levels[last_calls], judged)
         if self.counts:
@@ -278,7 +278,7 @@ class Scorer(IndexedModel):
         return scores
 
 
-def _support(stretches: NDArray[np.float64]) -> NDArray[np.float64]:
+def support(stretches: NDArray[np.float64]) -> NDArray[np.float64]:
     """What the CRF's best stretch adds to the context's emission. A logarithm, since a sum has no bound."""
     return _SUPPORT * np.log1p(stretches.clip(min=0))
 
