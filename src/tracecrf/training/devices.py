@@ -20,11 +20,6 @@ def threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def full_precision(like: torch.Tensor) -> torch.autocast:
-    """Undoes mixed precision, for sums whose terms nearly cancel."""
-    return torch.autocast("cuda" if like.is_cuda else "cpu", enabled=False)
-
-
 def choose_device(accelerator: str, turn: int = 0, devices: Any = 1) -> torch.device:
     """The jobs of a sweep take the GPUs in turn, unless `devices` lists some."""
     if accelerator == "cpu":

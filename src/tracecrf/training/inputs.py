@@ -13,6 +13,7 @@ from torch.nn.functional import softplus
 from tracecrf.features.frames import Frames
 from tracecrf.models.tagger.contexts import STRIDE
 from tracecrf.models.tagger.counts import Counts
+from tracecrf.models.tagger.kernel import full_precision
 from tracecrf.models.tagger.model import Tagger
 from tracecrf.models.tagger.poolings import Tagging
 from tracecrf.models.tagger.scoring import SPANS
@@ -20,7 +21,6 @@ from tracecrf.models.tagger.settings import Settings
 from tracecrf.models.tagger.sums import row_sums
 from tracecrf.traces import offsets_of
 from tracecrf.training.datamodule import Batch
-from tracecrf.training.devices import full_precision
 from tracecrf.training.examples import Examples
 from tracecrf.training.splices import joined_spans, with_foreign_stretches
 from tracecrf.training.warm_start import warm_start

@@ -21,13 +21,13 @@ from tracecrf.evaluation.detector import Detector
 from tracecrf.features.vocabulary import Vocabulary
 from tracecrf.models.registry import find_model
 from tracecrf.models.tagger.contexts import NeuralContext, Spans
+from tracecrf.models.tagger.kernel import full_precision
 from tracecrf.models.tagger.model import Tagger
 from tracecrf.models.tagger.poolings import Tagging
 from tracecrf.models.tagger.settings import Settings
 from tracecrf.training import calibration
 from tracecrf.training.checkpoints import FINGERPRINT_KEY
 from tracecrf.training.datamodule import Batch, CorpusDataModule
-from tracecrf.training.devices import full_precision
 from tracecrf.training.inputs import Prepared, start
 from tracecrf.training.splices import joined_spans
 

@@ -31,6 +31,11 @@ def gaussian_kernel(profiles: Tensor, landmarks: Tensor) -> Tensor:
     return exponents.sub_(profiles.square().sum(1, keepdim=True)).exp_()
 
 
+def full_precision(like: Tensor) -> torch.autocast:
+    """Undoes mixed precision, for sums whose terms nearly cancel."""
+    return torch.autocast("cuda" if like.is_cuda else "cpu", enabled=False)
+
+
 class Kernel(Pooling):
     """Kernel logistic regression, with a Gaussian kernel on a frame's calls and the log of its length.
 
@@ -92,7 +97,7 @@ class Kernel(Pooling):
         return [kernel]
 
     def forward(self, tagging: Tagging, kernel: Tensor) -> Tensor:
-        with torch.autocast("cuda" if kernel.is_cuda else "cpu", enabled=False):  # The terms nearly cancel.
+        with full_precision(kernel):
             return self.bias.addmv(kernel, self.coefficients, alpha=self.scale)
 
     def _profiles(self, frames: Frames) -> NDArray[np.float64]:
