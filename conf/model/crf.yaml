@@ -24,6 +24,7 @@ max_examples: 10000  # per class; past this, the epochs pass over a sample. Nove
 balance: 0.25  # intrusions are repeated (normal traces / intrusions) ** balance times
 loss_knee: 10.0  # past this, a loss grows only as a logarithm, so a wrong label cannot decide the fit
 new_call: 16.0  # nats for a call that no normal trace makes, where no normal group has a call of its own
+cuda_graphs: false  # on one GPU, replay each batch's step as a CUDA graph. This has not run on a card yet
 
 validation:
   folds: 5  # grouped folds of the training data. The first validates each epoch

@@ -3,13 +3,23 @@
 from collections.abc import Callable, Iterable, Mapping
 from difflib import get_close_matches
 from inspect import Parameter, signature
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
 
 from tracecrf.errors import TracecrfError
 
 Switch = Annotated[StrictBool, Field(description="true or false")]
+Count = Annotated[int, Field(strict=True, gt=0, description="a whole number above 0")]
+Positive = Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False, description="a number above 0")]
+Amount = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False, description="a number, 0 or more")]
+Share = Annotated[float, Field(strict=True, ge=0, lt=1, description="a number from 0 to below 1")]
+
+
+def up_to(most: int) -> Any:
+    """For `Annotated[int, up_to(most)]`."""
+    return Field(strict=True, gt=0, le=most, description=f"a whole number from 1 to {most}")
 
 
 class Options(BaseModel):
@@ -30,13 +40,25 @@ def checked(schema: type[Schema], values: Mapping[str, Any], prefix: str = "") -
         raise TracecrfError(f"{prefix}{name} must be {wanted}, not {values.get(name)!r}") from error
 
 
+def check_value(option: str, value: Any, annotation: Any) -> None:
+    """If the annotation has a `Field`, whose description says what is wanted."""
+    for field in get_args(annotation):
+        if isinstance(field, FieldInfo):
+            try:
+                TypeAdapter(annotation).validate_python(value)
+            except ValidationError as error:
+                raise TracecrfError(f"{option} must be {field.description}, not {value!r}") from error
+
+
 def check_names(option: str, given: Iterable[str], known: Iterable[str]) -> None:
     for key in sorted(set(given) - set(known)):
         nearest = [f"; the nearest is {option}.{name}" for name in get_close_matches(key, known, 1, 0)]
         raise TracecrfError(f"there is no option {option}.{key}{''.join(nearest)}")
 
 
-def check_options(option: str, build: Callable[..., Any], options: Iterable[str], positional: int) -> None:
+def check_options(
+    option: str, build: Callable[..., Any], options: Mapping[str, Any], positional: int
+) -> None:
     """`build` takes some positional arguments, and then the options."""
     parameters = list(signature(build).parameters.values())[positional:]
     known = {
@@ -45,9 +67,7 @@ def check_options(option: str, build: Callable[..., Any], options: Iterable[str]
     if not any(parameter.kind == Parameter.VAR_KEYWORD for parameter in parameters):
         check_names(option, options, known)
     for name, parameter in known.items():
-        if (
-            parameter.default is Parameter.empty
-            and parameter.kind != Parameter.VAR_KEYWORD
-            and name not in options
-        ):
+        if name in options:
+            check_value(f"{option}.{name}", options[name], parameter.annotation)
+        elif parameter.default is Parameter.empty and parameter.kind != Parameter.VAR_KEYWORD:
             raise TracecrfError(f"{option}.{name} is not set")

@@ -10,7 +10,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from examples import ATTACK, ENCODERS, MODELS, fit, fitted, labelled, normal_calls, shifted_mix, synthetic
+from examples import (
+    ATTACK,
+    ENCODERS,
+    MODELS,
+    fit,
+    fitted,
+    labelled,
+    normal_calls,
+    part,
+    shifted_mix,
+    synthetic,
+)
 
 from tracecrf import Detector, TracecrfError, Traces
 from tracecrf.datasets.memory import from_memory
@@ -115,6 +126,11 @@ def test_a_supervised_model_without_intrusions_names_those_that_need_none():
         ("crf", {"embeding": 1}, "the nearest is model.embedding_size"),
         ("crf", {"priors": {"enter": 3}}, "mean, standard deviation"),
         ("crf", {"lr": -1}, "above 0"),
+        ("crf", {"frame": 1 << 20}, "model.frame must be a whole number from 1 to 32768"),
+        ("crf", part("gru") | {"embedding_size": 0}, "model.embedding_size must be"),
+        ("crf", {"encoder": part("gru")["encoder"] | {"layers": "two"}}, "encoder.layers must be a whole"),
+        ("ensemble", {"guard": {"fade": 0}}, "model.guard.fade must be a number above 0"),
+        ("crf", {"cuda_graphs": True}, "needs trainer=gpu"),
         ("crf", {"lr": 1e30}, "lower model.lr"),
         ("crf", {"encoder": {"_target_": "absent.Encoder"}}, "cannot import"),
         ("crf_format1", {}, "no way to be fitted"),
@@ -162,3 +178,19 @@ def test_cuda_gives_the_verdicts_of_the_cpu(model):
     test = make(seed=1).traces
     verdicts = fit(make(), name, n, device="cuda").score(test) > 0
     assert verdicts.tolist() == (fitted(model).score(test) > 0).tolist()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("variant", ["conv", "gru", "context/tcn"])
+def test_cuda_graphs_train_the_same_tagger(variant):
+    data, options = synthetic(), part(variant) | {"min_batches": 3, "validation": {"most_fits": 1}}
+    plain, graphed = (
+        fit(data, options=options | {"cuda_graphs": graphs}, device="cuda").model.whole_log_odds(data.traces)
+        for graphs in (False, True)
+    )
+    np.testing.assert_allclose(graphed, plain, rtol=0.01, atol=0.05)
+
+
+def test_more_kinds_of_call_than_tokens_are_refused():
+    with pytest.raises(TracecrfError, match="more than 65,534 different calls"):
+        fit(labelled([[f"c{call}" for call in range(65_534)]], [["execve"]]), "nb", 1)

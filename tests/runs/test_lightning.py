@@ -128,7 +128,7 @@ def test_sigterm_stops_a_fit_and_leaves_a_checkpoint(tagger, start_training):
 
 def test_two_processes_share_each_epoch(tagger, start_training, train):
     options = [*tagger, "trainer.accelerator=cpu", "trainer.max_epochs=6", "model.new_call=0"]
-    options += ["model.priors.contrast=[0,1]", "model.validation.refit=false"]
+    options += ["model.priors.contrast=[0,1]", "model.validation.refit=false", "callbacks=model_checkpoint"]
     loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
     process = start_training(*options, "trainer.devices=2", "hydra.run.dir=two", env=loopback)
     errors = process.communicate()[1]

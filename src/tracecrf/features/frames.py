@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
 from tracecrf.features import ngram_kernels
-from tracecrf.features.ngrams import count_windows
 from tracecrf.features.objects import ObjectVocabulary
 from tracecrf.features.vocabulary import Vocabulary
 from tracecrf.features.windows import distinct_windows
-from tracecrf.traces import offsets_of, take_ranges
+from tracecrf.jit import kernel
+from tracecrf.traces import offsets_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +53,7 @@ class Frames:
 
     def cut(self, starts: NDArray[np.int64], stops: NDArray[np.int64]) -> "Frames":
         """A frame for each range of positions, with just the windows that they use."""
-        ids = take_ranges(self.ids, starts, stops)
+        ids = gather(self.ids, starts, stops)
         return self._with(_renumber(ids, len(self.windows)), ids, offsets_of(stops - starts))
 
     def take(self, chosen: NDArray[np.int64]) -> "Frames":
@@ -63,7 +63,7 @@ class Frames:
         """Each frame without its first positions. The windows stay as they are."""
         if not counts.any():
             return self
-        ids = take_ranges(self.ids, self.offsets[:-1] + counts, self.offsets[1:])
+        ids = gather(self.ids, self.offsets[:-1] + counts, self.offsets[1:])
         return replace(self, ids=ids, offsets=offsets_of(self.lengths - counts))
 
     def range_stops(self, stride: int, least: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
@@ -88,7 +88,7 @@ class Frames:
     @cached_property
     def counts(self) -> csr_array:
         """Frames by windows."""
-        counts, columns, starts = count_windows(self.ids, self.offsets, len(self.windows))
+        counts, columns, starts = ngram_kernels.count_windows(self.ids, self.offsets, len(self.windows))
         return csr_array((counts.astype(np.float64), columns, starts), (len(self), len(self.windows)))
 
     def counts_of(self, features: NDArray[np.integer], width: int) -> csr_array:
@@ -119,6 +119,22 @@ def strides(
 def ranks_within(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
     """`range(length)` for each length, end to end."""
     return np.arange(lengths.sum()) - np.repeat(offsets_of(lengths)[:-1], lengths)
+
+
+def gather(values: NDArray, starts: NDArray[np.int64], stops: NDArray[np.int64]) -> NDArray:
+    """`take_ranges`, compiled, for the many short ranges of training. Reading traces must not load numba."""
+    taken = np.empty((stops - starts).sum(), values.dtype)
+    _gather(values, starts, stops, taken)
+    return taken
+
+
+@kernel
+def _gather(values: NDArray, starts: NDArray, stops: NDArray, taken: NDArray) -> None:
+    written = 0
+    for start, stop in zip(starts, stops):  # noqa: B905
+        for step in range(np.uint64(stop - start)):
+            taken[np.uint64(written) + step] = values[np.uint64(start) + step]
+        written += stop - start
 
 
 def _renumber(ids: NDArray[np.int32], size: int) -> NDArray[np.int64]:

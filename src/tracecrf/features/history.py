@@ -1,6 +1,8 @@
 """Turns calls into tokens as they arrive, and keeps each process's latest in a ring, and its counts."""
 
+from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,6 +50,16 @@ def tokenise(
     if objects:
         tokens = objects.tokens(traces, tokens, kept, None if histories is None else histories["objects"])
     return tokens, offsets, kept
+
+
+def per_call(pieces: Sequence[NDArray], kept: NDArray[np.bool_], otherwise: Any) -> NDArray:
+    """Values at the tokens, spread out to the calls. A call that is passed over gets `otherwise`."""
+    at_tokens = pieces[0] if len(pieces) == 1 else np.concatenate([np.full(0, otherwise), *pieces])
+    if kept.all():
+        return at_tokens
+    values = np.full(len(kept), otherwise)
+    values[kept] = at_tokens
+    return values
 
 
 def extend(

@@ -14,7 +14,6 @@ GAP_TOKEN = -1
 """A token below it is that of an incidental call, `t`, written as `GAP_TOKEN - 1 - t`."""
 _LOW = 0xFFFFFFFF
 """Masking with it also widens a 32-bit value, as shifts need."""
-_PARENT, _TOKEN, _SUFFIX, _ORDER = range(4)
 _LANES, _CACHED_SLOTS = 32, 1 << 15
 
 
@@ -40,111 +39,19 @@ def token_at(token: int, skipped: int, longest_skip: int) -> tuple[int, int]:
 
 
 @kernel
-def _insert(table: NDArray, parent: int, token: int, node: int, context: int) -> None:
-    key = parent << 32 | token
-    slot = _slot(table, key)
-    table[slot, 0], table[slot, 1] = key, context << 32 | node
-
-
-@kernel
 def _fill(table: NDArray, parents: NDArray, tokens: NDArray, contexts: NDArray) -> None:
     for node in range(1, len(parents)):
-        _insert(table, np.int64(parents[node]), np.int64(tokens[node]), node, np.int64(contexts[node]))
+        key = np.int64(parents[node]) << 32 | tokens[node]
+        slot = _slot(table, key)
+        table[slot, 0], table[slot, 1] = key, np.int64(contexts[node]) << 32 | node
 
 
-def hash_table(
-    parents: NDArray, tokens: NDArray, suffixes: NDArray, orders: NDArray, n: int, room: int = 0
-) -> NDArray[np.int64]:
+def hash_table(parents: NDArray, tokens: NDArray, suffixes: NDArray, orders: NDArray, n: int) -> NDArray:
     # A small index gets a sparse table: it stays in cache, and collisions are mispredicted branches.
-    table = np.zeros((max(1 << (2 * max(len(parents), room) - 1).bit_length(), 1 << 14), 2), np.int64)
+    table = np.zeros((max(1 << (2 * len(parents) - 1).bit_length(), 1 << 14), 2), np.int64)
     contexts = np.where(orders < n, np.arange(len(parents), dtype=np.int32), suffixes)
     _fill(table, parents, tokens, contexts)
     return table
-
-
-def collect(
-    calls: NDArray, offsets: NDArray, token_of_call: NDArray, n: int, longest_skip: int
-) -> tuple[NDArray, ...]:
-    """The node at each call, and each node's parent, token and order. Nodes are numbered as they are met."""
-    nodes = np.empty(len(calls), np.int32)
-    trie = np.zeros((4, 1), np.int32)
-    position, size, context, skipped = 0, 1, 0, 0
-    while position < len(calls):
-        room = max(4 * trie.shape[1], 1 << 12)
-        table = hash_table(*trie[:, :size], n, room=room)  # type: ignore[call-arg, misc]
-        trie = np.pad(trie, ((0, 0), (0, room - trie.shape[1])))
-        first = int(np.searchsorted(offsets, position, side="right")) - 1
-        position, size, context, skipped = _grow(
-            calls,
-            offsets[first:],
-            token_of_call,
-            n,
-            longest_skip,
-            table,
-            trie,
-            nodes,
-            position,
-            size,
-            context,
-            skipped,
-        )
-    return nodes, trie[_PARENT, :size], trie[_TOKEN, :size], trie[_ORDER, :size]
-
-
-@kernel
-def _grow(
-    calls: NDArray,
-    offsets: NDArray,
-    token_of_call: NDArray,
-    n: int,
-    longest_skip: int,
-    table: NDArray,
-    trie: NDArray,
-    nodes: NDArray,
-    start: int,
-    size: int,
-    context: int,
-    skipped: int,
-) -> tuple[int, int, int, int]:
-    """Goes on from `start` until the calls or the trie's room run out."""
-    key, value = -1, 0
-    for trace in range(len(offsets) - 1):
-        if start <= offsets[trace]:
-            context = skipped = 0
-        for position in range(max(start, offsets[trace]), offsets[trace + 1]):
-            token, run = token_at(token_of_call[calls[np.uint64(position)]], skipped, longest_skip)
-            if token < 0:
-                key, value = -1, 0
-            elif key != context << 32 | token:
-                key = context << 32 | token
-                value = table[_slot(table, key), 1]
-                if not value:
-                    if size + n > trie.shape[1]:
-                        return position, size, context, skipped
-                    size = _add(table, trie, size, context, token, n)
-                    value = table[_slot(table, key), 1]
-            nodes[np.uint64(position)], skipped = value & _LOW, run
-            if token >= GAP_TOKEN:
-                context = value >> 32
-    return len(calls), size, context, skipped
-
-
-@kernel
-def _add(table: NDArray, trie: NDArray, size: int, context: int, token: int, n: int) -> int:
-    """Adds `context + token`, and then its suffixes, until one is there already."""
-    while True:
-        shorter = trie[_SUFFIX, context] & _LOW
-        known = table[_slot(table, shorter << 32 | token), 1] & _LOW if context else 0
-        last = known != 0 or context == 0
-        suffix = known if last else size + 1
-        order = trie[_ORDER, context] + 1
-        trie[_PARENT, size], trie[_TOKEN, size] = context, token
-        trie[_SUFFIX, size], trie[_ORDER, size] = suffix, order
-        _insert(table, context, token, size, size if order < n else suffix)
-        size += 1
-        if last:
-            return size
-        context = shorter
 
 
 @kernel
@@ -269,7 +176,11 @@ def translate(values: NDArray, table: NDArray) -> None:
 
 
 @kernel
-def count(rows: NDArray, offsets: NDArray, width: int) -> tuple[NDArray, NDArray, NDArray]:
+def count_windows(rows: NDArray, offsets: NDArray, width: int) -> tuple[NDArray, NDArray, NDArray]:
+    """How often each trace holds each row, as the `(data, indices, indptr)` of a CSR matrix.
+
+    Within a trace, rows come in order of first appearance.
+    """
     counts, columns = np.empty(len(rows), np.int32), np.empty(len(rows), np.int32)
     starts = np.zeros(len(offsets), np.int64)
     tally = np.zeros(width, np.int32)

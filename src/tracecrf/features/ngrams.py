@@ -8,7 +8,9 @@ from numpy.typing import NDArray
 
 from tracecrf.errors import TracecrfError
 from tracecrf.features import ngram_kernels as kernels
-from tracecrf.features.vocabulary import LONGEST_SKIP, Vocabulary
+from tracecrf.features.history import per_call, tokenise
+from tracecrf.features.vocabulary import Vocabulary
+from tracecrf.features.windows import distinct_windows
 from tracecrf.traces import GAP, Traces
 
 MAX_NGRAM = 64
@@ -54,20 +56,13 @@ class NgramIndex:
         if not 1 <= n <= MAX_NGRAM:
             raise TracecrfError(f"ngram must be from 1 to {MAX_NGRAM}, not {n}")
         vocabulary = Vocabulary(tuple(sorted(set(traces.vocabulary) - {GAP})), n, incidental)
-        nodes, parents, tokens, orders = kernels.collect(
-            traces.calls, traces.offsets, vocabulary.kernel_tokens(traces.vocabulary), n, LONGEST_SKIP
-        )
-        rank = np.zeros(len(parents), np.int32)
-        ranked = 1
-        for order in range(1, n + 1):
-            level = np.flatnonzero(orders == order)
-            level = level[np.argsort(rank[parents[level]].astype(np.int64) << 32 | tokens[level])]
-            rank[level] = np.arange(ranked, ranked + len(level))
-            ranked += len(level)
-        by_rank = np.empty_like(rank)
-        by_rank[rank] = np.arange(len(rank))
-        kernels.translate(nodes, rank)
-        return cls(vocabulary, rank[parents[by_rank]], tokens[by_rank]), nodes
+        if vocabulary.padding >= 1 << 16:
+            raise TracecrfError(f"there are more than {(1 << 16) - 2:,} different calls")
+        tokens, offsets, kept = tokenise(traces, vocabulary)
+        windows, nodes = distinct_windows(tokens, offsets, vocabulary)
+        parents, last_tokens, node_of_window = _trie_of(windows, vocabulary.padding)
+        kernels.translate(nodes, node_of_window)
+        return cls(vocabulary, parents, last_tokens), per_call([nodes], kept, np.int32(0))
 
     @property
     def n(self) -> int:
@@ -205,9 +200,21 @@ class NgramIndex:
         return windows
 
 
-def count_windows(rows: NDArray[np.int32], offsets: NDArray[np.int64], width: int) -> tuple[NDArray, ...]:
-    """How often each trace holds each row, as the `(data, indices, indptr)` of a CSR matrix.
+def _trie_of(windows: NDArray[np.int32], padding: int) -> tuple[NDArray[np.int32], ...]:
+    """The parent and token of each suffix of the windows, and each window's node.
 
-    Within a trace, rows come in order of first appearance.
+    An n-gram's key is its first token and its suffix's node, so that the order of keys is that of names.
     """
-    return kernels.count(rows, offsets, width)
+    nodes, parents, tokens = np.zeros(len(windows), np.int32), np.zeros(1, np.int64), np.zeros(1, np.int64)
+    shorter = np.zeros(0, np.int64)
+    for column in windows.T[::-1]:
+        is_filled = column != padding
+        keys = column[is_filled].astype(np.int64) << 32 | nodes[is_filled]
+        keys, places = np.unique(keys, return_inverse=True)
+        nodes[is_filled] = len(parents) + places
+        firsts, suffixes = np.divmod(keys, 1 << 32)
+        # Its parent has the same first token, and its suffix's parent. A single call's is the root.
+        places = np.searchsorted(shorter, firsts << 32 | parents[suffixes])
+        parents = np.append(parents, np.where(suffixes, len(parents) - len(shorter) + places, 0))
+        tokens, shorter = np.append(tokens, np.where(suffixes, tokens[suffixes], firsts)), keys
+    return parents.astype(np.int32), tokens.astype(np.int32), nodes

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self, TypeVar
 
 import numpy as np
 import torch
@@ -20,6 +20,8 @@ INCIDENTAL_CALLS = ("brk", "futex", "sched_yield")
 
 _HEAVY_INDEX = 100_000
 
+Fitted = TypeVar("Fitted", bound="Model")
+
 
 class Solver(Protocol):
     """What the training loop lends a model while it fits."""
@@ -35,8 +37,8 @@ class Solver(Protocol):
     def report(self, loss: float) -> None:
         """Records a step of a model's own optimiser."""
 
-    def train(self, model: "Model", corpus: Corpus) -> None:
-        """Trains a tagger in epochs, under Lightning's Trainer, and sets its thresholds."""
+    def train(self, kind: type[Fitted], options: Mapping[str, Any], corpus: Corpus) -> Fitted:
+        """Trains taggers in epochs, under Lightning's Trainer, and gives the last with its thresholds set."""
 
 
 class Model(nn.Module, ABC):
@@ -90,9 +92,16 @@ class Model(nn.Module, ABC):
         return cls(corpus.index.vocabulary, **options)
 
     @classmethod
+    def fitted(cls, corpus: Corpus, solver: Solver, **options: Any) -> Self:
+        """All that training asks of a model. One that validates itself may fit several, and keep one."""
+        model = cls.for_corpus(corpus, **options).to(solver.device)
+        model.fit(corpus, solver)
+        return model
+
+    @classmethod
     def for_saved(cls, vocabulary: Vocabulary, features: dict[str, NDArray], **options: Any) -> Self:
         """A model that is ready for its state dict. `features` are what `saved_features` gave."""
-        return cls(vocabulary, **options)
+        return cls(vocabulary, **cls.read_options(options))
 
     def saved_features(self) -> dict[str, NDArray]:
         """What the constructor needs from the training data, apart from the vocabulary."""
@@ -212,11 +221,3 @@ class WholeTraceModel(Model):
     def evidence(self, traces: Traces) -> NDArray[np.float64]:
         """Every call alike, so that the span is the whole trace."""
         return np.ones(len(traces.calls))
-
-
-def require_positive(option: str, value: Any, kind: type = float, most: float = np.inf) -> Any:
-    if type(value) not in (int, kind) or not 0 < value < np.inf or value > most:
-        wanted = "a whole number" if kind is int else "a number"
-        bounds = "above 0" if most == np.inf else f"from 1 to {most}"
-        raise TracecrfError(f"model.{option} must be {wanted} {bounds}, not {value!r}")
-    return value

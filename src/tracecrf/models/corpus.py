@@ -11,7 +11,7 @@ from scipy.sparse import csr_array
 from tracecrf.features import ngram_kernels
 from tracecrf.features.frames import Frames, ranks_within
 from tracecrf.features.history import tokenise
-from tracecrf.features.ngrams import NgramIndex, Windows, count_windows
+from tracecrf.features.ngrams import NgramIndex, Windows
 from tracecrf.features.objects import ObjectVocabulary
 from tracecrf.features.statistics import NgramStatistics
 from tracecrf.features.vocabulary import Vocabulary
@@ -48,7 +48,7 @@ class Sequences:
     @classmethod
     def counted(cls, index: NgramIndex, nodes: NDArray[np.int32], traces: Traces) -> "Sequences":
         offsets = traces.offsets
-        counts = csr_array(count_windows(nodes, offsets, index.size), shape=(len(offsets) - 1, index.size))
+        counts = csr_array(ngram_kernels.count_windows(nodes, offsets, index.size), (len(traces), index.size))
         counts.sort_indices()
         return cls(index, offsets, counts, lambda: nodes, lambda: traces)
 

@@ -6,9 +6,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tracecrf.features.vocabulary import Vocabulary
-from tracecrf.models.base import Model, Solver, require_positive
+from tracecrf.models.base import Model, Solver
 from tracecrf.models.corpus import Corpus
-from tracecrf.models.landmarks import MOST_LANDMARKS, take_saved_lengths, unit_rows
+from tracecrf.models.landmarks import MOST_LANDMARKS, LandmarkCount, take_saved_lengths, unit_rows
 from tracecrf.traces import Traces, batches
 
 _FLOOR = 1e-3
@@ -26,9 +26,9 @@ class NearestNeighbours(Model):
     monotone = True
     landmarks: Tensor
 
-    def __init__(self, vocabulary: Vocabulary, neighbours: int = 10) -> None:
+    def __init__(self, vocabulary: Vocabulary, neighbours: LandmarkCount = 10) -> None:
         super().__init__(vocabulary)
-        self.neighbours = require_positive("neighbours", neighbours, int, MOST_LANDMARKS)
+        self.neighbours = neighbours
         self.register_buffer("landmarks", torch.zeros(0, vocabulary.unknown + 1, dtype=torch.float64))
         self.register_load_state_dict_pre_hook(take_saved_lengths)
 

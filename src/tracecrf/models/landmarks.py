@@ -1,12 +1,15 @@
 """For models that keep some training data, the *landmarks*, to compare new data with."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from tracecrf.schemas import up_to
+
 MOST_LANDMARKS = 8192
+LandmarkCount = Annotated[int, up_to(MOST_LANDMARKS)]
 
 
 def unit_rows(matrix: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -5,15 +5,16 @@ import torch
 
 from tracecrf.features.ngrams import NgramIndex
 from tracecrf.models.additive import AdditiveModel
-from tracecrf.models.base import Solver, require_positive
+from tracecrf.models.base import Solver
 from tracecrf.models.corpus import Corpus
 from tracecrf.models.sparse import SparseMatrix
+from tracecrf.schemas import Positive
 
 
 class NaiveBayes(AdditiveModel):
-    def __init__(self, index: NgramIndex, alpha: float = 1.0) -> None:
+    def __init__(self, index: NgramIndex, alpha: Positive = 1.0) -> None:
         super().__init__(index)
-        self.alpha = require_positive("alpha", alpha)
+        self.alpha = alpha
 
     def fit(self, corpus: Corpus, solver: Solver) -> None:
         corpus = corpus.suspects

@@ -32,7 +32,7 @@ class IndexedModel(Model):
 
     @classmethod
     def for_saved(cls, vocabulary: Vocabulary, features: dict[str, NDArray], **options: Any) -> Self:
-        return cls(checked_index(vocabulary, features), **options)
+        return cls(checked_index(vocabulary, features), **cls.read_options(options))
 
     def saved_features(self) -> dict[str, NDArray]:
         return {"index.parents": self.index.parents, "index.tokens": self.index.tokens}

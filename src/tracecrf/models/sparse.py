@@ -1,12 +1,27 @@
-"""A constant sparse matrix on a torch device."""
+"""Sparse matrices of counts: how they are weighted, and their products on a torch device."""
 
 import warnings
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from scipy.sparse import csr_array
 from torch import Tensor
+
+
+def damped(counts: csr_array) -> csr_array:
+    """1 + log(count), the sublinear term frequency."""
+    return csr_array((1 + np.log(counts.data), counts.indices, counts.indptr), counts.shape)
+
+
+def normalised(matrix: csr_array, power: int) -> csr_array:
+    """With rows of length 1, in the norm of this power."""
+    owners = np.repeat(np.arange(matrix.shape[0]), np.diff(matrix.indptr))
+    norms = np.bincount(owners, matrix.data**power) ** (1 / power)
+    return csr_array(
+        (matrix.data / norms.clip(min=1e-30)[owners], matrix.indices, matrix.indptr), matrix.shape
+    )
 
 
 def _sparse_tensor(matrix: csr_array, device: torch.device) -> Tensor:

@@ -1,17 +1,18 @@
 """Forrest's stide: a database of normal windows, and a count of recent mismatches."""
 
 from functools import cached_property
+from typing import Annotated
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tracecrf.features.ngrams import NgramIndex, Windows
 from tracecrf.jit import kernel
-from tracecrf.models.base import INCIDENTAL_CALLS, Solver, require_positive
+from tracecrf.models.base import INCIDENTAL_CALLS, Solver
 from tracecrf.models.corpus import Corpus
 from tracecrf.models.ngram_model import NgramModel
+from tracecrf.schemas import Positive, up_to
 
-_MAX_FRAME = 4096
 _UNIT = 255
 """Mismatches are counted in whole 255ths, so that a running count never drifts."""
 
@@ -28,10 +29,11 @@ class Stide(NgramModel):
     monotone = True
     actions = ("run",)
 
-    def __init__(self, index: NgramIndex, frame: int = 128, spread_frames: float = 4) -> None:
+    def __init__(
+        self, index: NgramIndex, frame: Annotated[int, up_to(4096)] = 128, spread_frames: Positive = 4
+    ) -> None:
         super().__init__(index)
-        require_positive("frame", frame, int, _MAX_FRAME)
-        self.frame, self.spread_frames = frame, require_positive("spread_frames", spread_frames)
+        self.frame, self.spread_frames = frame, spread_frames
 
     @property
     def window_state_type(self) -> np.dtype:

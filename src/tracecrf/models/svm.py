@@ -8,9 +8,10 @@ from torch import Tensor
 
 from tracecrf.features.ngrams import NgramIndex
 from tracecrf.models.additive import AdditiveModel
-from tracecrf.models.base import Solver, require_positive
+from tracecrf.models.base import Solver
 from tracecrf.models.corpus import Corpus
 from tracecrf.models.sparse import SparseMatrix
+from tracecrf.schemas import Positive
 
 _RELATIVE_GAP = 1e-3
 _MAX_ROUNDS, _FEWEST_ADDED, _MOST_SUPPORT = 40, 32, 2000
@@ -27,9 +28,9 @@ class LinearSVM(AdditiveModel):
 
     iterative = True
 
-    def __init__(self, index: NgramIndex, C: float = 1.0) -> None:
+    def __init__(self, index: NgramIndex, C: Positive = 1.0) -> None:
         super().__init__(index)
-        self.C = require_positive("C", C)
+        self.C = C
 
     def fit(self, corpus: Corpus, solver: Solver) -> None:
         corpus = corpus.suspects

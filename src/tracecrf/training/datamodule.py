@@ -15,6 +15,7 @@ from tracecrf.errors import TracecrfError
 from tracecrf.models.corpus import Corpus
 from tracecrf.models.tagger.settings import Settings
 from tracecrf.training.examples import Examples
+from tracecrf.training.graphs import Step
 
 
 class Batch:
@@ -28,6 +29,8 @@ class Batch:
         self.labels = torch.from_numpy(examples.labels.astype(np.float32))
         self.prepared: tuple[Any, Any] = None, None
         """The module that met it last, and its inputs. They cost more to make than a step does."""
+        self.graph: Step | None = None
+        """That module's step, as a CUDA graph."""
 
     def __len__(self) -> int:
         return len(self.examples)

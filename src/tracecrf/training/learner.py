@@ -46,10 +46,7 @@ class Learner:
 
     def _train(self, corpus: Corpus, context: FitContext) -> Model:
         torch.manual_seed(context.seed)
-        model, solver = (
-            self.model_class.for_corpus(corpus, **self.options).to(context.device),
-            LocalSolver(context),
-        )
-        model.fit(corpus, solver)
+        solver = LocalSolver(context)
+        model = self.model_class.fitted(corpus, solver, **self.options)
         self.used_trainer |= solver.used_trainer
         return model.to(context.device if model.scores_on_device else "cpu").eval().requires_grad_(False)

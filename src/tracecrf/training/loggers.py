@@ -24,7 +24,8 @@ def build_each(group: str, configs: Mapping[str, Any], own: Mapping[str, str]) -
             ]
             check_names(group, [name], complete)
         target = with_classes({"_target_": config["_target_"]})["_target_"]
-        check_options(f"{group}.{name}", target, [key for key in config if not key.startswith("_")], 0)
+        options = {key: value for key, value in config.items() if not key.startswith("_")}
+        check_options(f"{group}.{name}", target, options, 0)
         filled = {key: value for key, value in own.items() if key in config and config[key] is None}
         try:
             yield instantiate({**config, **filled}, _convert_="all")

@@ -24,10 +24,12 @@ from tracecrf.models.tagger.contexts import NeuralContext, Spans
 from tracecrf.models.tagger.kernel import full_precision
 from tracecrf.models.tagger.model import Tagger
 from tracecrf.models.tagger.poolings import Tagging
+from tracecrf.models.tagger.scoring import SPANS, support
 from tracecrf.models.tagger.settings import Settings
 from tracecrf.training import calibration
 from tracecrf.training.checkpoints import FINGERPRINT_KEY
 from tracecrf.training.datamodule import Batch, CorpusDataModule
+from tracecrf.training.graphs import Step, captured
 from tracecrf.training.inputs import Prepared, start
 from tracecrf.training.splices import joined_spans
 
@@ -93,25 +95,23 @@ class TaggerModule(LightningModule):
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         prepared = self._prepared(batch)
-        log_odds, tagging = self._by_pooling(prepared)
-        loss = self._losses(log_odds, prepared.signs, prepared.weights).sum()
-        if prepared.tags is not None:
-            loss = loss + self._bent(prepared.tag_losses(tagging)) @ prepared.weights
-        loss = loss + self._context_loss(prepared, tagging, int(torch.randint(2**62, ())))
+        step: Step = partial(self._training_losses, prepared, batch.total_weight)
+        if self.settings.cuda_graphs:
+            step = batch.graph = batch.graph or captured(step, self.tagger.network)
+        loss, penalty, *vectors = step()
+        if vectors:
+            loss = loss + self._context_loss(prepared, vectors[0], int(torch.randint(2**62, ())))
         if self._trainer:
             self._unlogged.setdefault(self.stage, []).append((loss.detach(), len(batch)))
             if self.trainer.is_last_batch:  # Callbacks end an epoch before the module does.
                 self._log_mean(self.stage)
-        deviations, encoded = self.tagger.network.deviations(), tagging.encoded.to(loss.dtype)
-        loss = loss.add(deviations.dot(deviations), alpha=0.5 / batch.total_weight)
-        # Unchecked, the encoder sinks familiar windows so low that a few of them cancel an attack.
-        return loss.add(encoded.dot(encoded), alpha=self.settings.activity_penalty / len(encoded))
+        return loss + penalty
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         prepared = self._prepared(batch)
         log_odds, tagging = self._by_pooling(prepared)
         losses = self._losses(log_odds, prepared.signs, prepared.weights).sum(1)
-        total = losses.sum(0, keepdim=True) + self._context_loss(prepared, tagging, batch_idx)
+        total = losses.sum(0, keepdim=True) + self._context_loss(prepared, tagging.vectors, batch_idx)
         self._unlogged.setdefault("val", []).append((torch.cat([total, losses]), len(batch)))
         self._measure(self._log_odds(prepared, log_odds, tagging), prepared.labels)
 
@@ -174,8 +174,25 @@ class TaggerModule(LightningModule):
         if batch.prepared[0] != key:
             # Lightning validates in inference mode, whose tensors no later gradient could use.
             with torch.inference_mode(False), torch.no_grad(), full_precision(like):
-                batch.prepared = key, Prepared(batch, self.tagger, self.settings)
+                batch.prepared, batch.graph = (key, Prepared(batch, self.tagger, self.settings)), None
         return batch.prepared[1]
+
+    def _training_losses(self, prepared: Prepared, total_weight: float) -> tuple[Tensor, ...]:
+        """The part of a step that is alike in each epoch: the poolings' loss, the penalty on the weights
+        and, for a neural context, the encoder's vectors."""
+        network, (log_odds, tagging) = self.tagger.network, self._by_pooling(prepared)
+        loss = self._losses(log_odds, prepared.signs, prepared.weights).sum()
+        if prepared.tags is not None:
+            loss = loss + self._bent(prepared.tag_losses(tagging)) @ prepared.weights
+        deviations, encoded = network.deviations(), tagging.encoded.to(loss.dtype)
+        # Unchecked, the encoder sinks familiar windows so low that a few of them cancel an attack.
+        activity = encoded.dot(encoded) * (self.settings.activity_penalty / len(encoded))
+        penalty = activity.add(deviations.dot(deviations), alpha=0.5 / total_weight)
+        return (
+            (loss, penalty, tagging.vectors)
+            if isinstance(network.context, NeuralContext)
+            else (loss, penalty)
+        )
 
     def _by_pooling(self, prepared: Prepared) -> tuple[Tensor, Tagging]:
         """Poolings by examples: the log-odds of each example's worst frame."""
@@ -192,9 +209,11 @@ class TaggerModule(LightningModule):
         named = dict(zip(tagger.weights, by_pooling, strict=True))
         chain = named.get(tagger.chain_name or "", torch.zeros_like(prepared.weights))
         paths = [tagger.pooled(chain, tagger.weighted_sum(named)), *prepared.of_context(tagging)]
+        if SPANS in tagger.paths:
+            paths[1] = paths[1] + support(chain - tagger.network.crf.enter())
         return (torch.stack(paths) - tagger.threshold.to(chain).view(-1, 1)).logsumexp(0)
 
-    def _context_loss(self, prepared: Prepared, tagging: Tagging, seed: int) -> Tensor | float:
+    def _context_loss(self, prepared: Prepared, vectors: Tensor, seed: int) -> Tensor | float:
         context, examples, inputs = self.tagger.network.context, prepared.examples, prepared.inputs
         if not isinstance(context, NeuralContext):
             return 0.0
@@ -203,7 +222,7 @@ class TaggerModule(LightningModule):
             examples, inputs.frames, np.full(count, context.span), generator, prepared.tags
         )
         log_odds = context(
-            Spans(joined, inputs.rows, joined.offsets[:-1], joined.offsets[1:]), lambda: tagging.vectors
+            Spans(joined, inputs.rows, joined.offsets[:-1], joined.offsets[1:]), lambda: vectors
         )
         signs = prepared.signs[torch.from_numpy(owners).to(log_odds.device)]
         return self._losses(log_odds.to(signs.dtype), signs, 1 / count).sum()

@@ -1,6 +1,6 @@
 """What a model can ask for while it fits: full-batch L-BFGS, or Lightning's epochs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,9 +48,8 @@ class LocalSolver:
     def report(self, loss: float) -> None:
         self.context.on_loss(loss)
 
-    def train(self, model: Any, corpus: Corpus) -> None:
+    def train(self, kind: Any, options: Mapping[str, Any], corpus: Corpus) -> Any:
         from tracecrf.training.tagger_fit import fit_tagger  # Lightning takes a second to load.
 
-        # Each fit has its own vocabulary and n-grams, so the model becomes the one that is kept.
-        vars(model).update(vars(fit_tagger(type(model), model.options, corpus, self.context)))
         self.used_trainer = True
+        return fit_tagger(kind, options, corpus, self.context)

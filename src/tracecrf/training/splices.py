@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from tracecrf.features.frames import Frames
+from tracecrf.features.frames import Frames, gather
 from tracecrf.features.vocabulary import Vocabulary
 from tracecrf.models.tagger.settings import NormalOnly
-from tracecrf.traces import offsets_of, take_ranges
+from tracecrf.traces import offsets_of
 from tracecrf.training.examples import Examples
 
 _SHORTENED, _LEAST_SHARE = 0.7, 0.25
@@ -70,13 +70,13 @@ def joined_spans(
     )
     starts = np.where(is_tagged, around, starts)
 
+    # The filling comes from the normal frames, joined into a ring that follows the frames themselves.
     normal = np.flatnonzero(examples.per_frame(examples.labels) == 0)
-    ring = take_ranges(frames.ids, frames.offsets[normal], frames.offsets[normal + 1])
+    ring = gather(frames.ids, frames.offsets[normal], frames.offsets[normal + 1])
+    source = np.concatenate([frames.ids, ring, np.resize(ring[: spans.max()], spans.max())])
     filling = (spans - own) * (generator.random(count) >= _UNFILLED) * bool(len(ring))
     before = generator.integers(filling + 1)
     left, right = len(frames.ids) + generator.integers(max(len(ring), 1), size=(2, count))
     firsts, lengths = np.c_[left, starts, right].ravel(), np.c_[before, own, filling - before].ravel()
-    ids = take_ranges(
-        np.concatenate([frames.ids, np.resize(ring, len(ring) + spans.max())]), firsts, firsts + lengths
-    )
+    ids = gather(source, firsts, firsts + lengths)
     return replace(frames, ids=ids, offsets=offsets_of(own + filling)), owners

@@ -2,24 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from tracecrf.features.frames import Frames
-from tracecrf.models.base import require_positive
+from tracecrf.features.frames import Frames, gather
 from tracecrf.models.tagger.sums import row_sums
-from tracecrf.traces import offsets_of, take_ranges
+from tracecrf.schemas import Count, check_value, up_to
+from tracecrf.traces import offsets_of
 
 STRIDE = 32
 AVERAGED = 2
 """A position's emission is the mean log-odds of this many spans, so that one lucky cut decides nothing."""
 STEP = 16
 """Calls whose vectors a neural context reads as one."""
-_LONGEST_SPAN = 1 << 13
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,8 @@ class Context(nn.Module):
 
     def __init__(self, span: int) -> None:
         super().__init__()
-        self.span: int = require_positive("context.span", span, int, _LONGEST_SPAN)
+        check_value("model.context.span", span, Annotated[int, up_to(8192)])
+        self.span = span
         self.reach = span + (AVERAGED - 1) * STRIDE
         """How many calls one emission depends on."""
         self.edge = STRIDE * -(-span // (2 * STRIDE))
@@ -81,7 +81,7 @@ class NeuralContext(Context):
         lengths = np.clip(stops - spans.starts[:, None], 0, STEP)
         steps, places = np.unique((stops * (STEP + 1) + lengths) * (lengths > 0), return_inverse=True)
         stops, lengths = np.divmod(steps, STEP + 1)
-        bags = take_ranges(spans.frames.ids, stops - lengths, stops), offsets_of(lengths).astype(np.int32)
+        bags = gather(spans.frames.ids, stops - lengths, stops), offsets_of(lengths).astype(np.int32)
         table = vectors()
         sums = row_sums(table, *(torch.from_numpy(part).to(table.device) for part in bags)) / STEP**0.5
         by_span = torch.from_numpy(places.reshape(-1, self.steps)).to(table.device)
@@ -97,7 +97,7 @@ class NeuralContext(Context):
 class TCN(nn.Module):
     """Causal convolutions whose dilation doubles. Only what the last step depends on is computed."""
 
-    def __init__(self, width: int, steps: int, hidden_size: int) -> None:
+    def __init__(self, width: int, steps: int, hidden_size: Count) -> None:
         super().__init__()
         self.input = nn.Linear(width, hidden_size)
         self.layers = nn.ModuleList(

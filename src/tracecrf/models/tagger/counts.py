@@ -13,12 +13,12 @@ from tracecrf.features.frames import Frames
 from tracecrf.features.objects import ObjectVocabulary
 from tracecrf.features.statistics import NgramStatistics
 from tracecrf.jit import kernel
-from tracecrf.models.base import require_positive
-from tracecrf.models.landmarks import MOST_LANDMARKS, take_saved_lengths
+from tracecrf.models.landmarks import LandmarkCount, take_saved_lengths
+from tracecrf.models.sparse import damped, normalised
 from tracecrf.models.tagger.contexts import Context, Spans
 from tracecrf.models.tagger.duals import kernel_svm, linear_svm
 from tracecrf.models.tagger.kernel import Neighbours, call_profiles, gaussian_kernel
-from tracecrf.models.tagger.poolings import damped, normalised
+from tracecrf.schemas import Count, Positive
 
 _NATS = 4.0
 """The log-odds that a machine's margin of 1 is worth."""
@@ -47,20 +47,18 @@ class Counts(Context):
         statistics: NgramStatistics,
         objects: ObjectVocabulary | None,
         span: int,
-        longest: int,
-        span_C: float,
-        process_C: float,
-        landmarks: int,
+        longest: Count,
+        span_C: Positive,
+        process_C: Positive,
+        landmarks: LandmarkCount,
     ) -> None:
         super().__init__(span)
         self.statistics, self.has_attacks = statistics, bool(statistics.intrusive.any())
-        self.longest = min(require_positive("context.longest", longest, int), statistics.index.n)
+        self.longest = min(longest, statistics.index.n)
         self.lengths = [max(span >> halvings, 1) for halvings in range(3)]
         """A span's margin is the mean over all of it, its middle half and its middle quarter."""
-        self.objects = objects
-        self.span_C = require_positive("context.span_C", span_C)
-        self.process_C = require_positive("context.process_C", process_C)
-        self.most_landmarks = require_positive("context.landmarks", landmarks, int, MOST_LANDMARKS)
+        self.objects, self.most_landmarks = objects, landmarks
+        self.span_C, self.process_C = span_C, process_C
         self.calls = statistics.index.level(1).stop
         """Columns of single calls. The first counts the unknown ones."""
         if self.has_attacks:
@@ -155,25 +153,35 @@ class Counts(Context):
 def _slide(
     columns: NDArray, ids: NDArray, starts: NDArray, stops: NDArray, idf: NDArray, weights: NDArray
 ) -> NDArray:
-    """The margin of each span. From one to the next, only the calls that leave and enter are counted."""
-    damping = np.zeros((stops - starts).max() * columns.shape[1] + 1)
+    """The margin of each span. From one to the next, only the calls that leave and enter are counted.
+
+    In a loop of the program, the same windows do both, so they are first set against each other.
+    """
+    longest = (stops - starts).max()
+    damping = np.zeros(2 * longest * columns.shape[1] + 1)
     damping[1:] = 1 + np.log(np.arange(1, len(damping)))
     counts, margins = np.zeros(len(idf), np.int32), np.empty(len(starts))
+    changes, changed = np.zeros(len(columns), np.int32), np.empty(2 * longest + 1, np.uint32)
     product, square, start, stop = 0.0, 0.0, 0, 0
     for span in range(len(starts)):
+        listed = np.uint64(0)
         leaving = (start, min(starts[span], stop), -1)
         entering = (max(starts[span], stop), stops[span], 1)
         for first, last, change in (leaving, entering):
             for position in range(np.uint64(first), np.uint64(last)):
-                window = np.uint32(ids[position])
-                for place in range(columns.shape[1]):
-                    if columns[window, place] >= 0:
-                        column = np.uint32(columns[window, place])
-                        before = damping[np.uint32(counts[column])] * idf[column]
-                        counts[column] += change
-                        after = damping[np.uint32(counts[column])] * idf[column]
-                        product += (after - before) * weights[column]
-                        square += after * after - before * before
+                changed[listed] = window = np.uint32(ids[position])
+                listed += np.uint64(changes[window] == 0)
+                changes[window] += change
+        for window in changed[:listed]:
+            change, changes[window] = changes[window], 0
+            for place in range(columns.shape[1] if change else 0):
+                if columns[window, place] >= 0:
+                    column = np.uint32(columns[window, place])
+                    before = damping[np.uint32(counts[column])] * idf[column]
+                    counts[column] += change
+                    after = damping[np.uint32(counts[column])] * idf[column]
+                    product += (after - before) * weights[column]
+                    square += after * after - before * before
         start, stop = starts[span], stops[span]
         # A known n-gram adds at least 1 to the square, so anything less is rounding.
         margins[span] = weights[0] + (product / np.sqrt(square) if square > 0.5 else 0.0)

@@ -14,6 +14,7 @@ from torch.nn.functional import linear, pad
 
 from tracecrf.jit import kernel
 from tracecrf.models.tagger.sums import row_sums
+from tracecrf.schemas import Count
 
 
 class Concatenation(nn.Flatten):
@@ -26,7 +27,7 @@ class Concatenation(nn.Flatten):
 class Convolution(nn.Sequential):
     """A filter as wide as the window, which makes it a linear layer, and then pointwise ones."""
 
-    def __init__(self, embedding_size: int, ngram: int, hidden_size: int, layers: int) -> None:
+    def __init__(self, embedding_size: int, ngram: int, hidden_size: Count, layers: Count) -> None:
         super().__init__(nn.Flatten(), nn.Linear(ngram * embedding_size, hidden_size), nn.ReLU())
         for _ in range(layers - 1):
             self.extend(nn.Sequential(nn.Linear(hidden_size, hidden_size), nn.ReLU()))
@@ -74,7 +75,7 @@ def _rectified_sums(
 class GRU(nn.Module):
     cell: ClassVar[type[nn.GRU | nn.LSTM]] = nn.GRU
 
-    def __init__(self, embedding_size: int, ngram: int, hidden_size: int, layers: int) -> None:
+    def __init__(self, embedding_size: int, ngram: int, hidden_size: Count, layers: Count) -> None:
         super().__init__()
         self.recurrence = self.cell(embedding_size, hidden_size, layers, batch_first=True)
 
@@ -87,7 +88,9 @@ class LSTM(GRU):
 
 
 class Transformer(nn.Module):
-    def __init__(self, embedding_size: int, ngram: int, hidden_size: int, layers: int, heads: int) -> None:
+    def __init__(
+        self, embedding_size: int, ngram: int, hidden_size: Count, layers: Count, heads: Count
+    ) -> None:
         super().__init__()
         self.positions = nn.Parameter(torch.randn(ngram, embedding_size) / 2)
         self.layers = nn.ModuleList(

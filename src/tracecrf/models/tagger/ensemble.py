@@ -1,19 +1,20 @@
 """`model=ensemble`: the tagger beside classifiers of whole frames, and a guard."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tracecrf.features.frames import Frames
+from tracecrf.features.history import per_call
 from tracecrf.features.statistics import NgramStatistics
 from tracecrf.models.base import Solver
 from tracecrf.models.corpus import Corpus
 from tracecrf.models.stretches import intrusive_tags
 from tracecrf.models.tagger.guard import Guard
 from tracecrf.models.tagger.model import Tagger, spread_over_calls
-from tracecrf.models.tagger.scoring import per_call
+from tracecrf.schemas import check_options
 from tracecrf.traces import Traces
 
 
@@ -24,14 +25,16 @@ class Ensemble(Tagger):
 
     def __init__(self, statistics: NgramStatistics, guard: Mapping[str, Any], **options: Any) -> None:
         super().__init__(statistics, **options)
+        check_options("model.guard", Guard, guard, 1)
         self.guard = Guard(statistics, **guard)
 
-    def fit(self, corpus: Corpus, solver: Solver) -> None:
-        super().fit(corpus, solver)
-        pieces = corpus.with_enough_normal_groups()
+    @classmethod
+    def fitted(cls, corpus: Corpus, solver: Solver, **options: Any) -> Self:
+        ensemble, pieces = super().fitted(corpus, solver, **options), corpus.with_enough_normal_groups()
         sequences, groups, _ = pieces.distinct(pieces.comparable())
         normal = pieces.sequences.frames(corpus.index.vocabulary).take(sequences)
-        self.guard.calibrate(pieces.statistics, normal, groups, one_recording=pieces is not corpus)
+        ensemble.guard.calibrate(pieces.statistics, normal, groups, one_recording=pieces is not corpus)
+        return ensemble
 
     @property
     def state_type(self) -> np.dtype:

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from tracecrf.features.frames import Frames
 from tracecrf.features.statistics import NgramStatistics
-from tracecrf.models.base import require_positive
 from tracecrf.models.stretches import STRETCH, best_stretches, peak_stretches
+from tracecrf.schemas import Amount, Positive, Switch
 
 
 class Guard(nn.Module):
@@ -22,15 +22,16 @@ class Guard(nn.Module):
     limits: Tensor
 
     def __init__(
-        self, statistics: NgramStatistics, enabled: bool, fade: float, headroom: float, one_offs: int
+        self,
+        statistics: NgramStatistics,
+        enabled: Switch,
+        fade: Positive,
+        headroom: Positive,
+        one_offs: Amount,
     ) -> None:
         super().__init__()
         self.statistics, self.enabled = statistics, enabled
-        self.fade, self.headroom = (
-            require_positive("guard.fade", fade),
-            require_positive("guard.headroom", headroom),
-        )
-        self.one_offs = int(one_offs)
+        self.fade, self.headroom, self.one_offs = fade, headroom, int(one_offs)
         self.register_buffer("limits", torch.ones(2, dtype=torch.float64))
 
     def gains(self, rows: NDArray[np.int32]) -> NDArray[np.float64]:

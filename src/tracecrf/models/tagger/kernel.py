@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from tracecrf.features.frames import Frames
 from tracecrf.features.statistics import NgramStatistics
 from tracecrf.models.landmarks import MOST_LANDMARKS, take_saved_lengths, unit_rows
-from tracecrf.models.tagger.poolings import Pooling, Tagging, damped
+from tracecrf.models.sparse import damped
+from tracecrf.models.tagger.poolings import Pooling, Tagging
+from tracecrf.schemas import Amount, Count, Positive
 
 
 def call_counts(frames: Frames, statistics: NgramStatistics) -> csr_array:
@@ -26,9 +28,10 @@ def call_profiles(counts: csr_array, idf: NDArray, damped_gamma: float, root_gam
 
 
 def gaussian_kernel(profiles: Tensor, landmarks: Tensor) -> Tensor:
-    """exp(-|x - y|^2), in one matrix product."""
-    exponents = torch.addmm(-landmarks.square().sum(1), profiles, landmarks.T, alpha=2)
-    return exponents.sub_(profiles.square().sum(1, keepdim=True)).exp_()
+    """exp(-|x - y|^2), in one matrix product: two more columns take off the squares."""
+    left = torch.column_stack([2 * profiles, profiles.square().sum(1), profiles.new_ones(len(profiles))])
+    right = torch.column_stack([landmarks, -landmarks.new_ones(len(landmarks)), -landmarks.square().sum(1)])
+    return (left @ right.T).exp_()
 
 
 def full_precision(like: Tensor) -> torch.autocast:
@@ -51,12 +54,12 @@ class Kernel(Pooling):
         self,
         statistics: NgramStatistics,
         width: int,
-        landmarks: int,
-        damped_gamma: float,
-        root_gamma: float,
-        length_gamma: float,
-        ridge: float,
-        scale: float,
+        landmarks: Count,
+        damped_gamma: Amount,
+        root_gamma: Amount,
+        length_gamma: Amount,
+        ridge: Positive,
+        scale: Positive,
         bias: float,
     ) -> None:
         super().__init__()
@@ -119,14 +122,14 @@ class Neighbours(Pooling):
         self,
         statistics: NgramStatistics,
         width: int,
-        landmarks: int,
-        neighbours: int,
-        damping: float,
-        floor: float,
+        landmarks: Count,
+        neighbours: Count,
+        damping: Amount,
+        floor: Positive,
     ) -> None:
         super().__init__()
         self.statistics, self.most_landmarks = statistics, min(landmarks, MOST_LANDMARKS)
-        self.neighbours, self.damping, self.floor = int(neighbours), damping, floor
+        self.neighbours, self.damping, self.floor = neighbours, damping, floor
         self.register_buffer("landmarks", torch.zeros(0, statistics.index.vocabulary.padding + 1))
         self.register_buffer("groups", None, persistent=False)
         self.log_slope, self.bias = nn.Parameter(torch.zeros(())), nn.Parameter(torch.zeros(()))

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracecrf.features.frames import Frames
-from tracecrf.features.history import tokenise
+from tracecrf.features.history import per_call, tokenise
 from tracecrf.features.ngrams import NgramIndex
 from tracecrf.features.objects import ObjectVocabulary
 from tracecrf.features.statistics import NgramStatistics
@@ -19,7 +19,7 @@ from tracecrf.models.ngram_model import checked_index
 from tracecrf.models.stretches import intrusive_marginals, intrusive_tags
 from tracecrf.models.tagger import options as tagger_options
 from tracecrf.models.tagger.contexts import STRIDE
-from tracecrf.models.tagger.scoring import SPANS, Scorer, per_call, support
+from tracecrf.models.tagger.scoring import SPANS, Scorer, support
 from tracecrf.traces import ACTIONS, Traces, batches, offsets_of
 
 _LIKE_NO_ATTACK = -2.0
@@ -52,6 +52,10 @@ class Tagger(Scorer):
         return tagger
 
     @classmethod
+    def fitted(cls, corpus: Corpus, solver: Solver, **options: Any) -> Self:
+        return solver.train(cls, options, corpus)
+
+    @classmethod
     def for_saved(cls, vocabulary: Vocabulary, features: dict[str, NDArray], **options: Any) -> Self:
         index: NgramIndex = checked_index(vocabulary, features)
         statistics = NgramStatistics(index, features["groups.normal"], features["groups.intrusive"])
@@ -74,9 +78,6 @@ class Tagger(Scorer):
         pooling = self.weights if len(self.weights) > 1 else next(iter(self.weights))
         unused = tagger_options.unused_parts(self.options, self.parts) if self.options else []
         return named | {"pooling": pooling} | super().describe() | ({"unused": unused} if unused else {})
-
-    def fit(self, corpus: Corpus, solver: Solver) -> None:
-        solver.train(self, corpus)
 
     @property
     def reads_objects(self) -> bool:

@@ -3,19 +3,18 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast
+from typing import Annotated, Any, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from pydantic import Field, FiniteFloat
 from torch import Tensor, nn
 
 from tracecrf.crf.lookup import Chains
-from tracecrf.errors import TracecrfError
 from tracecrf.features.frames import Frames
 from tracecrf.features.objects import ObjectVocabulary
 from tracecrf.features.statistics import NgramStatistics
-from tracecrf.models.base import require_positive
 from tracecrf.models.registry import CONTEXTS, ENCODERS, NO_PART, POOLINGS, build_part, class_of_part
 from tracecrf.models.tagger.chain import IntrusionCRF
 from tracecrf.models.tagger.contexts import Context, NeuralContext
@@ -24,8 +23,10 @@ from tracecrf.models.tagger.emissions import Emissions, Gaussian
 from tracecrf.models.tagger.encoders import Convolution
 from tracecrf.models.tagger.poolings import Pooling, Tagging
 from tracecrf.models.tagger.sums import rows_of
+from tracecrf.schemas import check_value, up_to
 
 _USUAL_SPAN = 384
+_Prior = Annotated[tuple[FiniteFloat, FiniteFloat], Field(description="[mean, standard deviation]")]
 
 
 @dataclass(frozen=True)
@@ -80,10 +81,9 @@ class Network(nn.Module):
     ) -> None:
         super().__init__()
         self.index, vocabulary = statistics.index, statistics.index.vocabulary
-        require_positive("embedding_size", embedding_size, int, 4096)
+        check_value("model.embedding_size", embedding_size, Annotated[int, up_to(4096)])
         for name, prior in priors.items():
-            if np.shape(prior) != (2,) or not all(type(x) in (int, float) and np.isfinite(x) for x in prior):
-                raise TracecrfError(f"model.priors.{name} must be [mean, standard deviation], not {prior!r}")
+            check_value(f"model.priors.{name}", prior, _Prior)
         is_known = torch.arange(vocabulary.padding + 1)[:, None] != vocabulary.unknown
         self.register_buffer("is_known", is_known.float(), persistent=False)
         # What these parts draw must not shift what the later ones draw, which may not even read them.

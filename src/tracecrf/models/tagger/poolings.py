@@ -13,8 +13,10 @@ from torch.nn.functional import dropout, pad
 from tracecrf.crf.lookup import Chains
 from tracecrf.features.frames import Frames
 from tracecrf.features.statistics import NgramStatistics
+from tracecrf.models.sparse import damped, normalised
 from tracecrf.models.tagger.chain import IntrusionCRF
 from tracecrf.models.tagger.sums import row_sums
+from tracecrf.schemas import Count, Positive, Share
 
 _USUAL_LOG_LENGTH = 5.5
 """Only centres an input."""
@@ -70,7 +72,7 @@ class AnyStretch(Pooling):
 class MeanMarginal(Pooling):
     """The share of calls that the CRF expects to be intrusive."""
 
-    def __init__(self, statistics: NgramStatistics, width: int, floor: float) -> None:
+    def __init__(self, statistics: NgramStatistics, width: int, floor: Positive) -> None:
         super().__init__()
         self.floor, self.bias = floor, nn.Parameter(torch.zeros(()))
 
@@ -92,7 +94,7 @@ class DampedMean(Pooling):
     A hidden layer reads it, beside the log of the frame's length.
     """
 
-    def __init__(self, statistics: NgramStatistics, width: int, hidden_size: int, dropout: float) -> None:
+    def __init__(self, statistics: NgramStatistics, width: int, hidden_size: Count, dropout: Share) -> None:
         super().__init__()
         self.dropout = dropout
         self.classifier = nn.Sequential(
@@ -118,7 +120,7 @@ class DampedMean(Pooling):
 class Attention(DampedMean):
     """The same, with each window's weight scaled by a learned gate."""
 
-    def __init__(self, statistics: NgramStatistics, width: int, hidden_size: int, dropout: float) -> None:
+    def __init__(self, statistics: NgramStatistics, width: int, hidden_size: Count, dropout: Share) -> None:
         super().__init__(statistics, width, hidden_size, dropout)
         self.gate = nn.Linear(width, 1)
 
@@ -135,7 +137,7 @@ class TfIdf(Pooling):
     reads_encoder = False
 
     def __init__(
-        self, statistics: NgramStatistics, width: int, longest: int, scale: float, dropout: float
+        self, statistics: NgramStatistics, width: int, longest: Count, scale: Positive, dropout: Share
     ) -> None:
         super().__init__()
         self.statistics, self.scale, self.dropout = statistics, scale, dropout
@@ -152,19 +154,6 @@ class TfIdf(Pooling):
     def forward(self, tagging: Tagging, ngrams: Tensor, starts: Tensor, values: Tensor) -> Tensor:
         values = dropout(values, self.dropout, self.training)
         return self.bias.add(row_sums(self.weights.flatten(), ngrams, starts, values), alpha=self.scale)
-
-
-def damped(counts: csr_array) -> csr_array:
-    return csr_array((1 + np.log(counts.data), counts.indices, counts.indptr), counts.shape)
-
-
-def normalised(matrix: csr_array, power: int) -> csr_array:
-    """With rows of length 1, in the norm of this power."""
-    owners = np.repeat(np.arange(matrix.shape[0]), np.diff(matrix.indptr))
-    norms = np.bincount(owners, matrix.data**power) ** (1 / power)
-    return csr_array(
-        (matrix.data / norms.clip(min=1e-30)[owners], matrix.indices, matrix.indptr), matrix.shape
-    )
 
 
 def _as_bags(matrix: csr_array) -> list[NDArray]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,10 +11,9 @@ from torch import Tensor
 
 from tracecrf.errors import TracecrfError
 from tracecrf.features.frames import Frames, strides
-from tracecrf.features.history import add_counts, counts_so_far, extend, history_type, tokenise
+from tracecrf.features.history import add_counts, counts_so_far, extend, history_type, per_call, tokenise
 from tracecrf.features.objects import ObjectVocabulary
 from tracecrf.features.statistics import NgramStatistics
-from tracecrf.models.base import require_positive
 from tracecrf.models.ngram_model import IndexedModel
 from tracecrf.models.registry import NO_PART
 from tracecrf.models.stretches import STRETCH, best_stretches
@@ -24,6 +23,7 @@ from tracecrf.models.tagger.counts import Counts
 from tracecrf.models.tagger.kinds import Kinds
 from tracecrf.models.tagger.network import Network
 from tracecrf.models.tagger.poolings import AnyStretch
+from tracecrf.schemas import check_value, up_to
 from tracecrf.traces import Traces, batches
 
 WINDOWS, SPANS, PROCESS = "windows", "spans", "process"
@@ -69,7 +69,8 @@ class Scorer(IndexedModel):
         objects: ObjectVocabulary | None = None,
     ) -> None:
         super().__init__(statistics.index)
-        self.statistics, self.frame = statistics, int(require_positive("frame", frame, int, _LONGEST_FRAME))
+        check_value("model.frame", frame, Annotated[int, up_to(_LONGEST_FRAME)])
+        self.statistics, self.frame = statistics, frame
         context = context or {"name": NO_PART}
         self.parts: dict[str, Any] = {
             "encoder": encoder,
@@ -278,9 +279,10 @@ class Scorer(IndexedModel):
         return scores
 
 
-def support(stretches: NDArray[np.float64]) -> NDArray[np.float64]:
+def support(stretches: Any) -> Any:
     """What the CRF's best stretch adds to the context's emission. A logarithm, since a sum has no bound."""
-    return _SUPPORT * np.log1p(stretches.clip(min=0))
+    log1p = torch.log1p if isinstance(stretches, Tensor) else np.log1p
+    return _SUPPORT * log1p(stretches.clip(min=0))
 
 
 def _own_groups(in_states: NDArray[np.int64]) -> NDArray[np.int64] | None:
@@ -295,11 +297,3 @@ def _pieces(
         stop = min(start + _TOKENS_AT_ONCE, len(tokens))
         first, last = np.searchsorted(offsets, [start, stop - 1], side="right") - 1
         yield slice(first, last + 1), tokens[start:stop], offsets[first : last + 2].clip(start, stop) - start
-
-
-def per_call(pieces: list[NDArray], kept: NDArray[np.bool_], otherwise: float) -> NDArray:
-    if pieces and kept.all():
-        return np.concatenate(pieces)
-    values = np.full(len(kept), otherwise)
-    values[kept] = np.concatenate([values[:0], *pieces])
-    return values

@@ -1,16 +1,12 @@
 """The tagger's options that only training reads. `conf/model/crf.yaml` explains them."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
 from tracecrf.errors import TracecrfError
-from tracecrf.schemas import Options, Switch, checked
-
-Count = Annotated[int, Field(strict=True, gt=0, description="a whole number above 0")]
-Positive = Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False, description="a number above 0")]
-Amount = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False, description="a number, 0 or more")]
+from tracecrf.schemas import Amount, Count, Options, Positive, Switch, checked
 
 
 class Validation(Options):
@@ -45,6 +41,7 @@ class Settings(Options):
     loss_knee: Positive
     new_call: Amount
     read_objects: Switch
+    cuda_graphs: Switch
     tags: Literal["binary", "kinds"] = Field(description="binary or kinds")
     labels: Literal["traces", "calls"] = Field(description="traces or calls")
     init_from: str | None = Field(description="a path")
