@@ -6,6 +6,7 @@ import os
 import socket
 import struct
 import sys
+from pathlib import Path
 
 libc = ctypes.CDLL(None)
 AT_FDCWD = -100
@@ -58,6 +59,17 @@ def privileged():
     mmap.mmap(-1, mmap.PAGESIZE, prot=mmap.PROT_EXEC)
     libc.ptrace(2, 0, None, None)
     os.memfd_create("empty")
+
+
+def repeats():
+    """More files than the probes remember, and one that is reached in several ways or replaced."""
+    for turn in range(1000):
+        name = f"file{turn % 300}"
+        for path, flags in [(name, os.O_CREAT), ("one", os.O_CREAT), ("one", os.O_WRONLY), ("./one", 0)]:
+            os.close(os.open(path, flags))
+        Path("link").symlink_to(name if turn % 7 else "one")
+        os.close(os.open("link", 0))
+        Path("link").unlink()
 
 
 os.chdir(sys.argv[2])

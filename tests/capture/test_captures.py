@@ -160,7 +160,7 @@ def test_a_folder_that_was_opened_before_attaching_is_known(tmp_path, capture):
         pid, stop = int(service.stdout.readline()), Event()
         assert answers(service, f"folder = os.dup2(os.open('{tmp_path}', os.O_RDONLY), 900)")
         chunks = trace(find_targets(pids=[pid], capture=capture), stop)
-        text = next(chunks)
+        text = next(chunk for chunk in chunks if isinstance(chunk, bytes))
         assert answers(service, "os.unlink('file', dir_fd=folder)")
         stop.set()
         (tmp_path / "log").write_bytes(text + b"".join(chunk for chunk in chunks if isinstance(chunk, bytes)))
@@ -177,3 +177,8 @@ def test_a_bpftrace_that_misreads_paths_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     with pytest.raises(TracecrfError, match="misread a known path"):
         list(trace(find_targets(["true"], capture="kernel"), Event()))
+
+
+def test_an_open_that_is_repeated_keeps_its_own_path_flags_and_file(tmp_path):
+    ours, theirs = (objects_of(tmp_path, capture, "repeats") for capture in ("kernel", "strace"))
+    assert (len(ours) > 6000, ours == theirs) == (True, True)

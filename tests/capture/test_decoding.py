@@ -14,20 +14,24 @@ pytestmark = pytest.mark.skipif(platform.machine() not in probes.MACHINES, reaso
 CPUS, START = 3, 5 * probes.TIME_MASK - 2000
 
 
-def words_of(time, path):
-    """Thread 7 opens the path, or fails to read."""
+def words_of(time, path, slots):
+    """Thread 7 opens the path, or fails to read. `slots` has the CPU's recent paths, of which few fit."""
     numbers = {name: number for number, name in probes.call_names().items() if number < probes.COMPAT}
     head = 7 << probes.THREAD_SHIFT | time & probes.TIME_MASK
     if not path:
         return [head | numbers["read"] << probes.CALL_SHIFT | 11 << probes.ERROR_SHIFT]
-    padded = bytes(time % 8) + path
+    head |= 1 << 63 | (slot := len(path) % 4) << probes.SLOT_SHIFT
+    if slot and slots.get(slot) == path:
+        return [head]
+    slots[slot], padded = path, bytes(time % 8) + path
     body = struct.pack("<iIii", 3, numbers["openat"], 0, -100) + padded + bytes(8 - len(padded) % 8)
-    return [1 << 63 | head | len(body) // 8 << probes.ERROR_SHIFT, *memoryview(body).cast("Q")]
+    return [head | len(body) // 8 << probes.ERROR_SHIFT, *memoryview(body).cast("Q")]
 
 
 def printed(paths, random):
     """A thread hops between CPUs. Each CPU's lines are in order, but bpftrace reads the CPUs in any."""
     logs, counts, lines = [[] for _ in range(CPUS)], [0] * CPUS, [[] for _ in range(CPUS)]
+    slots = [{} for _ in range(CPUS)]
 
     def flush(cpu, time):
         log, logs[cpu] = logs[cpu], []
@@ -37,7 +41,7 @@ def printed(paths, random):
 
     for number, path in enumerate(paths):
         cpu, time = random.integers(CPUS), START + 13 * number
-        logs[cpu] += words_of(time, path)
+        logs[cpu] += words_of(time, path, slots[cpu])
         counts[cpu] += 1
         if random.random() < 0.1:
             flush(random.integers(CPUS), time + 1)
@@ -53,6 +57,7 @@ def test_calls_come_in_order_and_each_is_either_whole_or_counted_as_lost(seed, l
     random = np.random.default_rng(seed)
     names = [random.bytes(random.integers(300)).translate(None, b"\0/") for _ in range(300)]
     paths = [b"/%d%s" % (number, name) * (number % 3 > 0) for number, name in enumerate(names)]
+    paths = [path for path in paths for _ in range(random.integers(1, 6))]
     lines = [line for line in printed(paths, random) if line.endswith(b" \n") or random.random() >= loss]
     data, decoder = b"Lost 3 events\n".join(lines), Decoder(range(CPUS))
     pieces = np.split(np.frombuffer(data, np.uint8), np.sort(random.integers(len(data), size=30)))

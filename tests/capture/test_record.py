@@ -13,7 +13,7 @@ from tracing import PYTHON, SERVICE, answers, helpers_of, require, require_attac
 from watching import wait_for
 
 from tracecrf import read_traces
-from tracecrf.capture import kernel, relay
+from tracecrf.capture import relay
 from tracecrf.capture.tree import is_running, status
 
 TRACERS = {"kernel": "bpftrace", "strace": "strace"}
@@ -130,10 +130,8 @@ os.kill(tracer, signal.SIGCONT)
 
 
 def test_the_relay_drops_whole_lines_and_counts_them():
-    folder = str(Path(relay.__file__).parent)
-    program = f"import sys; sys.path.append({folder!r}); import relay; relay.MOST_KEPT = 1000; relay.relay()"
-    lines = [f"7 1.{number:06} getpid() = 7\n" for number in range(50_000)]
-    with started(*PYTHON, "-c", program) as process:
+    lines = [f'7 1.{number:06} chdir("{"/" * 4000}") = 0\n' for number in range(20_000)]
+    with started(*PYTHON, relay.__file__) as process:
         process.stdin.writelines(lines)
         process.stdin.close()
         passed = process.stdout.readlines()
@@ -200,14 +198,16 @@ def test_a_missing_or_refusing_tracer_is_explained(command, output, tmp_path, mo
         assert status == 2
         return messages
 
+    usual = os.environ["PATH"]
     monkeypatch.setenv("PATH", str(tmp_path))
     assert "needs strace" in record()
     assert "kernel's capture is not available" in record("--capture", "kernel")
     for name in ("strace", "bpftrace"):
         Path(tmp_path, name).write_text(f"#!/bin/sh\necho 'ERROR: {name} is not permitted' >&2; exit 1\n")
         Path(tmp_path, name).chmod(0o755)
-    monkeypatch.setattr(kernel, "require_support", lambda needs_host_pids: None)
-    monkeypatch.setattr(kernel, "with_tracefs", lambda command: command)
+    monkeypatch.setenv("PATH", usual)
+    require("kernel")
+    monkeypatch.setenv("PATH", f"{tmp_path}:{usual}")
     messages = record()
     assert "Tracing with strace" in messages
     assert "bpftrace is not permitted" in messages

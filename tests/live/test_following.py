@@ -8,13 +8,11 @@ import shutil
 import sys
 from itertools import count
 from pathlib import Path
-from threading import Event
 
 import pytest
 from backports import zstd
 
 from tracecrf.capture.chunks import IDLE, NEW_FILE, Gap
-from tracecrf.live import following, rotation
 from tracecrf.live.feeds import from_file
 
 
@@ -22,12 +20,13 @@ class Log:
     """A log that has been read up to its end, beside an old part that is none of our business."""
 
     def __init__(self, folder, text):
-        self.path, self.stop = folder / "app.log", Event()
+        self.path = folder / "app.log"
         self.part(".1").write_text("old\n")
         os.utime(self.part(".1"), (1e9, 1e9))
         self.path.write_text(text)
         os.utime(self.path, (1.1e9, 1.1e9))  # The clock of files may tick too slowly for a test.
-        self.chunks = from_file(str(self.path)).open(self.stop, None)
+        feed = from_file(str(self.path))
+        self.chunks, self.stop = feed.chunks, feed.stop
         assert self.read() == text
 
     def part(self, suffix):
@@ -122,16 +121,15 @@ def test_parts_may_lie_in_another_folder(log):
 @pytest.mark.parametrize("copy", [False, True])
 @pytest.mark.parametrize("listing", range(2))
 def test_a_log_may_be_rotated_again_while_its_parts_are_listed(log, monkeypatch, copy, listing):
-    listings = count()
+    listings, iterdir = count(), Path.iterdir
 
-    def rotated_parts(*arguments):
-        parts = rotation.rotated_parts(*arguments)
+    def list_folder(folder):
+        yield from iterdir(folder)
         if next(listings) == listing:
             log.rotate(copy)
             log.write("four\n")
-        return parts
 
-    monkeypatch.setattr(following, "rotated_parts", rotated_parts)
+    monkeypatch.setattr(Path, "iterdir", list_folder)
     log.write("two\n")
     log.rotate(copy)
     log.write("three\n")
@@ -175,7 +173,7 @@ def test_a_damaged_part_is_a_gap(log):
 @pytest.mark.parametrize(("seconds_per_look", "text"), [(0, "|two\n"), (60, "?|two\n")])
 def test_a_log_that_was_moved_away_is_a_gap_only_if_we_lagged(log, monkeypatch, seconds_per_look, text):
     clock = count(0, seconds_per_look)
-    monkeypatch.setattr(following.time, "monotonic", lambda: next(clock))
+    monkeypatch.setattr("time.monotonic", lambda: next(clock))
     assert log.read() == ""
     log.path.unlink()
     log.write("two\n")
@@ -195,13 +193,13 @@ def test_what_waits_in_a_pipe_is_read_after_a_stop(monkeypatch):
     with os.fdopen(reading) as stdin, os.fdopen(writing, "wb", 0) as pipe:
         monkeypatch.setattr(sys, "stdin", stdin)
         pipe.write(b"waiting\n")
-        (stop := Event()).set()
-        assert b"".join(from_file("-").open(stop, None)) == b"waiting\n"
+        (feed := from_file("-")).stop.set()
+        assert b"".join(feed.chunks) == b"waiting\n"
 
 
 def test_a_stop_in_a_file_on_standard_input_is_a_gap(tmp_path, monkeypatch):
     (tmp_path / "log").write_bytes(b"\n" * 3_000_000)
     with (tmp_path / "log").open() as stdin:
         monkeypatch.setattr(sys, "stdin", stdin)
-        (stop := Event()).set()
-        assert isinstance(list(from_file("-").open(stop, None))[-1], Gap)
+        (feed := from_file("-")).stop.set()
+        assert isinstance(list(feed.chunks)[-1], Gap)

@@ -14,8 +14,8 @@ from examples import ATTACK, strace_log
 from watching import json_lines, wait_for, watch_chunks
 
 from tracecrf.capture.chunks import Gap
-from tracecrf.live import forwarding, receivers
-from tracecrf.live.alerts import gap_alert
+from tracecrf.live.alerts import notice
+from tracecrf.live.forwarding import PRIORITIES, RateLimit, Syslog
 
 ATTACKED = strace_log([ATTACK]).encode()
 
@@ -39,9 +39,6 @@ class Handler(BaseHTTPRequestHandler):
 def server(monkeypatch):
     """Holds a port on the loopback interface, and refuses connections until `start`."""
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(forwarding, "PAUSE_SECONDS", 0.005)
-    monkeypatch.setattr(receivers, "BACKOFF_SECONDS", 0)
-    monkeypatch.setattr(forwarding, "PATIENCE_SECONDS", 60)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler, bind_and_activate=False) as server:
         server.server_bind()
         server.url = f"http://user:hunter2@127.0.0.1:{server.server_port}/hunter2?token=hunter2"
@@ -76,13 +73,13 @@ def test_alerts_are_posted_as_falcosidekick_takes_them(stide, tmp_path, server):
     assert server.tries[0]["Authorization"] == "Basic dXNlcjpodW50ZXIy"
     for event in server.events:
         assert all(event[field] for field in ("output", "rule", "output_fields"))
-        assert event["priority"] in receivers.PRIORITIES
+        assert event["priority"] in PRIORITIES
         assert datetime.fromisoformat(event["time"]).tzinfo
 
 
 @pytest.mark.parametrize(
     ("statuses", "delivered"),
-    [([503] * 7, 2), ([429, 500, 500], 2), ([500] * 5, 1), ([400], 1), ([302], 1), ([401, 401], 0)],
+    [([503] * 5, 2), ([429, 500, 500], 2), ([500] * 5, 1), ([400], 1), ([302], 1), ([401, 401], 0)],
     ids=str,
 )
 def test_errors_are_retried_or_counted(stide, tmp_path, server, capfd, statuses, delivered):
@@ -106,38 +103,33 @@ def test_alerts_wait_for_a_server_that_is_down(stide, tmp_path, server, capfd):
     assert (status, len(alerts), server.events) == (1, 2, alerts)
 
 
-@pytest.mark.parametrize("is_down", [False, True])
-def test_a_server_that_never_answers_is_an_error(stide, tmp_path, server, capfd, monkeypatch, is_down):
-    monkeypatch.setattr(forwarding, "PATIENCE_SECONDS", 0.2)
-    monkeypatch.setattr(receivers, "TIMEOUT_SECONDS", 0.05)
-    if not is_down:
-        server.may_answer.clear()
-        server.start()
-    status, alerts, _ = watch_chunks(stide, given(ATTACKED, ATTACKED), tmp_path, http=server.url)
+def test_a_server_that_never_answers_and_a_missing_syslog_are_errors(stide, tmp_path, server, capfd):
+    server.may_answer.clear()
+    server.start()
+    receivers = {"http": server.url, "syslog": tmp_path / "none"}
+    status, alerts, _ = watch_chunks(stide, given(ATTACKED, ATTACKED), tmp_path, **receivers)
     messages = capfd.readouterr().err
-    assert (status, len(alerts), "HTTP address: 2" in messages, "hunter2" in messages) == (2, 2, True, False)
+    assert (status, len(alerts), "hunter2" in messages) == (2, 2, False)
+    assert ("HTTP address: 2" in messages, "none: 2" in messages) == (True, True)
 
 
-def test_a_slow_server_holds_up_nothing_and_gets_the_worst_first(stide, tmp_path, server, capfd, monkeypatch):
-    monkeypatch.setattr(forwarding, "QUEUED", 3)
-    monkeypatch.setattr(receivers, "TIMEOUT_SECONDS", 200)
+def test_a_slow_server_holds_up_nothing_and_gets_the_worst_first(stide, tmp_path, server, capfd):
     server.may_answer.clear()
     server.start()
 
     def chunks(stop):
         yield Gap("first", False)
         wait_for(lambda: server.tries)
-        yield from [*[Gap("flood", False)] * 9, ATTACKED]
-        assert (len(json_lines(tmp_path / "alerts")), server.events) == (11, [])
+        yield from [*[Gap("flood", False)] * 1006, ATTACKED]
+        assert (len(json_lines(tmp_path / "alerts")), server.events) == (1008, [])
         server.may_answer.set()
 
     status, alerts, _ = watch_chunks(stide, chunks, tmp_path, http=server.url)
-    assert (status, server.events) == (2, [alerts[0], alerts[-1], alerts[1], alerts[2]])
+    assert (status, server.events) == (2, [alerts[0], alerts[-1], *alerts[1:1000]])
     assert "HTTP address: 7" in capfd.readouterr().err
 
 
-def test_a_flood_is_held_back_and_counted_but_hides_nothing(stide, tmp_path, server, monkeypatch):
-    monkeypatch.setattr(forwarding, "SUMMARY_SECONDS", 3600)
+def test_a_flood_is_held_back_and_counted_but_hides_nothing(stide, tmp_path, server):
     server.start()
     chunks = given(*[Gap("flood", False)] * 50, ATTACKED)
     status, alerts, _ = watch_chunks(stide, chunks, tmp_path, http=server.url, rate_limit=2)
@@ -147,12 +139,12 @@ def test_a_flood_is_held_back_and_counted_but_hides_nothing(stide, tmp_path, ser
 
 def test_the_rate_limit_refills_and_tells_of_a_flood_while_it_lasts(monkeypatch):
     clock = [0.0]
-    monkeypatch.setattr(forwarding.time, "monotonic", lambda: clock[0])
-    limit, admitted, told = forwarding.RateLimit(60, "log"), 0, []
+    monkeypatch.setattr("time.monotonic", lambda: clock[0])
+    limit, admitted, told = RateLimit(60), 0, []
     for tick in range(8 * 60 + 1):
         clock[0] = tick / 8
         admitted += limit.admits({"priority": "Critical"})
-        told += [event["output_fields"]["tracecrf.held_back"] for event in limit.summaries(tick == 8 * 60)]
+        told += limit.summary(tick == 8 * 60).values()
     assert (admitted, sum(told), limit.held_back, len(told)) == (61, 420, 420, 6)
 
 
@@ -170,22 +162,15 @@ def test_syslog_gets_one_line_with_the_alerts_priority(command, stide, tmp_path,
 
 @pytest.mark.parametrize("letter", ["x", "é", "\1", "\U0001f600"], ids=ascii)
 def test_a_long_alert_fits_rsyslog_and_stays_json(letter):
-    event = gap_alert(letter * 9000, "log")
+    event = notice("Status", "Warning", letter * 9000, "log")
     event["output_fields"] |= {"fd.name": letter * 4096, "tracecrf.objects": [letter * 4096] * 256}
     with syslog_socket() as (syslog, path):
         for as_json in (True, False):
-            receivers.Syslog(path, as_json).send(event)
+            Syslog(path, as_json).send(event)
         messages = [syslog.recv(1 << 16) for _ in range(2)]
     assert all(1000 < len(message) < 8096 and message.decode() for message in messages)
     short = json.loads(messages[0].partition(b"]: ")[2])
     assert (short["rule"], short["output_fields"]["fd.name"][:20]) == (event["rule"], letter * 20)
-
-
-def test_a_missing_syslog_is_an_error(stide, tmp_path, capfd, monkeypatch):
-    monkeypatch.setattr(forwarding, "PATIENCE_SECONDS", 0.1)
-    with syslog_socket() as (_, path):
-        assert watch_chunks(stide, given(ATTACKED), tmp_path, syslog=path.with_name("none"))[0] == 2
-    assert "none: 1" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from examples import ATTACK, MODELS, fit, fitted, labelled, normal_calls, strace_log
 from services import SHELL, service_log
-from watching import json_lines, made_up, run_watch, watch_chunks
+from watching import COMMAND, json_lines, made_up, run_watch, watch_chunks
 
 from tracecrf import Detector
 from tracecrf.capture.chunks import IDLE
@@ -133,7 +133,7 @@ def test_a_detector_that_needs_other_calls_than_are_traced_is_refused(tmp_path, 
         assert "old detector stays" in (yield from reload())
         yield calls(CALM, exits=True)
 
-    assert run_watch(path, made_up(chunks, is_traced=True), output=tmp_path / "alerts") == 0
+    assert run_watch(path, made_up(chunks, targets=COMMAND), output=tmp_path / "alerts") == 0
 
 
 def test_the_same_detector_changes_nothing(stide, tmp_path, reload):

@@ -6,6 +6,7 @@ import shutil
 import signal
 import stat
 from contextlib import closing
+from dataclasses import replace
 from itertools import count, pairwise
 from pathlib import Path
 from threading import Event
@@ -18,11 +19,8 @@ from tracing import started
 from watching import json_lines, run_watch
 
 from tracecrf.capture.chunks import IDLE, NEW_FILE, Gap
-from tracecrf.live import following
 from tracecrf.live.feeds import from_file
 from tracecrf.live.following import RESUMED, Follower
-from tracecrf.live.sinks import Sink
-from tracecrf.live.state import StateFile
 from tracecrf.readers.calls import TABLES
 
 CALM = normal_calls(np.random.default_rng(0), 100)
@@ -60,7 +58,8 @@ class Log:
     def run(self, chunks=None):
         """What is read again and what is new, with | where a file starts and ? for a gap."""
         signs, text, follower = {NEW_FILE: "|", RESUMED: ">"}, "", Follower(self.path)
-        with closing(follower.chunks(Event(), self.bookmarks)) as feed:
+        follower.resume_after(self.bookmarks)
+        with closing(follower.chunks(Event())) as feed:
             for chunk in iter(feed.__next__, IDLE):
                 text += "?" if isinstance(chunk, Gap) else signs.get(chunk) or chunk.decode()
                 if ">" in text and chunks is not None and (chunks := chunks - 1) < 0:
@@ -70,8 +69,7 @@ class Log:
 
 
 @pytest.fixture
-def log(tmp_path, monkeypatch):
-    monkeypatch.setattr(following, "POLL_SECONDS", 0)
+def log(tmp_path):
     return Log(tmp_path)
 
 
@@ -133,25 +131,31 @@ class Killed(BaseException):
     pass
 
 
-@pytest.fixture
-def run(log, stide, tmp_path, monkeypatch):
-    """Watches the log up to its end, and gives the status and the new alerts' processes."""
+def up_to_its_end(log):
+    feed = from_file(str(log.path))
 
-    def until_idle(*arguments, chunks=Follower.chunks, **options):
-        for chunk in chunks(*arguments, **options):
-            yield chunk
-            if chunk is IDLE:
-                signal.raise_signal(signal.SIGTERM)
+    def chunks():
+        with closing(feed.chunks):
+            for chunk in feed.chunks:
+                yield chunk
+                if chunk is IDLE:
+                    signal.raise_signal(signal.SIGTERM)
+
+    return replace(feed, chunks=chunks())
+
+
+@pytest.fixture
+def run(log, stide, tmp_path):
+    """Watches the log up to its end, and gives the status and the new alerts' processes."""
 
     def run(detector=stide, **options):
         options = {"output": tmp_path / "alerts", "state": tmp_path / "state", "as_json": True, **options}
         before = len(json_lines(tmp_path / "alerts"))
-        status = run_watch(detector, from_file(str(log.path)), **options)
+        status = run_watch(detector, up_to_its_end(log), **options)
         return status, [
             alert["output_fields"]["proc.pid"] for alert in json_lines(tmp_path / "alerts")[before:]
         ]
 
-    monkeypatch.setattr(Follower, "chunks", until_idle)
     return run
 
 
@@ -204,8 +208,8 @@ def test_a_kill_at_any_step_neither_loses_nor_repeats_a_line(log, run, tmp_path,
     run()
     log.write(calls_of(7, ATTACK) + calls_of(8, CALM))
     with monkeypatch.context() as patch:
-        patch.setattr(StateFile, "save", mortal(StateFile.save))
-        patch.setattr(Sink, "write", mortal(Sink.write))
+        patch.setattr(os, "replace", mortal(os.replace))
+        patch.setattr(os, "write", mortal(os.write))
         with pytest.raises(Killed):
             run(verdicts=tmp_path / "verdicts")
     run(verdicts=tmp_path / "verdicts")
@@ -239,11 +243,10 @@ def test_an_alert_file_gets_no_alert_twice_unless_it_is_begun_afresh(log, run, s
     assert run(state=None) == (0, [])
 
 
-def test_without_a_file_for_alerts_or_state_every_run_says_all(log, stide, capfd, monkeypatch):
-    monkeypatch.setattr(following.time, "sleep", lambda _: signal.raise_signal(signal.SIGTERM))
+def test_without_a_file_for_alerts_or_state_every_run_says_all(log, stide, capfd):
     log.write(calls_of(7, ATTACK))
     for _ in range(2):
-        assert run_watch(stide, from_file(str(log.path))) == 1
+        assert run_watch(stide, up_to_its_end(log)) == 1
         assert capfd.readouterr().out.count("\n") == 1
 
 

@@ -53,7 +53,7 @@ def test_metrics_are_served_on_the_given_address_alone(stide, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as reserved:
         port = reserved.getsockname()[1]
         with pytest.raises(TracecrfError, match="in use"):
-            watch_chunks(stide, None, tmp_path, metrics=f"127.0.0.1:{port}")
+            watch_chunks(stide, lambda _: (chunk for chunk in ()), tmp_path, metrics=f"127.0.0.1:{port}")
 
     def chunks(stop):
         yield from [strace_log([ATTACK]).encode(), Gap("a part")]

@@ -10,9 +10,10 @@ from pathlib import Path
 
 import pytest
 from examples import ATTACK, strace_log
-from watching import json_lines, made_up, run_watch, watch_chunks
+from watching import COMMAND, json_lines, made_up, run_watch, watch_chunks
 
 from tracecrf.capture.chunks import IDLE
+from tracecrf.live.following import Follower
 
 ATTACKED = strace_log([ATTACK]).encode()
 
@@ -90,13 +91,15 @@ def test_a_closed_pipe_loses_no_alert_and_leaves_no_writer(stide, capsys, monkey
     os.close(reading)
     with os.fdopen(writing, "w") as stdout:
         monkeypatch.setattr(sys, "stdout", stdout)
-        assert run_watch(stide, made_up(three_attacks, is_log=is_log)) == 1
+        assert (
+            run_watch(stide, made_up(three_attacks, follower=Follower(Path("log")) if is_log else None)) == 1
+        )
     assert capsys.readouterr().err.count("intrusion in") == alerts
 
 
 def test_a_stalled_reader_does_not_hold_up_a_command(stide, tmp_path, capsys):
     os.mkfifo(pipe := tmp_path / "pipe")
-    feed = made_up(lambda _: (strace_log([ATTACK] * 400).encode() for _ in range(3)), is_traced=True)
+    feed = made_up(lambda _: (strace_log([ATTACK] * 400).encode() for _ in range(3)), targets=COMMAND)
     with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as unread:
         assert run_watch(stide, feed, output=pipe) == 2
         assert (unread.read() + capsys.readouterr().err).count("intrusion in") == 1200

@@ -4,17 +4,20 @@ import os
 import shutil
 import signal
 import subprocess
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from cgroups import inside, own_cgroup
 from examples import TRACECRF, fit, labelled
 from tracing import PYTHON, SERVICE, answers, helpers_of, require, require_attaching, started, traced_service
-from watching import json_lines, wait_for
+from watching import json_lines, run_watch, wait_for
 
 from tracecrf import cli
+from tracecrf.capture.targets import find_targets
 from tracecrf.capture.tree import is_running
-from tracecrf.live.watcher import Watcher
+from tracecrf.live.feeds import traced
 
 needs_strace = pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 
@@ -56,16 +59,20 @@ def test_a_command_outlives_a_full_disk(stide):
 
 
 @needs_strace
-def test_a_command_outlives_a_crash(command, stide, tmp_path, monkeypatch):
-    def take(*_):
-        assert not (tmp_path / "started").exists()
-
+def test_a_command_outlives_a_crash(stide, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(Watcher, "take", take)
     script = "touch started; until test -e go; do sleep 0.05; done; touch finished"
-    status = command("watch", stide, "--", "sh", "-c", script)[0]
+    feed = traced(find_targets(["sh", "-c", script]), stide)
+
+    def chunks():
+        with closing(feed.chunks):
+            for chunk in feed.chunks:
+                yield chunk
+                assert not Path("started").exists()
+
+    with pytest.raises(AssertionError):
+        run_watch(stide, replace(feed, chunks=chunks()))
     Path("go").touch()
-    assert status == 2
     wait_for(Path("finished").exists)
 
 

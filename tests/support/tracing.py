@@ -28,10 +28,8 @@ for line in sys.stdin:
 @cache
 def why_no_tracepoints():
     """Asks bpftrace itself, so that a fault in our probes is a failure and not a skip."""
-    try:
-        kernel.require_support()
-    except kernel.Unavailable as error:
-        return str(error)
+    if missing := kernel.what_is_missing():
+        return missing
     trial = kernel.with_tracefs(["bpftrace", "-l", "tracepoint:raw_syscalls:sys_exit"])
     return None if subprocess.run(trial, capture_output=True).stdout else "there are no tracepoints"
 

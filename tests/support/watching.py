@@ -3,17 +3,22 @@
 import json
 import time
 from itertools import pairwise
+from threading import Event
 
 import numpy as np
 
+from tracecrf.capture.targets import Targets
 from tracecrf.live.feeds import Feed
 from tracecrf.live.options import Options
 from tracecrf.live.watching import watch
 
+COMMAND = Targets("log", command=["service"])
+"""For a feed that stands in for our own tracing."""
+
 
 def made_up(chunks, **kind):
     """`chunks` is called with the event that stops `watch`."""
-    return Feed("log", lambda stop, _: chunks(stop), **kind)
+    return Feed("log", chunks(stop := Event()), stop, **kind)
 
 
 def run_watch(detector, feed, **options):

@@ -1,11 +1,14 @@
-"""What a feed gives, and the reading of a pipe."""
+"""What a feed gives, how a signal stops it, and the reading of a pipe."""
 
 import os
 import select
+import signal
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from threading import Event
 
 CHUNK = 1 << 20
 POLL_SECONDS = 0.05
@@ -44,6 +47,21 @@ class Gone:
 def is_backlog(chunk: object) -> bool:
     """Whether more is likely to be waiting behind it."""
     return isinstance(chunk, bytes) and len(chunk) >= CHUNK
+
+
+@contextmanager
+def set_by(event: Event, *signals: signal.Signals) -> Iterator[Event]:
+    """Under nohup SIGHUP stays ignored, since a command inherits that from us."""
+    handlers = {
+        number: signal.signal(number, lambda *_: event.set())
+        for number in signals
+        if (number, signal.getsignal(number)) != (signal.SIGHUP, signal.SIG_IGN)
+    }
+    try:
+        yield event
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
 def drain(descriptor: int, should_stop: Callable[[], bool]) -> Chunks:

@@ -6,6 +6,7 @@ import struct
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,13 +14,13 @@ from numpy.typing import NDArray
 from tracecrf.capture import probes, syntax
 from tracecrf.readers.objects import AT_FDCWD, LAYOUTS
 
-_THREAD_MASK, _ERROR_MASK, _LENGTH_MASK = ((1 << bits) - 1 for bits in (22, 10, 19))
+_THREAD_MASK, _CODE_MASK, _ERROR_MASK, _LENGTH_MASK = ((1 << bits) - 1 for bits in (22, 19, 10, 11))
 _MOST_HELD = 1 << 21
 """Records that may wait for a CPU's log. Only a tracer that is losing events falls so far behind."""
 _MILLISECONDS = np.array([b"%03d" % number for number in range(1000)], object)
 _MICROSECONDS = _MILLISECONDS + b" "
-_RECORD = np.dtype([("time", np.int64), ("thread", np.int64), ("change", np.int64), ("text", object)])
-"""A change is the thread that the record starts, or minus the one that it ends."""
+_RECORD = np.dtype([*((name, np.int64) for name in ("time", "thread", "slot", "change")), ("text", object)])
+"""A change is the thread that the record starts, or minus the one that it ends. A repeat has no text yet."""
 _ENTERS = 1 << 32
 """The change of a record whose text is yet to be made, by `_enter`."""
 _SPELLINGS = {"d": syntax.folder, "f": syntax.open_flags, "n": syntax.user, "s": syntax.clone_flags}
@@ -30,14 +31,20 @@ def now() -> int:
     return time.clock_gettime_ns(time.CLOCK_BOOTTIME) // 1000
 
 
+class _Log(NamedTuple):
+    cpu: int
+    printed_at: int
+    digits: bytes
+
+
 class Decoder:
     def __init__(self, cpus: Iterable[int], workloads: Sequence[str] = ()) -> None:
         self.live: set[int] = set()
-        self.lost = 0
         self._workloads = workloads
         self._times = dict.fromkeys(cpus, 0)
         self._counts = dict.fromkeys(self._times, 0)
-        self._received = 0
+        self._received = self._missing = self._unknown_repeats = 0
+        self._slots: dict[int, bytes] = {}
         self._logs: dict[int, tuple[bytes, list[bytes]]] = {}
         """For each CPU, the time and the lines of the log that it is printing."""
         self._rest = b""
@@ -47,24 +54,40 @@ class Decoder:
     def complete_until(self) -> int:
         return min(self._times.values())
 
+    @property
+    def lost(self) -> int:
+        return self._missing + self._unknown_repeats
+
     def feed(self, data: bytes, final: bool = False) -> bytes:
-        logs, times = self._whole_logs(data)
-        if logs:
-            records = _records(logs, times, self._workloads)
-            self._received += len(records)
-            held = np.concatenate([self._held, records])
-            self._held = held[np.argsort(held["time"], kind="stable")]
-        self.lost = sum(self._counts.values()) - self._received
-        count = len(self._held) if final else np.searchsorted(self._held["time"], self.complete_until)
-        released, self._held = np.split(self._held, [max(count, len(self._held) - _MOST_HELD)])
+        logs = self._whole_logs(data)
+        records = _records(logs, self._workloads) if logs else self._held[:0]
+        self._received += len(records)
+        held = np.concatenate([self._held, self._with_repeats(records)])
+        held = held[np.argsort(held["time"], kind="stable")]
+        count = len(held) if final else np.searchsorted(held["time"], self.complete_until)
+        released, self._held = np.split(held, [max(count, len(held) - _MOST_HELD)])
         self.live.update(np.unique(released["thread"]).tolist())
         for change in released["change"][released["change"] != 0].tolist():
             (self.live.add if change > 0 else self.live.discard)(abs(change))
         return _lines(released)
 
-    def _whole_logs(self, data: bytes) -> tuple[list[bytes], list[int]]:
+    def _with_repeats(self, records: NDArray[np.void]) -> NDArray[np.void]:
+        """A missing record may have taken over a slot, so a loss empties all slots."""
+        places = np.flatnonzero(records["slot"])
+        if (missing := sum(self._counts.values()) - self._received) > self._missing:
+            self._missing, self._slots = missing, {}
+        else:
+            texts = records["text"][places].tolist()
+            for at, slot in enumerate(records["slot"][places].tolist()):
+                self._slots[slot] = texts[at] = texts[at] or self._slots.get(slot, b"")
+            records["text"][places] = np.array(texts, object)
+        unknown = places[~records["text"][places].astype(bool)]
+        self._unknown_repeats += len(unknown)
+        return np.delete(records, unknown) if len(unknown) else records
+
+    def _whole_logs(self, data: bytes) -> list[_Log]:
         """A log that lacks a line is dropped, and counts as lost when the CPU next tells its total."""
-        logs, times = [], []
+        logs = []
         *lines, self._rest = (self._rest + data).split(b"\n")
         for line in lines:
             if not line[:1].isdigit():  # Or bpftrace's own remarks.
@@ -80,39 +103,39 @@ class Decoder:
             if len(parts) * probes.LINE_WORDS >= int(words):
                 self._times[cpu], self._counts[cpu] = int(stamp), int(count)
                 if words != b"0":
-                    logs.append(b"".join(parts)[: int(words) * 16])
-                    times.append(int(stamp))
-        return logs, times
+                    logs.append(_Log(cpu, int(stamp), b"".join(parts)[: int(words) * 16]))
+        return logs
 
 
-def _records(logs: list[bytes], times: list[int], workloads: Sequence[str]) -> NDArray[np.void]:
-    words = np.frombuffer(bytes.fromhex(b"".join(logs).decode()), ">i8").astype("<i8")
-    raw, is_head = words.tobytes(), np.ones(len(words) + 1, np.int8)
-    is_head[1:] = 0
+def _records(logs: list[_Log], workloads: Sequence[str]) -> NDArray[np.void]:
+    cpus, times, digits = zip(*logs, strict=True)
+    words = np.frombuffer(bytes.fromhex(b"".join(digits).decode()), ">i8").astype("<i8")
+    lengths = (words >> probes.ERROR_SHIFT & _LENGTH_MASK) * (words < 0)
+    marked = np.flatnonzero(lengths)  # The heads of long records, and any further word that looks like one.
     starts, stops, stop = [], [], 0
-    marked = np.flatnonzero(words < 0)  # The heads of long records, and any further word that looks like one.
-    ends = marked + 1 + (words[marked] >> probes.ERROR_SHIFT & _LENGTH_MASK)
-    for head, end in zip(marked.tolist(), ends.tolist(), strict=True):
+    for head, length in zip(marked.tolist(), lengths[marked].tolist(), strict=True):
         if head >= stop:
             starts.append(head + 1)
-            stops.append(stop := end)
-    is_head[starts] -= 1
-    is_head[stops] += 1
-    places = np.flatnonzero(np.cumsum(is_head[:-1]))
-    heads = words[places]
+            stops.append(stop := head + 1 + length)
+    depth = np.zeros(len(words) + 1, np.int8)
+    depth[starts], depth[stops] = 1, -1
+    places = np.flatnonzero(np.cumsum(depth[:-1]) == 0)
+    heads, log = words[places], np.repeat(np.arange(len(logs)), [len(each) // 16 for each in digits])[places]
 
-    records = np.zeros(len(heads), _RECORD)
-    printed = np.repeat(times, [len(log) // 16 for log in logs])[places]
-    records["time"] = printed - (printed - heads & probes.TIME_MASK)
+    records, printed_at = np.zeros(len(heads), _RECORD), np.array(times)[log]
+    records["time"] = printed_at - (printed_at - heads & probes.TIME_MASK)
     records["thread"] = heads >> probes.THREAD_SHIFT & _THREAD_MASK
-    is_short = heads >= 0
-    codes, numbers = np.unique(heads[is_short] >> probes.ERROR_SHIFT & _LENGTH_MASK, return_inverse=True)
+    is_short, is_long = heads >= 0, lengths[places] > 0
+    slots = (heads >> probes.SLOT_SHIFT) % probes.SLOTS * ~is_short
+    records["slot"] = (slots + np.array(cpus)[log] * probes.SLOTS) * (slots > 0)
+    codes, numbers = np.unique(heads[is_short] >> probes.ERROR_SHIFT & _CODE_MASK, return_inverse=True)
     texts = [_bare(code >> 10, -(code & _ERROR_MASK)) for code in codes.tolist()]
     records["text"][is_short] = np.array(texts, object)[numbers]
     if starts:
+        raw = words.tobytes()
         described = [_describe(raw[8 * start : 8 * stop]) for start, stop in zip(starts, stops, strict=True)]
         long_texts, changes = zip(*described, strict=True)
-        records["text"][~is_short], records["change"][~is_short] = np.array(long_texts, object), changes
+        records["text"][is_long], records["change"][is_long] = np.array(long_texts, object), changes
         for place in np.flatnonzero(records["change"] < 0).tolist():
             _end_thread(records[place])
         for place in np.flatnonzero(records["change"] == _ENTERS).tolist():

@@ -6,11 +6,13 @@ A record starts with a word of 64 bits. That is all there is of most calls:
 
 Any other record is long:
 
-    1 | thread (22 bits) | the number of further words (19) | microseconds (22)
+    1 | thread (22 bits) | slot (8) | the number of further words (11) | microseconds (22)
     call (32) | result (32)
     first number (32) | second number (32)
     the words of a socket address, or of one or two paths
     the real path of the file that was opened, or else of the descriptor that was given: its last name first
+
+An open may be given a slot. A long record with no further words repeats its CPU's last one with that slot.
 
 A line is `CPU MICROSECONDS RECORDS WORDS OFFSET HEX`: part of a CPU's log, which holds so many words, and has
 had so many records in all. A path thus reaches us as digits, and no byte of it can pass for anything else.
@@ -32,7 +34,7 @@ from tracecrf.capture.selection import DECODED_CALLS, RING_ENTER
 from tracecrf.readers.calls import numbered_calls
 from tracecrf.readers.objects import AT_FDCWD, LAYOUTS
 
-THREAD_SHIFT, CALL_SHIFT, ERROR_SHIFT = 41, 32, 22
+THREAD_SHIFT, SLOT_SHIFT, CALL_SHIFT, ERROR_SHIFT = 41, 33, 32, 22
 TIME_MASK = (1 << ERROR_SHIFT) - 1
 BARE, COMPAT = 1 << 31, 1 << 30
 """Of a long record's call: its arguments were not read; it is a 32-bit call."""
@@ -53,8 +55,8 @@ FLUSHES, HEARTBEATS = 99, 20
 EXITS = ("exit", "exit_group")
 REAL_PATH_WORDS, MOUNT_OFFSET = 96, 32
 """The steps to a file's root, and the place of `mnt` in `struct mount`."""
-RECENT_FILES = 512
-"""For each CPU, those whose real paths have just been told."""
+SLOTS, HASHED_WORDS = 256, 24
+"""Slot 0 is no slot, and an open with a longer path gets none."""
 CGROUP_LEVELS, CGROUP_WORDS, HASH_FACTOR = 12, 64, 0x2545F4914F6CDD1D
 LAUNCHERS = [
     int.from_bytes(name[:8], "little")
@@ -65,7 +67,7 @@ SET_UP_CALLS = ("write", "close", "close_range", "dup2", "dup3", "fcntl", "rt_si
 """Any other launcher, such as a shell, makes these between entering a cgroup and starting a program."""
 
 RING_FIELDS = {
-    "opcode": ("uint8", 0),
+    "operation": ("uint8", 0),
     "fd": ("uint32", 4),
     "addr2": ("uint64", 8),
     "addr": ("uint64", 16),

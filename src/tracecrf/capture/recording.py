@@ -12,13 +12,13 @@ from contextlib import ExitStack, closing, suppress
 from functools import partial
 from io import FileIO
 from pathlib import Path
+from threading import Event
 
 from backports import zstd
 
 from tracecrf.atomic import head_of, is_stream, require_no_input, require_ours
-from tracecrf.capture.chunks import CHUNK, Gap, Gone
+from tracecrf.capture.chunks import CHUNK, Gap, Gone, set_by
 from tracecrf.capture.selection import SELECTED_CALLS
-from tracecrf.capture.signals import set_by
 from tracecrf.capture.targets import Targets
 from tracecrf.capture.tracer import trace
 from tracecrf.errors import FAILED, TracecrfError
@@ -75,7 +75,7 @@ def record(targets: Targets, output: Path, only_objects: bool, seconds: float | 
         require_ours(output, re.escape(_FIRST_LINE))
     file, last, lines, lost, is_whole = None, b"", 0, 0, True
     with ExitStack() as cleanup:
-        stop = cleanup.enter_context(set_by(signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
+        stop = cleanup.enter_context(set_by(Event(), signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
         chunks = trace(targets, stop, SELECTED_CALLS if only_objects else None, seconds)
         for chunk in cleanup.enter_context(closing(chunks)):
             if isinstance(chunk, Gap):

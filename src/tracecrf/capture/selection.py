@@ -31,6 +31,13 @@ _MARKS = {
 """These count only if they copy a descriptor, name a peer, or make memory executable that is no file's."""
 
 
+def selection_for(only_objects: bool, first_format: int) -> frozenset[str] | None:
+    """The calls that a detector was trained on, if not all."""
+    if not only_objects:
+        return None
+    return FORMAT_3_CALLS if first_format <= 3 else SELECTED_CALLS
+
+
 class Selection:
     """Leaves out what the kernel's probes would. Takes whole lines of `strace -f -o`."""
 

@@ -20,6 +20,7 @@ from typing import NamedTuple
 from tracecrf.capture import relay, tree
 from tracecrf.capture.chunks import CHUNK, GRACE_SECONDS, IDLE, POLL_SECONDS, Chunks, Gap, drain
 from tracecrf.capture.selection import DECODED_CALLS, Selection
+from tracecrf.capture.targets import Targets
 from tracecrf.errors import TracecrfError
 
 _ATTEMPTS = 10
@@ -42,24 +43,24 @@ class _Strace(NamedTuple):
     """Of the relay."""
 
 
-def run(command: list[str], stop: Event, selected: frozenset[str] | None) -> Chunks:
-    with _started(["--", *command], stop, selected) as strace:
+def run(targets: Targets, stop: Event, selected: frozenset[str] | None) -> Chunks:
+    with _started(["--", *targets.command], stop, selected) as strace:
         yield from _follow(strace, stop, selected)
 
 
-def attach(pids: list[int], stop: Event, selected: frozenset[str] | None) -> Chunks:
+def attach(targets: Targets, stop: Event, selected: frozenset[str] | None) -> Chunks:
     """strace misses a child that is born as it attaches, so it then lets go and tries again."""
     for attempts_left in reversed(range(_ATTEMPTS)):
-        threads = tree.threads(*pids)
+        threads = tree.threads(*targets.pids)
         notes = b"".join(map(tree.attached, threads))
         one_of_each_process = {tree.status(thread).get("Tgid"): thread for thread in reversed(threads)}
-        arguments = [f"--attach={thread}" for thread in one_of_each_process.values() or pids]
+        arguments = [f"--attach={thread}" for thread in one_of_each_process.values() or targets.pids]
         with _started(arguments, stop, selected) as strace:
             tracer = str(strace.process.pid)
             while not (_attached(threads, tracer) or stop.is_set() or strace.process.poll() is not None):
                 if select.select([strace.output], [], [], POLL_SECONDS / 10)[0]:
                     break
-            missed = {thread for thread in tree.threads(*pids) if not _attached([thread], tracer)}
+            missed = {thread for thread in tree.threads(*targets.pids) if not _attached([thread], tracer)}
             if strace.process.poll() is not None and missed:
                 raise TracecrfError(_NOT_ALLOWED)
             if attempts_left and missed.difference(threads):
@@ -78,18 +79,10 @@ def _attached(threads: list[int], tracer: str) -> bool:
 @contextmanager
 def _started(target: list[str], stop: Event, selected: frozenset[str] | None) -> Iterator[_Strace]:
     is_command = target[0] == "--"
-    # With -o, strace ignores SIGTERM unless -I 2 says otherwise. -s 0 and raw= keep data out of the log.
-    options = [
-        "-q",
-        "-f",
-        "-ttt",
-        "-I2",
-        "-s0",
-        "-y",
-        "--pidns-translation",
-        f"-eraw=!{_listed(DECODED_CALLS)}",
-    ]
-    options.append("-eabbrev=!sendmmsg")  # Or its peers would be left out with its data.
+    options = ["-q", "-f", "-ttt", "-y", "--pidns-translation"]
+    options += ["-I2"]  # With -o, strace would otherwise ignore SIGTERM.
+    options += ["-s0", f"-eraw=!{_listed(DECODED_CALLS)}"]  # These keep data out of the log.
+    options += ["-eabbrev=!sendmmsg"]  # Or its peers would be left out with its data.
     options += [f"-etrace={_listed(selected)}"] if selected else []
     with ExitStack() as cleanup:
         read_end, write_end = os.pipe()
@@ -100,14 +93,14 @@ def _started(target: list[str], stop: Event, selected: frozenset[str] | None) ->
         arguments = ["strace", *options, "-o", f"/proc/{os.getpid()}/fd/{write_end}", *target]
         tracer = subprocess.Popen(arguments, start_new_session=not is_command)
         try:
-            go_between = subprocess.Popen(
+            relayer = subprocess.Popen(
                 [sys.executable, "-IS", relay.__file__, str(tracer.pid)],
                 stdin=source,
                 stdout=subprocess.PIPE,
                 start_new_session=True,
             )
-            cleanup.callback(cleanup.enter_context(go_between).kill)
-            yield _Strace(tracer, log, go_between.stdout.fileno())  # type: ignore[union-attr]
+            cleanup.callback(cleanup.enter_context(relayer).kill)
+            yield _Strace(tracer, log, relayer.stdout.fileno())  # type: ignore[union-attr]
         finally:
             # strace passes SIGTERM on to a command. When it is killed, the kernel lets the command go.
             if stop.is_set() or not is_command:

@@ -12,7 +12,7 @@ from functools import partial
 from threading import Event
 
 from tracecrf.capture import kernel, probes, strace, tree
-from tracecrf.capture.chunks import Chunks, Gone
+from tracecrf.capture.chunks import IDLE, Chunks, Gone
 from tracecrf.capture.selection import ONLY_OBJECTS
 from tracecrf.capture.syntax import note
 from tracecrf.capture.targets import Targets
@@ -26,17 +26,31 @@ _LOOK_SECONDS, _RESTART_SECONDS = 0.5, 3.0
 def trace(
     targets: Targets, stop: Event, selected: frozenset[str] | None = None, seconds: float | None = None
 ) -> Chunks:
-    """Gives whole lines in strace's syntax. Running targets are being traced once the first have come.
+    """Gives whole lines in strace's syntax. After so many `seconds` of tracing, it sets `stop`.
 
-    After so many `seconds` of tracing, it sets `stop`.
+    First comes IDLE, at once: bpftrace is then compiling, and nothing is traced yet. Running targets are
+    traced once the next chunk has come.
     """
     with ExitStack() as cleanup:
-        chunks, message, notes = _start(targets, stop, selected, cleanup)
+        bpftrace = obstacle = None
+        needs_host_pids = bool(targets.pids or targets.command)
+        if targets.capture != "strace" and not (obstacle := kernel.what_is_missing(needs_host_pids)):
+            bpftrace = cleanup.enter_context(closing(kernel.Bpftrace(targets, selected)))
+        yield IDLE
+        notes = [ONLY_OBJECTS] * bool(selected)
+        if bpftrace and not (obstacle := bpftrace.check(stop)):
+            message = "Tracing through the kernel, with bpftrace, as that costs the program least."
+            chunks = bpftrace.run(stop) if targets.command else bpftrace.attach(stop)
+            notes += ["io_uring followed"] * probes.has_ring()
+        else:
+            cleanup.close()
+            message = f"Tracing with strace, which slows a busy program, as {_why_strace(targets, obstacle)}."
+            chunks = (strace.run if targets.command else strace.attach)(targets, stop, selected)
         if stop.is_set():
             return
         if targets.command:
             tell(message)
-        notes = [ONLY_OBJECTS] * bool(selected) + notes + [tree.launched()] * bool(targets.command)
+            notes.append(tree.launched())
         presence, is_first, stop_at = _Presence(targets), True, time.monotonic() + (seconds or math.inf)
         for chunk in cleanup.enter_context(closing(chunks)):
             if is_first and isinstance(chunk, bytes) and (chunk or targets.cgroups):
@@ -51,6 +65,17 @@ def trace(
                 stop.set()
         if not stop.is_set():
             yield from presence.look(at_once=True)
+
+
+def _why_strace(targets: Targets, obstacle: str | None) -> str:
+    """Raises an error if strace cannot stand in for the kernel's capture."""
+    reason = f"the kernel's capture is not available: {obstacle}" if obstacle else "you asked for it"
+    if targets.capture == "kernel" or targets.cgroups:
+        raise TracecrfError(reason)
+    if not shutil.which("strace"):
+        also = f". And {reason}" if obstacle else ""
+        raise TracecrfError(f"tracing needs strace, which is not on the PATH: install it{also}")
+    return reason
 
 
 def _tell_systemd() -> None:
@@ -81,30 +106,3 @@ class _Presence:
             ):
                 del self._seen_at[target]
                 yield target
-
-
-def _start(
-    targets: Targets, stop: Event, selected: frozenset[str] | None, cleanup: ExitStack
-) -> tuple[Chunks, str, list[str]]:
-    """Gives the chunks, what to tell the user, and what to note for the reader."""
-    reason = "you asked for it"
-    if targets.capture != "strace":
-        try:
-            bpftrace = cleanup.enter_context(kernel.started(targets, selected, stop))
-        except kernel.Unavailable as error:
-            reason = f"the kernel's capture is not available: {error}"
-            if targets.capture == "kernel" or targets.cgroups:
-                raise TracecrfError(reason) from None
-        else:
-            message = "Tracing through the kernel, with bpftrace, as that costs the program least."
-            notes = ["io_uring followed"] * probes.has_ring()
-            if targets.command:
-                return kernel.run(bpftrace, targets.command, stop), message, notes
-            return kernel.attach(bpftrace, targets, stop), message, notes
-    if not shutil.which("strace"):
-        also = "" if targets.capture == "strace" else f". And {reason}"
-        raise TracecrfError(f"tracing needs strace, which is not on the PATH: install it{also}")
-    message = f"Tracing with strace, which slows a busy program, as {reason}."
-    if targets.command:
-        return strace.run(targets.command, stop, selected), message, []
-    return strace.attach(targets.pids, stop, selected), message, []

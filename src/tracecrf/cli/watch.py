@@ -60,11 +60,10 @@ def watch(
     from tracecrf.capture.targets import find_targets
     from tracecrf.live.feeds import from_file, traced
     from tracecrf.live.options import Options
-    from tracecrf.live.watching import watch
 
     words, running = target or [], (pids or [], cgroups or [], units or [], containers or [])
     if not names_files(context, words, running, capture):
-        feed = traced(find_targets(words, *running, capture))
+        feed = traced(find_targets(words, *running, capture), detector)
     elif len(words) > 1:
         raise BadParameter("watch follows one file; to run a command, put -- before it")
     else:
@@ -84,4 +83,6 @@ def watch(
         format=format,
         columns=columns,
     )
+    from tracecrf.live.watching import watch  # Only now, since bpftrace compiles meanwhile.
+
     raise Finished(watch(detector, feed, options))

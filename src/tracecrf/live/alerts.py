@@ -5,7 +5,6 @@ import socket
 from datetime import UTC, datetime
 from typing import Any
 
-from tracecrf.capture.chunks import Gone
 from tracecrf.detection.incidents import Alert
 from tracecrf.detection.reasons import SEQUENCE, Reason, file_name
 from tracecrf.detection.wording import as_date, describe_kind, describe_time
@@ -25,7 +24,7 @@ _BLANK: dict[str, Any] = {
 
 
 def intrusion_alert(alert: Alert, source: str, is_traced: bool) -> Event:
-    """What we trace ourselves is kept nowhere, so its line names no place in it."""
+    """No log is kept of what we trace ourselves, so its alerts give no line number."""
     now, reason = datetime.now(UTC), alert.reason
     when = describe_time(now.timestamp() if alert.time is None else alert.time)
     trace = trace_name((is_traced and reason and reason.process.workload) or source, alert.process)
@@ -44,29 +43,11 @@ def intrusion_alert(alert: Alert, source: str, is_traced: bool) -> Event:
     return _event(as_date(alert.time) or now, "Intrusive system-call sequence", alert.priority, line, fields)
 
 
-def gap_alert(message: str, source: str, process: str = "") -> Event:
-    """For calls that were not seen or not judged."""
-    return _notice("System calls not judged", "Warning", f"calls not judged: {message}", source, process)
-
-
-def gone_alert(target: Gone, source: str) -> Event:
-    workload = target.name if target.cgroup else None
-    return _notice("Target gone", "Warning", f"target gone: {target.message}", source, workload=workload)
-
-
-def reload_alert(reason: str, source: str) -> Event:
-    return _notice("Detector not reloaded", "Error", f"detector not reloaded: {reason}", source)
-
-
-def held_back_alert(count: int, priority: str, source: str) -> Event:
-    message = f"alerts held back: {count:,} of priority {priority}, over the rate limit"
-    return _notice("Alerts held back", priority, message, source, held_back=count)
-
-
-def status_event(source: str, lag: float, **counts: float) -> Event:
-    figures = ", ".join(f"{name.replace('_', ' ')} {count:,}" for name, count in counts.items())
-    message = f"status of {source}: lag {lag:.1f} s, {figures}"
-    return _notice("Status", "Informational", message, source, "", lag=round(lag, 3), **counts)
+def notice(rule: str, priority: str, message: str, source: str, process: str = "", **own: Any) -> Event:
+    """An event about the watching itself."""
+    now = datetime.now(UTC)
+    line = f"{describe_time(now.timestamp())} {message}"
+    return _event(now, rule, priority, line, _fields(source, process, **own))
 
 
 def trace_name(source: str, process: str) -> str:
@@ -122,16 +103,9 @@ def _number(text: str) -> int | None:
 
 
 def _fields(source: str, process: str, **own: Any) -> dict[str, Any]:
-    ours = {
-        f"tracecrf.{name}": value for name, value in {"trace": trace_name(source, process), **own}.items()
-    }
+    own = {"trace": trace_name(source, process), **own}
+    ours = {f"tracecrf.{name}": value for name, value in own.items()}
     return {"proc.pid": _number(process), "thread.tid": _number(process), **_BLANK, **ours}
-
-
-def _notice(rule: str, priority: str, message: str, source: str, process: str = "", **own: Any) -> Event:
-    now = datetime.now(UTC)
-    line = f"{describe_time(now.timestamp())} {message}"
-    return _event(now, rule, priority, line, _fields(source, process, **own))
 
 
 def _event(date: datetime, rule: str, priority: str, line: str, fields: dict[str, Any]) -> Event:

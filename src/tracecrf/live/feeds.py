@@ -3,15 +3,15 @@
 import os
 import stat
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from threading import Event
 
 from tracecrf.capture.chunks import Chunks, Gap, drain
+from tracecrf.capture.selection import selection_for
 from tracecrf.capture.targets import Targets
 from tracecrf.capture.tracer import trace
+from tracecrf.detection import storage
 from tracecrf.errors import TracecrfError
 from tracecrf.live.following import Follower
 
@@ -19,45 +19,45 @@ from tracecrf.live.following import Follower
 @dataclass(frozen=True)
 class Feed:
     name: str
-    open: Callable[[Event, frozenset[str] | None], Chunks]
-    """Gives chunks until the input ends or the event is set. A tracer keeps to the given calls, if any."""
+    chunks: Chunks
+    """They come until the input ends or `stop` is set."""
+    stop: Event
     inputs: tuple[str, ...] = ()
     """What may name a file that the feed needs."""
-    is_traced: bool = False
-    """By ourselves. Then it is in strace's syntax, and shows the end of every process."""
-    is_running: bool = False
-    """Whether it traces what runs already, and so misses every call until it is opened."""
-    is_log: bool = False
-    """Then its writer never notices that we have gone."""
+    follower: Follower | None = None
+    """Of a log file."""
+    targets: Targets | None = None
+    """If we trace them ourselves. The chunks are then strace's lines, and show every process's end."""
+    selected: frozenset[str] | None = None
+    """The calls that we trace, if not all."""
 
 
-def traced(targets: Targets) -> Feed:
-    return Feed(
-        targets.name, partial(trace, targets), targets.inputs, is_traced=True, is_running=not targets.command
-    )
+def traced(targets: Targets, detector: Path) -> Feed:
+    """Starts bpftrace, so that it compiles while the rest of `watch` is imported."""
+    description, stop = storage.read(detector.expanduser())[0], Event()
+    selected = selection_for(description.get("only_objects", False), description.get("first_format", 0))
+    next(chunks := trace(targets, stop, selected))
+    return Feed(targets.name, chunks, stop, targets.inputs, targets=targets, selected=selected)
 
 
 def from_file(name: str) -> Feed:
+    path, stop = Path(name).expanduser(), Event()
     if name == "-":
         if not sys.stdin:
             raise TracecrfError("standard input is closed")
-        return Feed("<stdin>", lambda stop, _: _read_stdin(stop), ("/dev/stdin",))
-    path = Path(name).expanduser()
+        return Feed("<stdin>", _read_stdin(stop), stop, ("/dev/stdin",))
     if path.is_dir():
         raise TracecrfError(f"{path} is a folder: watch follows one file, and scan reads folders")
-    is_log = stat.S_ISREG(path.stat().st_mode)
-    read = Follower(path).chunks if is_log else partial(_read_pipe, path)
-    return Feed(str(path), lambda stop, _: read(stop), (str(path),), is_log=is_log)
+    follower = Follower(path) if stat.S_ISREG(path.stat().st_mode) else None
+    chunks = follower.chunks(stop) if follower else _read_pipe(path, stop)
+    return Feed(str(path), chunks, stop, (str(path),), follower)
 
 
 def _read_stdin(stop: Event) -> Chunks:
     yield from drain(descriptor := sys.stdin.fileno(), stop.is_set)
     status = os.fstat(descriptor)
-    if (
-        stop.is_set()
-        and stat.S_ISREG(status.st_mode)
-        and os.lseek(descriptor, 0, os.SEEK_CUR) < status.st_size
-    ):
+    is_file = stat.S_ISREG(status.st_mode)
+    if stop.is_set() and is_file and os.lseek(descriptor, 0, os.SEEK_CUR) < status.st_size:
         yield Gap("stopped before the end of the file on standard input")
 
 

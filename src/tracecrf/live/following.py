@@ -2,24 +2,27 @@
 
 import os
 import time
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from pathlib import Path
 from threading import Event
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 from tracecrf.capture.chunks import CHUNK, IDLE, NEW_FILE, POLL_SECONDS, Chunks, Gap
-from tracecrf.live.rotation import COARSE_SECONDS, Part, content, later_parts, missing_part, rotated_parts
+from tracecrf.live.rotation import Part, content, later_parts, missing_part, rotated_parts
 from tracecrf.readers.files.compression import FAULTS
 from tracecrf.terminal import tell
 
+Result = TypeVar("Result")
 RESUMED = object()
 """What came before this was judged by an earlier run, and is read only to know its processes."""
 _TAIL = 256
 _LAG_SECONDS = 0.5
 """No log is rotated twice in less."""
-_PATIENCE_SECONDS = 2.0
+_UNREADABLE_SECONDS = 2.0
+"""How long a new file may be unreadable, as until logrotate has set its mode."""
 _FILES, _BYTES = 20, 1 << 30
 """How much a restart reads again, besides the last two files."""
 
@@ -41,18 +44,26 @@ class Bookmark:
             text = b"".join(content(file, start, self.size))
         return not self.size or _digest(text) == self.tail
 
+    def find(self, parts: list[Part]) -> Part | None:
+        """The part that holds what was read: the same file if it still does, or else a copy."""
+        recent = [part for part in parts if not part.label or part.is_newer(self.written_at)]
+        for part in sorted(recent, key=lambda part: part.status.st_ino != self.inode) if self.size else ():
+            with part.path.open("rb") as file:
+                if self.is_in(file):
+                    return part
+        return None
+
 
 @dataclass
-class _Turn:
+class _Rotation:
     """What to read, now that the log has been rotated."""
 
-    parts: list[Part]
-    """The last is followed."""
+    files: Mapping[Part, BinaryIO]
+    """In order. The last is followed."""
     gaps: list[Gap]
     truncated: bool
     copy: Part | None
-    """Of the truncated file. It is then the first of the parts."""
-    files: list[BinaryIO] = field(default_factory=list)
+    """Of the truncated file. It is then the first of the files."""
 
 
 class Follower:
@@ -64,27 +75,35 @@ class Follower:
         self._file: BinaryIO
         self._current_at = time.monotonic()
         """When that file was last seen to be the newest part."""
+        self._earlier: list[Bookmark] | None = None
+        self._is_strict = True
 
-    def chunks(self, stop: Event, earlier: list[Bookmark] | None = None, is_strict: bool = True) -> Chunks:
-        """Goes on after an earlier run's bookmarks, if it is given any.
+    def resume_after(self, earlier: list[Bookmark], is_strict: bool = True) -> None:
+        """If the place is lost, that is a gap if `is_strict`, and otherwise the log counts as a new one."""
+        self._earlier, self._is_strict = earlier, is_strict
 
-        A log that has lost that place is a gap if `is_strict`, and otherwise taken for a new one.
-        """
+    def chunks(self, stop: Event) -> Chunks:
         self._file = self._path.open("rb")
         try:
-            if earlier is not None:
-                yield from self._resume(earlier, is_strict)
+            if self._earlier is not None:
+                yield from self._reread(self._earlier)
             if not self.bookmarks:
                 yield from self._enter(os.fstat(self._file.fileno()))
             yield from self._follow(stop)
         finally:
             self._file.close()
 
-    def _resume(self, earlier: list[Bookmark], is_strict: bool) -> Chunks:
-        """To the follower, a log whose place has moved into a compressed part is one that was truncated."""
+    def _reread(self, earlier: list[Bookmark]) -> Chunks:
+        """Reads the last files of an earlier run again, as far back as none is missing.
+
+        A place that is now in a compressed part is then followed as that of a log that was truncated.
+        """
         with ExitStack() as opened:
-            known = self._find(earlier, opened)
-            for bookmark, (part, file) in known:
+            read = [bookmark for bookmark in earlier if bookmark.size]
+            known = (
+                self._when_stable(lambda parts: self._open_known(read, parts, opened), opened) if read else []
+            )
+            for bookmark, part, file in known:
                 yield from self._enter(part.status)
                 yield from self._read(part, file, bookmark.written_at, bookmark.size)
             yield RESUMED
@@ -94,46 +113,41 @@ class Follower:
                     self._take(file)
             elif earlier and not earlier[-1].size:  # The file that we had just begun is yet to be read.
                 self.bookmarks = [replace(earlier[-1], written_at=earlier[-1].written_at - 1e-6)]
-            elif is_strict:
+            elif self._is_strict:
                 self.bookmarks = earlier[-1:]
             elif earlier:
                 tell(f"{self._path} is not the log that it was, so it is read from its start.")
 
-    def _find(
-        self, earlier: list[Bookmark], opened: ExitStack
-    ) -> list[tuple[Bookmark, tuple[Part, BinaryIO]]]:
-        """The last files that were read, as far back as none is missing."""
-        files = {Part(self._path, os.fstat(self._file.fileno())): self._file}
-        for part in self._parts() if earlier else ():
-            with suppress(FileNotFoundError):
-                if part.status.st_mtime > earlier[0].written_at - COARSE_SECONDS:
-                    files[part] = opened.enter_context(part.path.open("rb"))
-        known = []
-        for bookmark in (bookmark for bookmark in reversed(earlier) if bookmark.size):
-            since = bookmark.written_at - COARSE_SECONDS
-            recent = [part for part in files if part.status.st_mtime > since or not part.label]
-            recent.sort(key=lambda part: part.status.st_ino != bookmark.inode)
-            if not (found := next((part for part in recent if bookmark.is_in(files[part])), None)):
+    def _open_known(
+        self, bookmarks: list[Bookmark], parts: list[Part], opened: ExitStack
+    ) -> list[tuple[Bookmark, Part, BinaryIO]]:
+        known: list[tuple[Bookmark, Part, BinaryIO]] = []
+        left = list(filter(None, [self._current(), *parts]))
+        for bookmark in reversed(bookmarks):
+            if not (part := bookmark.find(left)):
                 break
-            known.append((bookmark, (found, files.pop(found))))
+            left.remove(part)
+            known.append((bookmark, part, opened.enter_context(part.path.open("rb"))))
         return known[::-1]
 
     def _follow(self, stop: Event) -> Chunks:
         failing_since, has_failed, stop_at = None, False, None
         while True:
             stopping, status = stop.is_set(), os.fstat(self._file.fileno())
-            data = self._peek()  # Before the look, which shows that these bytes follow the last ones.
+            data = self._peek()  # Read first: a look that then finds no rotation proves that they follow on.
             with ExitStack() as opened:
                 try:
-                    turn = self._look(stopping, opened)
+                    rotation = self._look(stopping, opened)
                     failing_since, has_failed = None, False
-                except OSError as error:  # Its files may not be ours to read yet.
-                    turn, failing_since = None, failing_since or time.monotonic()
-                    if not has_failed and (stopping or time.monotonic() > failing_since + _PATIENCE_SECONDS):
+                except OSError as error:
+                    rotation, failing_since = None, failing_since or time.monotonic()
+                    if not has_failed and (
+                        stopping or time.monotonic() > failing_since + _UNREADABLE_SECONDS
+                    ):
                         has_failed = True
                         yield Gap(f"cannot read {error.filename or self._path}: {error.strerror}")
-                if turn:
-                    yield from self._catch_up(turn)
+                if rotation:
+                    yield from self._catch_up(rotation)
                     stop_at = None
                     continue
             if data:
@@ -146,26 +160,25 @@ class Follower:
                 yield IDLE
                 time.sleep(POLL_SECONDS)
 
-    def _catch_up(self, turn: _Turn) -> Chunks:
-        while not turn.truncated and (data := self._peek()):
+    def _catch_up(self, rotation: _Rotation) -> Chunks:
+        while not rotation.truncated and (data := self._peek()):
             yield self._advance(data, self.bookmarks[-1].written_at)
-        yield from turn.gaps
-        for part, file in zip(turn.parts[:-1], turn.files, strict=False):
-            if part is not turn.copy:
+        yield from rotation.gaps
+        *whole, newest = rotation.files
+        for part in whole:
+            if part is not rotation.copy:
                 yield from self._enter(part.status)
-            yield from self._read(part, file, part.status.st_mtime)
-        self._take(turn.files[-1])
-        yield from self._enter(turn.parts[-1].status)
+            yield from self._read(part, rotation.files[part], part.status.st_mtime)
+        self._take(rotation.files[newest])
+        yield from self._enter(newest.status)
 
     def _take(self, file: BinaryIO) -> None:
         with closing(self._file):
             self._file, self._current_at = os.fdopen(os.dup(file.fileno()), "rb"), time.monotonic()
 
     def _enter(self, status: os.stat_result) -> Chunks:
-        is_first, kept = (
-            not self.bookmarks,
-            [bookmark for bookmark in self.bookmarks if bookmark.size][-_FILES:],
-        )
+        is_first = not self.bookmarks
+        kept = [bookmark for bookmark in self.bookmarks if bookmark.size][-_FILES:]
         while sum(bookmark.size for bookmark in kept[:-1]) > _BYTES:
             del kept[0]
         self.bookmarks, self._tail = [*kept, Bookmark(status.st_ino, status.st_mtime)], b""
@@ -193,8 +206,8 @@ class Follower:
         data = os.pread(self._file.fileno(), known + CHUNK, place.size - known)
         return data[known:] if not known or _digest(data[:known]) == place.tail else None
 
-    def _look(self, stopping: bool, opened: ExitStack) -> _Turn | None:
-        """None while our file is the one to read. Tries again if a rotation is under way."""
+    def _look(self, stopping: bool, opened: ExitStack) -> _Rotation | None:
+        """None while our file is the one to read."""
         now, place = time.monotonic(), self.bookmarks[-1]
         current, ours = self._current(), os.fstat(self._file.fileno())
         # An empty log that has changed may have been filled, copied and truncated.
@@ -202,15 +215,16 @@ class Follower:
         if is_same and current and os.path.samestat(current.status, ours):
             self._current_at = now
             return None
+        return self._when_stable(lambda parts: self._choose(parts, stopping, opened), opened)
+
+    def _when_stable(self, open_files: Callable[[list[Part]], Result], opened: ExitStack) -> Result:
+        """Opens files from among the log's parts, and tries again if these were rotated meanwhile."""
         while True:
             parts = self._parts()
-            try:
-                if turn := self._choose(parts, stopping):
-                    turn.files = [opened.enter_context(part.path.open("rb")) for part in turn.parts]
-            except FileNotFoundError:
-                continue
-            if _inodes(parts) == _inodes(self._parts()):
-                return turn
+            with suppress(FileNotFoundError):
+                result = open_files(parts)
+                if _inodes(parts) == _inodes(self._parts()):
+                    return result
             opened.close()
 
     def _current(self) -> Part | None:
@@ -222,7 +236,7 @@ class Follower:
         """On Linux, the descriptor also leads to parts that are kept in another folder."""
         return rotated_parts(self._path, Path(f"/proc/self/fd/{self._file.fileno()}").resolve().parent)
 
-    def _choose(self, parts: list[Part], stopping: bool) -> _Turn | None:
+    def _choose(self, parts: list[Part], stopping: bool, opened: ExitStack) -> _Rotation | None:
         now, path, place = time.monotonic(), self._path, self.bookmarks[-1]
         current, ours, truncated = self._current(), os.fstat(self._file.fileno()), not place.is_in(self._file)
         in_place = current is not None and os.path.samestat(current.status, ours)
@@ -243,31 +257,29 @@ class Follower:
             gaps.append(Gap(f"{path} was replaced while we lagged, perhaps more than once", certain=False))
 
         copy = own if truncated else None
-        parts = [copy, *later] if copy else later
         # The writer keeps a renamed file until it reopens, so the new one counts once it holds something.
         truncated = truncated or in_place
         is_due = truncated or (stopping and gaps) or (later and later[-1].packing)
         if current and (is_due or current.status.st_size):
-            return _Turn([*parts, current], gaps, truncated, copy)
-        if later and not later[-1].packing:
-            return _Turn(parts, gaps, truncated, copy)
-        if not gaps:
-            self._current_at = now
-        return None
+            later.append(current)
+        elif not later or later[-1].packing:
+            if not gaps:
+                self._current_at = now
+            return None
+        files = {part: opened.enter_context(part.path.open("rb")) for part in filter(None, [copy, *later])}
+        return _Rotation(files, gaps, truncated, copy)
 
 
 def _own_part(parts: list[Part], place: Bookmark, ours: os.stat_result | None) -> Part | None:
     """Our file under its new name, or else a copy of it. `ours` is None if it was truncated."""
-    for part in parts:
-        if ours and os.path.samestat(part.status, ours):
-            return part
-    recent = [part for part in parts if part.status.st_mtime > place.written_at - COARSE_SECONDS]
-    for part in recent if place.size else ():
-        with part.path.open("rb") as file:
-            if place.is_in(file):
-                return part
-    packed = [part for part in recent if part.packing and ours and not ours.st_nlink]
-    return next((part for part in packed if ours and part.status.st_mtime_ns == ours.st_mtime_ns), None)
+    if not ours:
+        return place.find(parts)
+    if found := next((part for part in parts if os.path.samestat(part.status, ours)), None) or place.find(
+        parts
+    ):
+        return found
+    packed = [part for part in parts if part.packing and not ours.st_nlink]
+    return next((part for part in packed if part.status.st_mtime_ns == ours.st_mtime_ns), None)
 
 
 def _inodes(parts: list[Part]) -> dict[Path, int]:

@@ -4,12 +4,13 @@ import signal
 import time
 from contextlib import closing
 from datetime import timedelta
+from itertools import islice
 from pathlib import Path
+from threading import Event
 
 from tracecrf.atomic import is_stream
-from tracecrf.capture.chunks import Gap, Gone
+from tracecrf.capture.chunks import Gap, Gone, set_by
 from tracecrf.capture.selection import SELECTED_CALLS
-from tracecrf.capture.signals import set_by
 from tracecrf.capture.targets import Targets
 from tracecrf.capture.tracer import trace
 from tracecrf.detection.learning import check_output, save_learned
@@ -62,10 +63,10 @@ def learn_in_place(targets: Targets, output: Path, seconds: float | None) -> int
         learning.add(piece.traces, piece.ids)
         learning.forget(piece.ended.tolist())
 
-    with set_by(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as stop:
+    with set_by(Event(), signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as stop:
         try:
             with closing(trace(targets, stop, SELECTED_CALLS, seconds)) as chunks:
-                for chunk in chunks:
+                for chunk in islice(chunks, 1, None):  # The first comes before tracing begins.
                     if not progress:
                         progress = _Progress(learning, draft)
                         tell(f"Learning. What has been learned so far is always in {draft}.")

@@ -3,10 +3,11 @@
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from threading import Event
 
 import numpy as np
 
-from tracecrf.capture.selection import FORMAT_3_CALLS, ONLY_OBJECTS, SELECTED_CALLS
+from tracecrf.capture.selection import ONLY_OBJECTS, selection_for
 from tracecrf.capture.syntax import note
 from tracecrf.detection.detector import Detector
 from tracecrf.detection.monitor import Monitor
@@ -22,69 +23,44 @@ from tracecrf.terminal import tell
 _SAMPLE = b'1 1.0 execve("/sample") = 0\n1 1.0 openat(AT_FDCWD, "/sample", O_RDONLY) = -1 ENOENT\n'
 
 
-def selection_for(detector: Detector) -> frozenset[str] | None:
-    """The calls that it was trained on, if not all."""
-    if not detector.only_objects:
-        return None
-    return FORMAT_3_CALLS if detector.first_format <= 3 else SELECTED_CALLS
-
-
 class Reloader:
-    def __init__(self, path: Path, feed: Feed) -> None:
-        self._path, self._feed = path, feed
-        self.detector = self._load()
-        """The first detector, which the feed and its reader are set up for."""
-        self._checksum, self._is_wanted = self.detector.checksum, False
+    def __init__(self, path: Path, feed: Feed, request: Event) -> None:
+        self._path, self._feed, self._request = path, feed, request
+        self._executor = ThreadPoolExecutor(1)
         self._loading: Future[Detector | None] | None = None
-
-    def request(self) -> None:
-        self._is_wanted = True
 
     def poll(self, watcher: Watcher, reporter: Reporter) -> None:
         if self._loading and self._loading.done():
             loading, self._loading = self._loading, None
             try:
                 if loaded := loading.result():
-                    watcher.switch(self._checked(loaded))
-                    self._checksum = loaded.checksum
+                    watcher.switch(loaded)
                 tell(
                     f"Now judging with the new {self._path}." if loaded else f"{self._path} has not changed."
                 )
             except Exception as error:  # Whatever is wrong with the new one, the old one works.
                 reporter.not_reloaded(str(error) if isinstance(error, TracecrfError) else repr(error))
-        if self._is_wanted and not self._loading:
-            executor = ThreadPoolExecutor(1)
-            self._is_wanted, self._loading = False, executor.submit(self._reload)
-            executor.shutdown(wait=False)
+        if self._request.is_set() and not self._loading:
+            self._request.clear()
+            for sink in reporter.sinks.values():  # The same signal follows their rotation.
+                sink.reopen()
+            self._loading = self._executor.submit(self._load_if_changed, reporter.checksum)
 
-    def _checked(self, new: Detector) -> Detector:
-        if self._feed.is_traced and selection_for(new) != selection_for(self.detector):
+    def _load_if_changed(self, checksum: str) -> Detector | None:
+        is_same = (path := self._path.expanduser()).is_file() and hash_file(path) == checksum
+        return None if is_same else load(self._path, self._feed)
+
+
+def load(path: Path, feed: Feed) -> Detector:
+    """Refuses one that could not judge what we trace. Loads its kernels too, so no alert waits for them."""
+    detector = Detector.load(path)
+    if feed.targets:
+        if selection_for(detector.only_objects, detector.first_format) != feed.selected:
             raise TracecrfError("the new one needs other calls than are being traced: restart watch for it")
-        if new.arguments and not self.detector.arguments:
-            raise TracecrfError(
-                "the new one needs the calls' objects, which are not being read: restart watch"
-            )
-        return new
-
-    def _reload(self) -> Detector | None:
-        is_same = (path := self._path.expanduser()).is_file() and hash_file(path) == self._checksum
-        return None if is_same else rehearse(self._load())
-
-    def _load(self) -> Detector:
-        """Nothing is traced or started for a detector that could not judge it."""
-        detector = Detector.load(self._path)
-        traces = _sample(detector, 1, self._feed.name).traces
-        for reason in detector.incompatibilities(traces).values() if self._feed.is_traced else ():
+        for reason in detector.incompatibilities(_sample(detector, 1, feed.name).traces).values():
             raise TracecrfError(reason)
-        return detector
-
-
-def rehearse(detector: Detector) -> Detector:
-    """Loads the kernels, so that no alert waits for them."""
-    monitor, piece = (
-        Monitor(replace(detector, alert_margin=-np.inf)),
-        _sample(detector, Scanner.patience // 10),
-    )
+    monitor = Monitor(replace(detector, alert_margin=-np.inf))
+    piece = _sample(detector, Scanner.patience // 10)
     monitor.advance(piece.traces, piece.ids)
     monitor.end(piece.ids.tolist())
     return detector

@@ -13,7 +13,7 @@ from tracecrf.capture.chunks import CHUNK, Gap
 from tracecrf.readers.files.compression import COMPRESSED, decompressed
 
 _LONGEST_COUNT = 5
-COARSE_SECONDS = 2.0
+_COARSE_SECONDS = 2.0
 """How far compression may round a file's time down."""
 
 
@@ -34,6 +34,10 @@ class Part:
     def rank(self) -> tuple[int, str]:
         """Oldest first, going by the name: numbers count down, and dates up."""
         return -(self.number or 0), self.label
+
+    def is_newer(self, time: float) -> bool:
+        """Whether it may have been written since."""
+        return self.status.st_mtime > time - _COARSE_SECONDS
 
 
 def content(file: BinaryIO, start: int, end: int | None) -> Iterator[bytes]:
@@ -70,7 +74,7 @@ def later_parts(parts: list[Part], own: Part | None, written_at: float) -> list[
         for part in parts
         if part is not own
         and part.status.st_size
-        and part.status.st_mtime > since - (COARSE_SECONDS if own and part.rank > own.rank else 0)
+        and (part.is_newer(since) if own and part.rank > own.rank else part.status.st_mtime > since)
     ]
     if own and all(part.rank > own.rank for part in later):
         return later

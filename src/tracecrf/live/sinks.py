@@ -7,20 +7,22 @@ import select
 import stat
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from tracecrf.atomic import head_of, require_no_input
 from tracecrf.capture.chunks import POLL_SECONDS
 from tracecrf.errors import TracecrfError
+from tracecrf.live.feeds import Feed
 from tracecrf.readers.streaming import StreamReader
 from tracecrf.terminal import tell
 
 _OUR_LINE = re.compile(
     rb'\{"time": ".*"tags": \["tracecrf"\]|\{"trace": |[^(\n]* (intrusion in|(judged|reloaded|gone):) '
 )
-_PATIENCE_SECONDS = 2.0
+_STALLED_SECONDS = 2.0
+_MOST_UNWRITTEN = 1000
 
 
 def require_appendable(path: Path, inputs: Iterable[str | Path]) -> None:
@@ -47,29 +49,23 @@ def _holds_calls(head: bytes) -> bool:
 
 
 class Sink:
-    """A file, which is followed through rotation, or standard output.
+    """A file, which is followed through rotation, or standard output. A named pipe is waited for."""
 
-    `in_a_hurry` says whether to give up on a reader that has stalled. `on_failure` hears once of each spell
-    of failures.
-    """
-
-    def __init__(
-        self, path: Path | None, in_a_hurry: Callable[[], bool], on_failure: Callable[["Sink", OSError], None]
-    ) -> None:
-        self.path = path
-        self._in_a_hurry, self._on_failure = in_a_hurry, on_failure
+    def __init__(self, path: Path | None, feed: Feed) -> None:
+        self.path, self._feed = path, feed
+        self.waiting: list[str] = []
+        """The lines for the next `flush`."""
+        self.unwritten: list[str] = []
+        """The first lines that could not be written. A state file keeps them for the next run."""
+        self.has_failed = self._failing = self._mid_line = False
         self._encoding = "utf-8" if path or not sys.stdout else sys.stdout.encoding
         self._descriptor = -1 if path or not sys.stdout else sys.stdout.fileno()
         self._mode = 0o600
-        self._failing = self._mid_line = False
-
-    def open(self, should_stop: Callable[[], bool]) -> None:
-        """Waits for a named pipe to get its reader."""
-        while self.path and self._descriptor < 0 and not should_stop():
+        while path and self._descriptor < 0 and not feed.stop.is_set():
             try:
-                self._open(self.path)
+                self._open(path)
             except OSError as error:
-                if error.errno != errno.ENXIO or not self.path.is_fifo():
+                if error.errno != errno.ENXIO or not path.is_fifo():
                     raise
                 time.sleep(POLL_SECONDS)
 
@@ -100,31 +96,41 @@ class Sink:
                     return set(file.read().decode(errors="replace").split("\n"))
         return set()
 
-    def write(self, lines: Iterable[str]) -> list[str]:
-        """Gives the lines that could not be written."""
-        if not (data := "".join(f"{line}\n" for line in lines).encode(self._encoding, "backslashreplace")):
-            return []
+    def flush(self) -> None:
+        text, self.waiting = "".join(f"{line}\n" for line in self.waiting), []
+        if not text:
+            return
         self.reopen()
-        data, done = b"\n" * self._mid_line + data, 0
+        data, done = b"\n" * self._mid_line + text.encode(self._encoding, "backslashreplace"), 0
         try:
             if self.path and self._descriptor >= 0 and not os.fstat(self._descriptor).st_nlink:
                 raise FileNotFoundError(errno.ENOENT, "it was deleted, and cannot be made again")
             while done < len(data):
                 self._wait_for_room()
-                # So much is written whole and without blocking, even beside a command's own output.
+                # A pipe takes so much whole and without blocking, even beside a command's own output.
                 limit = done + select.PIPE_BUF
                 done += os.write(self._descriptor, data[done : data.rfind(b"\n", done, limit) + 1 or limit])
                 self._mid_line = data[done - 1 : done] != b"\n"
             self._failing = False
         except OSError as error:
             if not self._failing:
-                self._on_failure(self, error)
+                self._explain(error)
             self._failing = True
             rest = data[data.rfind(b"\n", 0, done) + 1 :].decode(self._encoding)
             for line in (unwritten := list(filter(None, rest.split("\n")))):
                 tell(line)
-            return unwritten
-        return []
+            self.unwritten = (self.unwritten + unwritten)[:_MOST_UNWRITTEN]
+
+    def _explain(self, error: OSError) -> None:
+        if self.path is None and isinstance(error, BrokenPipeError):
+            tell("Standard output is closed, so alerts go to standard error.")
+            if self._feed.follower:  # As in `watch LOG | head`. Leaving any other feed would hurt its writer.
+                self._feed.stop.set()
+        else:
+            self.has_failed, name = True, self.path or "standard output"
+            tell(
+                f"error: cannot write {name}: {error.strerror}. Until we can, its lines go to standard error"
+            )
 
     def _open(self, path: Path) -> None:
         descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, self._mode)
@@ -136,9 +142,12 @@ class Sink:
                 self._mid_line = os.pread(file.fileno(), 1, status.st_size - 1) != b"\n"
 
     def _wait_for_room(self) -> None:
+        """Gives up on a stalled reader only if waiting would lose a target's calls, or delay a stop."""
         if self._descriptor < 0:
             raise OSError(errno.EBADF, "it is not open")
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _STALLED_SECONDS
         while not select.select([], [self._descriptor], [], 0 if self._failing else POLL_SECONDS)[1]:
-            if self._failing or (time.monotonic() > deadline and self._in_a_hurry()):
+            if self._failing or (
+                time.monotonic() > deadline and (self._feed.targets or self._feed.stop.is_set())
+            ):
                 raise TimeoutError(errno.ETIMEDOUT, "nobody is reading it")

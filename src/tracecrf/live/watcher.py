@@ -3,17 +3,21 @@
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from tracecrf.capture.chunks import NEW_FILE, Gap, Gone, is_backlog
+from tracecrf.capture.chunks import IDLE, NEW_FILE, Gap, Gone, is_backlog
 from tracecrf.detection.compatibility import other_architectures
 from tracecrf.detection.detector import Detector
 from tracecrf.detection.monitor import Ended, Monitor
 from tracecrf.detection.wording import as_date
 from tracecrf.errors import TracecrfError
-from tracecrf.live.fragments import end_fragments
+from tracecrf.live.feeds import Feed
+from tracecrf.live.following import RESUMED
+from tracecrf.live.options import Options
 from tracecrf.live.reporting import Reporter
+from tracecrf.live.sinks import last_incident
 from tracecrf.readers.pipeline.events import CUT_OFF, SKIP_REASONS
 from tracecrf.readers.streaming import Piece, StreamReader
 from tracecrf.terminal import tell
@@ -22,21 +26,30 @@ from tracecrf.traces import Traces, batches
 _HOLD_SECONDS = 0.25
 _LOSS_SECONDS = 1.0
 """The least time between two alerts about lost calls."""
+_SILENT_SECONDS = 1.0
 _ENDED_AT_ONCE = 2048
+_ENOUGH_CALLS = 2048
+"""For a part of a process to be judged as a whole."""
 
 
 class Watcher:
-    def __init__(
-        self,
-        detector: Detector,
-        new_reader: Callable[[], StreamReader],
-        reporter: Reporter,
-        max_processes: int,
-        first_incident: int,
-    ) -> None:
-        self._monitor, reporter.checksum = Monitor(detector, first_incident), detector.checksum
-        self._reporter, self._max_processes = reporter, max_processes
-        self._new_reader, self._reader = new_reader, new_reader()
+    def __init__(self, detector: Detector, feed: Feed, reporter: Reporter, options: Options) -> None:
+        self._monitor, reporter.checksum = (
+            Monitor(detector, last_incident(options.output) + 1),
+            detector.checksum,
+        )
+        self._feed, self._reporter, self._max_processes = feed, reporter, options.max_processes
+        self._reads_objects = detector.arguments
+        self._new_reader = partial(
+            StreamReader,
+            feed.name,
+            architecture=options.architecture,
+            format="strace" if feed.targets else options.format,
+            columns=options.columns,
+            arguments=detector.arguments,
+        )
+        self._reader = self._new_reader()
+        self._drained_at = self._fed_at = time.monotonic()
         self._flush_at, self._losses_at = time.monotonic() + _HOLD_SECONDS, 0.0
         self._evicting = False
         self._checked: object = None
@@ -45,28 +58,19 @@ class Watcher:
         """Why the detector could not judge the stream, if it ended here."""
         self._withheld: list[Ended] = []
         self._withheld_count = 0
-        self.calls = 0
         self._latest = Traces.from_calls([])
         """The last piece that held calls."""
         self._cut: set[int] = set()
         """The processes that began under an earlier detector."""
 
-    def __len__(self) -> int:
-        return len(self._monitor)
-
     @property
     def is_holding(self) -> bool:
         return self._monitor.holding
 
-    @property
-    def age(self) -> float:
-        """Seconds since the newest call was made; 0 if the log has no dates."""
-        times = self._latest.times
-        newest = None if times is None else float(np.fmax.reduce(times[self._latest.offsets[1:] - 1]))
-        return time.time() - newest if newest and as_date(newest) else 0.0
-
     def take(self, chunk: object) -> None:
-        if chunk is NEW_FILE:
+        if chunk is RESUMED:
+            self._resume()
+        elif chunk is NEW_FILE:
             self._read(self._reader.restart)
         elif isinstance(chunk, Gap):
             self._reporter.gap(chunk)
@@ -84,44 +88,38 @@ class Watcher:
             self._reporter.losses(self._reader.skipped)
             if self._reporter.outcome.failures > told:
                 self._losses_at = time.monotonic() + _LOSS_SECONDS
+        self._note_progress(chunk)
 
     def settle(self) -> None:
         """Raises all that the input so far gives cause for."""
         self._read(self._reader.flush)
         self._reporter.intrusions(self._monitor.release(everything=True))
 
-    def resume(self) -> None:
-        """From here on, the input is new."""
-        self.settle()
-        self._reporter.losses(self._reader.skipped)
-        self._reporter.is_quiet = False
-        if not self.calls:  # The earlier run's processes are not these.
-            self._reporter.raised_early.clear()
-
     def switch(self, detector: Detector) -> None:
         """The calls so far get the old detector's verdict, and the further ones the new one's."""
+        if detector.arguments and not self._reads_objects:
+            raise TracecrfError(
+                "the new one needs the calls' objects, which are not being read: restart watch"
+            )
         if len(self._latest):
             for reason in detector.incompatibilities(_whole_stream(self._latest)).values():
                 raise TracecrfError(reason)
         running = self._cut | set(self._monitor.idlest(len(self._monitor)))
         self._cut = set(running)
         self._end_all()
-        self._monitor, self._reporter.checksum = (
-            Monitor(detector, self._monitor.next_incident),
-            detector.checksum,
-        )
+        self._monitor = Monitor(detector, self._monitor.next_incident)
+        self._reporter.checksum = detector.checksum
         self._cut, self._checked = running, self._checked and ()
 
-    def close(self, stopped: bool, expect_exits: bool) -> None:
+    def close(self) -> None:
+        stopped = self._feed.stop.is_set()
         self.settle()
         self._reporter.losses(self._reader.skipped)
         self._reporter.stopping()
         piece = self._reader.close()
-        if expect_exits and not stopped and (count := len(piece.ended)):
-            reason = (
-                f"the tracer has ended before the processes, which may run on unwatched ({count:,} of them)"
-            )
-            self._reporter.gap(Gap(reason))
+        if self._feed.targets and not stopped and (count := len(piece.ended)):
+            reason = "the tracer has ended before the processes, which may run on unwatched"
+            self._reporter.gap(Gap(f"{reason} ({count:,} of them)"))
         self._judge(piece)
         self._reporter.intrusions(self._monitor.release(everything=True))
         # Stopping in the middle of a line is the user's doing, not damage.
@@ -143,12 +141,33 @@ class Watcher:
         self._reporter.stopping()
         self._end_all()
 
+    def _resume(self) -> None:
+        """From here on, the input is new."""
+        self.settle()
+        self._reporter.losses(self._reader.skipped)
+        self._reporter.is_quiet = False
+        if not len(self._latest):  # The earlier run's processes are not these.
+            self._reporter.raised_early.clear()
+
+    def _note_progress(self, chunk: object) -> None:
+        """The lag is the age of the newest call or, in a log without dates, of the backlog."""
+        now, progress, times = time.monotonic(), self._reporter.progress, self._latest.times
+        progress["processes"] = len(self._monitor)
+        if not is_backlog(chunk):
+            self._drained_at = now
+        if isinstance(chunk, bytes):
+            newest = None if times is None else float(np.fmax.reduce(times[self._latest.offsets[1:] - 1]))
+            age = time.time() - newest if newest and as_date(newest) else 0.0
+            progress["lag"], self._fed_at = max(now - self._drained_at, age), now
+        elif chunk is IDLE and now > self._fed_at + _SILENT_SECONDS:
+            progress["lag"] = 0
+
     def _end_all(self) -> None:
         self._end(self._monitor.idlest(len(self._monitor)))
         self._reporter.intrusions(self._monitor.release(everything=True))
 
     def _read(self, step: Callable[[], Piece]) -> None:
-        """What a reader refuses costs us its state, but a stream that once held calls may do so again."""
+        """After an error the reader is replaced, since a stream that once held calls may do so again."""
         try:
             piece = step()
         except TracecrfError as error:
@@ -165,7 +184,8 @@ class Watcher:
     def _judge(self, piece: Piece) -> None:
         if len(piece.traces):
             self._check_fit(piece.traces)
-            self._latest, self.calls = piece.traces, self.calls + len(piece.traces.calls)
+            self._latest = piece.traces
+            self._reporter.progress["calls"] += len(piece.traces.calls)
         ended = set(piece.ended.tolist())
         for part in batches(piece.traces.offsets):
             advanced = self._monitor.advance(piece.traces.part(part), piece.ids[part])
@@ -185,7 +205,7 @@ class Watcher:
     def _end(self, serials: list[int]) -> None:
         if self._cut and (cut := self._cut.intersection(serials)):
             self._cut -= cut
-            self._conclude([serial for serial in serials if serial in cut], end_fragments)
+            self._conclude([serial for serial in serials if serial in cut], _end_parts)
         self._conclude(serials, Monitor.end)
 
     def _conclude(self, serials: list[int], end: Callable[[Monitor, list[int]], Ended]) -> None:
@@ -232,3 +252,23 @@ def _whole_stream(latest: Traces) -> Traces:
     so_far = Traces.from_calls([latest.vocabulary])
     errors = None if latest.errors is None else np.zeros_like(so_far.calls)
     return replace(so_far, sources=latest.sources, errors=errors)
+
+
+def _end_parts(monitor: Monitor, serials: list[int]) -> Ended:
+    """Ends processes of which the detector has seen only a part, because another came before or after it.
+
+    A short part may look odd as a whole only for lack of the rest. It then gets no verdict.
+    """
+    ended = monitor.end(serials)
+    alerts = ended.alerts + monitor.release(everything=True)
+    odd = {alert.process for alert in alerts if alert.at_end}
+    is_odd = ended.blind | np.array([process in odd for process in ended.processes], bool)
+    is_kept = ~is_odd | (ended.calls >= _ENOUGH_CALLS)
+    if dropped := {ended.processes[at] for at in np.flatnonzero(~is_kept)}:
+        tell(f"Processes that the change of detector left too short for a verdict: {len(dropped):,}")
+    return replace(
+        ended,
+        processes=[ended.processes[at] for at in np.flatnonzero(is_kept)],
+        alerts=[alert for alert in alerts if not (alert.at_end and alert.process in dropped)],
+        **{name: getattr(ended, name)[is_kept] for name in ("calls", "scores", "blind", "unjudged")},
+    )

@@ -2,85 +2,61 @@
 
 import signal
 from contextlib import ExitStack, closing
-from functools import partial
 from itertools import chain, islice
 from pathlib import Path
+from threading import Event
 
-from tracecrf.capture.chunks import Gap
-from tracecrf.capture.signals import set_by
+from tracecrf.capture.chunks import Gap, set_by
 from tracecrf.errors import TracecrfError
-from tracecrf.live.delivery import Delivery
 from tracecrf.live.feeds import Feed
-from tracecrf.live.following import RESUMED, Follower
 from tracecrf.live.options import Options
-from tracecrf.live.pacing import Checkpoints, StatusLine
-from tracecrf.live.reloading import Reloader, rehearse, selection_for
+from tracecrf.live.reloading import Reloader, load
 from tracecrf.live.reporting import Reporter
-from tracecrf.live.sinks import last_incident, require_appendable
-from tracecrf.live.state import choose_state
+from tracecrf.live.resuming import Checkpoints, choose_state
+from tracecrf.live.sinks import require_appendable
 from tracecrf.live.watcher import Watcher
-from tracecrf.readers.streaming import StreamReader
 
 
 def watch(detector_path: Path, feed: Feed, options: Options) -> int:
     """Returns the exit status."""
-    if feed.is_traced and (options.format not in (None, "strace") or options.columns):
-        raise TracecrfError("tracecrf knows the form of its own traces: leave out --format and --columns")
-    for path in filter(None, (options.output, options.verdicts)):
-        require_appendable(path, [detector_path, *feed.inputs])
     with ExitStack() as cleanup:
+        cleanup.callback(feed.chunks.close)
+        if feed.targets and (options.format not in (None, "strace") or options.columns):
+            raise TracecrfError("tracecrf knows the form of its own traces: leave out --format and --columns")
+        for path in filter(None, (options.output, options.verdicts)):
+            require_appendable(path, [detector_path, *feed.inputs])
         if state_file := choose_state(detector_path, feed, options):
             cleanup.callback(state_file.close)
-        stop = cleanup.enter_context(set_by(signal.SIGINT, signal.SIGTERM))
-        hangup = cleanup.enter_context(set_by(signal.SIGHUP))
-        delivery, reloader = Delivery(feed, stop, options, state_file), Reloader(detector_path, feed)
-        new_reader = partial(
-            StreamReader,
-            feed.name,
-            architecture=options.architecture,
-            format="strace" if feed.is_traced else options.format,
-            columns=options.columns,
-            arguments=reloader.detector.arguments,
-        )
-        reporter = Reporter(feed, delivery)
-        watcher = Watcher(
-            reloader.detector, new_reader, reporter, options.max_processes, last_incident(options.output) + 1
-        )
-        status = StatusLine(options.status_seconds, feed.name, watcher, reporter, delivery)
+        cleanup.enter_context(set_by(feed.stop, signal.SIGINT, signal.SIGTERM))
+        reloader = Reloader(detector_path, feed, cleanup.enter_context(set_by(Event(), signal.SIGHUP)))
+
+        # A running target is traced before its detector is loaded, and the kernel holds its calls meanwhile.
+        is_running = bool(feed.targets and not feed.targets.command)
+        detector = None if is_running else load(detector_path, feed)
+        reporter = cleanup.enter_context(closing(Reporter(feed, options)))
         if options.metrics is not None:
             from tracecrf.live.metrics import serving
 
-            cleanup.enter_context(serving(options.metrics, status.figures))
-        cleanup.enter_context(delivery)
-        checkpoints = None
-        if state_file:
-            state, follower = state_file.state, Follower(Path(feed.name))
-            checkpoints = Checkpoints(follower, watcher, reporter, delivery)
-            reporter.is_quiet, reporter.raised_early = True, set(state.raised_early)
-            chunks = follower.chunks(stop, state.bookmarks, is_strict=not state_file.is_implied)
-        else:
-            chunks = feed.open(stop, selection_for(reloader.detector))
+            cleanup.enter_context(serving(options.metrics, reporter.figures))
+        cleanup.callback(feed.chunks.close)  # Tracing ends before the wait for receivers.
+        chunks = chain(list(islice(feed.chunks, int(is_running))), feed.chunks)
+        watcher = Watcher(detector or load(detector_path, feed), feed, reporter, options)
+        checkpoints = (
+            state_file and feed.follower and Checkpoints(state_file, feed.follower, watcher, reporter)
+        )
+
         is_judged = False
         try:
-            # A running target is traced first, and the kernel holds its calls while we get ready.
-            first = list(islice(cleanup.enter_context(closing(chunks)), int(feed.is_running)))
-            rehearse(reloader.detector)
-            for chunk in chain(first, chunks):
-                if hangup.is_set():
-                    hangup.clear()
-                    delivery.reopen()
-                    reloader.request()
+            for chunk in chunks:
                 if not reporter.is_quiet:
                     reloader.poll(watcher, reporter)
-                if chunk is RESUMED:
-                    watcher.resume()
-                    continue
                 watcher.take(chunk)
                 if checkpoints:
                     checkpoints.tick(chunk)
-                status.tick(chunk)
-                delivery.tick()
-            watcher.close(stop.is_set(), expect_exits=feed.is_traced)
+                else:
+                    reporter.flush()
+                reporter.tick()
+            watcher.close()
             is_judged = True
         except (TracecrfError, OSError) as error:
             watcher.abandon(Gap(str(error)))
@@ -90,6 +66,5 @@ def watch(detector_path: Path, feed: Feed, options: Options) -> int:
             raise
         finally:
             if checkpoints:
-                checkpoints.save(advance=is_judged)
-    reporter.outcome.lost_output = delivery.has_failed
+                checkpoints.commit(advance=is_judged)
     return reporter.outcome.finish()
