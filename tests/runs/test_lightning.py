@@ -133,6 +133,7 @@ def test_two_processes_share_each_epoch(tagger, start_training, train):
     process = start_training(*options, "trainer.devices=2", "hydra.run.dir=two", env=loopback)
     errors = process.communicate()[1]
     assert process.returncode == 0, errors
+    assert "pytorch_lightning" not in errors
     train(*options, "hydra.run.dir=one")
     one, two = (torch.load(next(Path(run).rglob("last.ckpt")))["global_step"] for run in ("one", "two"))
     assert (one, two, f1("two")) == (24, 12, 1.0)

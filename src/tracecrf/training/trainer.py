@@ -23,6 +23,7 @@ from tracecrf.training.context import FitContext
 from tracecrf.training.datamodule import CorpusDataModule
 from tracecrf.training.loggers import build_each
 
+_LOGS = [logging.getLogger(name) for name in ("pytorch_lightning", "lightning_fabric")]
 _QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
 
 
@@ -30,14 +31,19 @@ class ReportEpochs(Callback):
     def __init__(self, report: Callable[[str], None]) -> None:
         self.report = report
 
-    def __reduce__(self) -> tuple[type[Callback], tuple[()]]:
-        """The processes of DDP have no terminal of their own to report to."""
-        return Callback, ()
+    def __reduce__(self) -> tuple[Callable[[], Callback], tuple[()]]:
+        return _in_a_process_of_ddp, ()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         metrics = trainer.callback_metrics
         losses = [f"{name} {float(metrics[name]):.3g}" for name in sorted(metrics) if name.endswith("/loss")]
         self.report(", ".join([f"epoch {trainer.current_epoch + 1}", *losses]))
+
+
+def _in_a_process_of_ddp() -> Callback:
+    """It has no terminal of its own to report to, and starts with Lightning's usual warnings."""
+    _silence_lightning()
+    return Callback()
 
 
 class StayStopped(Callback):
@@ -126,16 +132,20 @@ def _count(devices: Any, accelerator: str) -> int:
     return devices if isinstance(devices, int) else len(devices)
 
 
+def _silence_lightning() -> None:
+    warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric|torchmetrics")
+    for log in _LOGS:
+        log.setLevel(logging.ERROR)
+
+
 @contextmanager
 def _quietly() -> Iterator[None]:
     """Also undoes Lightning's answer to Ctrl-C, which is to ignore the next."""
-    levels = {log: log.level for log in map(logging.getLogger, ("pytorch_lightning", "lightning_fabric"))}
+    levels = {log: log.level for log in _LOGS}
     on_interrupt = signal.getsignal(signal.SIGINT)
     try:
-        for log in levels:
-            log.setLevel(logging.ERROR)
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric|torchmetrics")
+            _silence_lightning()
             yield
     finally:
         for log, level in levels.items():
