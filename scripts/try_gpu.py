@@ -21,20 +21,9 @@ def steps(device: str, folder: Path) -> dict[str, tuple[int, list[str]]]:
     """Each step's share of the time, and its arguments for Python."""
     sweep = ["model=crf,nb,svm", "ngram=3,6", f"trainer={'gpu' if device == 'cuda' else 'cpu'}"]
     benchmark = ["scripts/benchmark.py", "--device", device, "--output", str(folder)]
+    chosen = ["-k", "(cuda or gpu) and not submitit", "tests/crf", "tests/models", "tests/runs"]
     return {
-        "tests": (
-            3,
-            [
-                "-m",
-                "pytest",
-                "-v",
-                "-k",
-                "(cuda or gpu) and not submitit",
-                "tests/crf",
-                "tests/models",
-                "tests/runs",
-            ],
-        ),
+        "tests": (3, ["-m", "pytest", "-v", *chosen]),
         "sweep": (2, ["train.py", "-m", *sweep, f"hydra.sweep.dir={folder / 'sweep'}"]),
         "epochs": (3, [*benchmark, "epochs"]),
         "paper": (2, [*benchmark, "paper"]),

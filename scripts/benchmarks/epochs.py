@@ -21,6 +21,7 @@ from benchmarks.harness import Row, data_folder, require
 from benchmarks.plain import PlainTagger, padded_batch
 from tracecrf import TaggerModule, TraceDataModule
 from tracecrf.training.datamodule import Batch
+from tracecrf.training.devices import threads
 from tracecrf.training.examples import Examples
 from tracecrf.training.inputs import Prepared
 
@@ -63,14 +64,28 @@ def peer_epoch(module: TaggerModule, batches: list[Batch], examples: Examples, d
     return (times[-1] - times[0]) / len(padded) * len(parts)
 
 
-def epoch(name: str, data: TraceDataModule, context: str, device: str) -> Row:
-    module, loader = TaggerModule.for_data(data, context=context), data.train_dataloader()
+def own_epoch(data: TraceDataModule, device: str, **options: object) -> tuple[TaggerModule, float, str]:
+    """The trained module, the median seconds of an epoch, and a note on its steps."""
+    module, loader = TaggerModule.for_data(data, **options), data.train_dataloader()
     first, *later = np.diff(fit(module, loader, device, EPOCHS + 1, "on_train_epoch_start"))
-    note = f"{len(loader)} batches; the first epoch, which builds them, ends after {first:.1f} s"
+    seconds = float(np.median(later))
+    steps = f"{len(loader)} steps of {1e3 * seconds / len(loader):.1f} ms"
+    return module, seconds, f"{steps}; the first epoch, which builds the batches, takes {first:.1f} s"
+
+
+def epochs(name: str, data: TraceDataModule, context: str, device: str) -> Iterator[Row]:
+    """On a GPU, also beside one core, and with CUDA graphs."""
+    work, (module, seconds, note) = f"An epoch on {name}, {context}", own_epoch(data, device, context=context)
+    batches = list(data.train_dataloader())
     places = {start: place for place, start in enumerate(first_positions(data.examples))}
-    dealt = np.array([places[start] for batch in loader for start in first_positions(batch.examples)])
-    peer_seconds = peer_epoch(module, list(loader), data.examples.take(dealt), device)
-    return Row(f"An epoch on {name}, {context}", float(np.median(later)), "pytorch-crf", peer_seconds, note)
+    dealt = np.array([places[start] for batch in batches for start in first_positions(batch.examples)])
+    peer_seconds = peer_epoch(module, batches, data.examples.take(dealt), device)
+    yield Row(work, seconds, "pytorch-crf", peer_seconds, note)
+    if device == "cuda":
+        with threads(1):
+            yield Row(work, seconds, "one core", *own_epoch(data, "cpu", context=context)[1:])
+        _, seconds, note = own_epoch(data, device, context=context, cuda_graphs=True)
+        yield Row(f"{work}, CUDA graphs", seconds, "pytorch-crf", peer_seconds, note)
 
 
 def first_positions(examples: Examples) -> list[int]:
@@ -85,4 +100,4 @@ def run(device: str) -> Iterator[Row]:
     logging.getLogger("pytorch_lightning.utilities.rank_zero").setLevel(logging.ERROR)
     for name, data in sets.items():
         for context in ("counts", "tcn"):
-            yield epoch(name, TraceDataModule(data=data), context, device)
+            yield from epochs(name, TraceDataModule(data=data), context, device)

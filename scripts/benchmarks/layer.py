@@ -165,6 +165,7 @@ def run(device: str) -> Iterator[Row]:
     adfa = np.random.default_rng(0).choice(tracecrf.read_traces(data / "adfa_ld").lengths, 64, replace=False)
     yield from compare("64 ADFA-LD traces", adfa.tolist(), 2, device)
     yield from compare("256 x 1,024", [1024] * 256, 2, device)
+    yield from compare("256 x 1,024, 7 tags", [1024] * 256, 7, device)
     yield from compare("1 x 20,000", [20_000], 2, device)
     yield from compare("1 x 1", [1], 2, device)
     for num_tags in (3, 9, 32, 64):
