@@ -9,7 +9,7 @@ from examples import fit, part
 
 from tracecrf import Detector, Traces
 from tracecrf.datasets.memory import from_memory
-from tracecrf.traces import NO_OBJECT, Object, Source
+from tracecrf.traces import NO_OBJECT, Object, Process, Source
 
 FILES = [f"/srv/secret_{name}.db" for name in "wxyz"]
 
@@ -77,3 +77,26 @@ def test_objects_arrive_in_pieces_as_they_do_whole():
         columns = {"calls": whole.calls[part_], "objects": whole.objects[part_]}
         tagger.advance(states, replace(whole, offsets=np.array([0, len(part_)]), **columns))
     np.testing.assert_allclose(tagger.log_odds(states), tagger.whole_log_odds(whole), atol=1e-9)
+
+
+def test_attacks_that_only_the_rules_can_see_do_not_make_the_tagger_flag_normal_recordings():
+    def recordings(seed, normal, attacks):
+        generator, runs = np.random.default_rng(seed), range(normal + attacks)
+        traces = Traces.from_calls([generator.choice(["read", "poll", "close"], 200).tolist() for _ in runs])
+        labels, opens = np.repeat([0, 1], [normal, attacks]), np.zeros(len(traces.calls), np.uint32)
+        opens[traces.offsets[:-1]] = 1 + labels
+        traces = replace(
+            traces,
+            objects=opens,
+            object_table=[NO_OBJECT, Object("read", FILES[0]), Object("read", "/etc/shadow")],
+            sources=tuple(Source(f"{run}.log", "strace", capture=run, has_objects=True) for run in runs),
+            source_ids=np.array(runs, np.int32),
+            process_table=[Process(str(run), "/bin/server") for run in runs],
+        )
+        return from_memory(traces, labels, groups=runs)
+
+    detector = fit(recordings(0, 60, 120), options={"read_objects": False, "min_batches": 16})
+    test = recordings(1, 100, 20)
+    flagged = detector.score(test.traces) > 0
+    assert flagged[100:].all()
+    assert flagged[:100].mean() <= 0.02

@@ -25,6 +25,8 @@ _LONGEST_PADDED = 250_000
 _PADDED_WEIGHT = 0.25
 _MOST_ALARMS = 0.25
 """Of normal traces. Where the classes look alike, flagging everything would have the best F1."""
+_ROOM_BESIDE_RULES = 1.0
+"""In nats. Beside rules, a normal trace that comes this near to a threshold counts as a false alarm."""
 _MOST_ODD = 0.01
 _SPARE_PRICE = 0.1
 """The share of the price that a path pays if it only adds to the others."""
@@ -102,32 +104,40 @@ def held_out_scores(tagger: Tagger, corpus: Corpus, seed: int) -> Scores:
 
 def are_enough(tagger: Tagger, held_out: Sequence[Scores]) -> bool:
     """Whether these folds tell as much as more would."""
-    scores, rules = Scores.joined(held_out), Settings.of(tagger.options).validation
-    if len(held_out) >= rules.most_fits or not scores.intrusive.any():
+    scores, options = Scores.joined(held_out), Settings.of(tagger.options).validation
+    if len(held_out) >= options.most_fits or not scores.intrusive.any():
         return True
-    return scores.has_few_errors(_with_attacks(tagger, scores, rules))
+    return scores.has_few_errors(_with_attacks(tagger, scores, options))
 
 
 def calibrate(tagger: Tagger, train: Corpus, held_out: Sequence[Scores]) -> None:
     settings, scores = Settings.of(tagger.options), Scores.joined(held_out) if held_out else None
     if not train.labels.any():
         thresholds = _without_attacks(tagger, train, scores, settings.normal_only)
-    else:
-        thresholds = (
-            _with_attacks(tagger, scores, settings.validation) if scores else np.zeros(len(tagger.paths))
+    elif scores:
+        has_rules = (
+            train.recorded and train.traces.process_table is not None and train.traces.objects is not None
         )
+        thresholds = _with_attacks(tagger, scores, settings.validation, has_rules)
+    else:
+        thresholds = np.zeros(len(tagger.paths))
     tagger.threshold.copy_(torch.from_numpy(thresholds).squeeze())
 
 
-def _with_attacks(tagger: Tagger, scores: Scores, rules: Validation) -> NDArray[np.float64]:
+def _with_attacks(
+    tagger: Tagger, scores: Scores, options: Validation, has_rules: bool = False
+) -> NDArray[np.float64]:
     """Each path in turn adds what it can to those before it.
 
     The chain leads if it makes few errors, since it alerts at once. Otherwise the path that reads most leads,
     since it is the steadiest.
+
+    In recordings of a service, many attacks show only in an object, and the rules catch those. To catch them
+    too, the tagger would flag normal processes, so there it keeps to the default alarm budget.
     """
     room = np.zeros_like(scores.log_odds)
     if not tagger.frame_poolings:  # Normal traces are far commoner in use, and the chain has no bound.
-        room[0, ~scores.intrusive] = rules.normal_margin
+        room[0, ~scores.intrusive] = options.normal_margin
     log_odds, thresholds = scores.log_odds + room, np.full(len(room), OFF)
 
     def settle(path: int, price: float) -> None:
@@ -139,11 +149,15 @@ def _with_attacks(tagger: Tagger, scores: Scores, rules: Validation) -> NDArray[
         margins = np.maximum(log_odds[path] - _SHIFTS[:, None], others)
         chances, alarms = expit(margins), (margins > 0).astype(np.float64)
         errors = scores.errors(chances, False) + _PADDED_WEIGHT * scores.errors(chances, True)
-        excess = scores.excess(alarms, False, _MOST_ALARMS) + scores.excess(alarms, True, rules.padded_alarms)
+        excess = scores.excess(alarms, False, _MOST_ALARMS) + scores.excess(
+            alarms, True, options.padded_alarms
+        )
+        if has_rules:
+            excess += scores.excess(margins > -_ROOM_BESIDE_RULES, False, DEFAULT_BUDGET) / DEFAULT_BUDGET
         thresholds[path] = _SHIFTS[np.argmin(errors + excess + price * np.log1p(np.abs(_SHIFTS) / 8))]
 
     order = list(range(len(thresholds)))
-    settle(0, rules.price)
+    settle(0, options.price)
     if not scores.has_few_errors(thresholds):
         thresholds[0], order = OFF, order[::-1]
         # Where normal traces have odd stretches, a long enough one would pass any threshold of the chain's.
@@ -151,11 +165,11 @@ def _with_attacks(tagger: Tagger, scores: Scores, rules: Validation) -> NDArray[
         if len(order) > 1 and is_odd.mean() > _MOST_ODD:
             order.pop()
     for path in order:
-        settle(path, rules.price * (1 if path in (0, order[0]) else _SPARE_PRICE))
+        settle(path, options.price * (1 if path in (0, order[0]) else _SPARE_PRICE))
     return thresholds
 
 
-def _without_attacks(tagger: Tagger, train: Corpus, held_out: Scores | None, rules: NormalOnly) -> NDArray:
+def _without_attacks(tagger: Tagger, train: Corpus, held_out: Scores | None, options: NormalOnly) -> NDArray:
     """Each normal trace is scored with its own group left out. Also keeps the scores, for an alarm budget."""
     sequences, groups, copies = train.distinct(train.comparable())
     log_odds = np.repeat(tagger.whole_log_odds(train.traces.take(sequences), groups), copies, axis=1)
@@ -170,11 +184,11 @@ def _without_attacks(tagger: Tagger, train: Corpus, held_out: Scores | None, rul
     }
     if log_odds.size and not tagger.frame_poolings:
         chain, usual = log_odds[0], float(np.median(log_odds[0]))
-        if PROCESS in limits and np.mean(chain > usual + rules.margin) > rules.irregular:
+        if PROCESS in limits and np.mean(chain > usual + options.margin) > options.irregular:
             limits[WINDOWS] = chain.max()  # The comparison of whole processes has the chain in it.
         elif PROCESS in limits:  # A process that is merely cut short, or long, must raise no alarm.
             limits[PROCESS] = OFF
-        limits[WINDOWS] += max(rules.headroom * (limits[WINDOWS] - usual), rules.margin)
+        limits[WINDOWS] += max(options.headroom * (limits[WINDOWS] - usual), options.margin)
     thresholds = np.array(list(limits.values()))
     tagger.normal_scores = (log_odds - thresholds[:, None]).max(axis=0)
     return thresholds

@@ -83,7 +83,7 @@ class Prepared:
     """
 
     def __init__(self, batch: Batch, tagger: Tagger, settings: Settings) -> None:
-        rules = settings.normal_only
+        normal_only = settings.normal_only
         self.tags = batch.examples.tags() if settings.labels == "calls" else None
         self.tagger, self.examples = tagger, (examples := batch.examples)
         frames, offsets, labels, weights = (
@@ -94,15 +94,15 @@ class Prepared:
         )
         recorded, groups = examples.per_frame(labels), examples.per_frame(examples.groups)
         if not tagger.statistics.intrusive.any():
-            count = max(round(rules.splices * len(examples)), _FEWEST_SPLICES)
+            count = max(round(normal_only.splices * len(examples)), _FEWEST_SPLICES)
             generator = np.random.default_rng(examples.ranges.ravel())
-            frames, hosts = with_foreign_stretches(frames, count, tagger.vocabulary, rules, generator)
+            frames, hosts = with_foreign_stretches(frames, count, tagger.vocabulary, normal_only, generator)
             recorded, groups = np.append(recorded, recorded[hosts]), np.append(groups, groups[hosts])
             offsets, labels = (
                 np.append(offsets, offsets[-1] + 1 + np.arange(count)),
                 np.append(labels, [1] * count),
             )
-            weights = np.append(weights, np.full(count, weights.sum() * rules.splices / count))
+            weights = np.append(weights, np.full(count, weights.sum() * normal_only.splices / count))
         network, self.offsets = tagger.network, offsets
         self.inputs = network.prepare(
             frames, list(tagger.weights), *((recorded, groups) if batch.training else ())

@@ -18,7 +18,11 @@ _UNFILLED = 0.1
 
 
 def with_foreign_stretches(
-    normal: Frames, count: int, vocabulary: Vocabulary, rules: NormalOnly, generator: np.random.Generator
+    normal: Frames,
+    count: int,
+    vocabulary: Vocabulary,
+    normal_only: NormalOnly,
+    generator: np.random.Generator,
 ) -> tuple[Frames, NDArray[np.int64]]:
     """The frames, and then stand-ins for attacks: copies of some, which it names, with a stretch added.
 
@@ -29,7 +33,7 @@ def with_foreign_stretches(
     for host in hosts:
         own = tokens[normal.offsets[host] : normal.offsets[host + 1]]
         calls = own if generator.random() < 0.5 else np.arange(vocabulary.unknown + 1)
-        stretch = generator.choice(calls, generator.integers(rules.shortest, rules.longest + 1))
+        stretch = generator.choice(calls, generator.integers(normal_only.shortest, normal_only.longest + 1))
         spliced.append(np.insert(own, generator.integers(len(own) + 1), stretch))
     lengths = np.append(normal.lengths, [len(frame) for frame in spliced])
     return Frames.of(np.concatenate([tokens, *spliced]), offsets_of(lengths), vocabulary), hosts

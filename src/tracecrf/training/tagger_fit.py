@@ -21,25 +21,25 @@ from tracecrf.training.trainer import run_trainer
 
 def fit_tagger(kind: type[Tagger], options: Mapping[str, Any], corpus: Corpus, context: FitContext) -> Tagger:
     """The first fold has the callbacks. Later fits run for as many epochs as it took."""
-    corpus, rules = corpus.with_enough_normal_groups(), Settings.of(options).validation
+    corpus, stages = corpus.with_enough_normal_groups(), Settings.of(options).validation
     again = replace(context, callbacks={}, checkpoint=None)
     # Kinds play no part in a threshold, and a fold may lack some.
-    inner = {**options, "tags": "binary"} if rules.refit else options
+    inner = {**options, "tags": "binary"} if stages.refit else options
     held_out: list[calibration.Scores] = []
-    for train, validation in calibration.inner_folds(corpus, rules.folds, context.seed):
+    for train, validation in calibration.inner_folds(corpus, stages.folds, context.seed):
         if not held_out:
             tagger, epochs = _train(kind, inner, train, validation, context)
             validated = tagger, train
         else:
             tagger, _ = _train(kind, inner, train, None, replace(again, loggers=()), epochs)
         held_out.append(calibration.held_out_scores(tagger, validation, context.seed))
-        if not rules.refit or calibration.are_enough(tagger, held_out):
+        if not stages.refit or calibration.are_enough(tagger, held_out):
             break
 
     if not held_out:
         context.note("There are too few groups for a validation split, so every epoch was run.")
         tagger, _ = _train(kind, options, corpus, None, context)
-    elif rules.refit:
+    elif stages.refit:
         tagger, _ = _train(kind, options, corpus, None, again, epochs)
     else:
         tagger, corpus = validated

@@ -51,7 +51,7 @@ class Settings(Options):
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "Settings":
         checked(Validation, options["validation"], "model.validation.")
-        rules = checked(NormalOnly, options["normal_only"], "model.normal_only.")
-        if rules.shortest > rules.longest:
+        normal_only = checked(NormalOnly, options["normal_only"], "model.normal_only.")
+        if normal_only.shortest > normal_only.longest:
             raise TracecrfError("model.normal_only.shortest must not be above model.normal_only.longest")
         return checked(cls, options, "model.")
