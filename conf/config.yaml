@@ -14,7 +14,7 @@ ngram: 6
 seed: 0
 # Whether a failed call is a token of its own, such as openat with ENOENT.
 error_names: false
-# Whether to use the files, programs and peers that calls name, where a capture has them.
+# Whether to use the files, programs and network addresses that calls name, where a capture has them.
 arguments: true
 # The share of normal traces that may raise an alarm, such as 0.01; null keeps the model's own threshold.
 alarm_budget: null

@@ -12,7 +12,6 @@ from tracecrf.detection import scanning
 from tracecrf.errors import TracecrfError
 from tracecrf.evaluation.report import report
 from tracecrf.evaluation.results import Sweep, load_finished
-from tracecrf.runs import jobs
 
 pytestmark = pytest.mark.usefixtures("own_folders")
 SAVED = Path(__file__).parent / "detection/saved"
@@ -70,10 +69,9 @@ def test_a_device_is_written_to_and_stays():
 @pytest.mark.parametrize(
     "name", ["metrics.json", "run.json", "predictions.csv", "detector.safetensors", ".lock"]
 )
-def test_a_run_refuses_a_folder_with_another_file_in_its_way(train, small, monkeypatch, name):
+def test_a_run_refuses_a_folder_with_another_file_in_its_way(train, small, name):
     Path(name).write_text(MINE)
-    monkeypatch.delattr(jobs, "load_data")
-    result = train(*small, "hydra.run.dir=.")
+    result = train(*small, "data.normal=absent", "hydra.run.dir=.")  # Refused before the data is read.
     [line] = result.err.splitlines()
     assert (result.code, name in line, Path(name).read_text()) == (2, True, MINE)
 

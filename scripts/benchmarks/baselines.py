@@ -37,12 +37,12 @@ def counting() -> Row:
     return Row("6-gram counts of unm_stide", seconds, "CountVectorizer", peer_seconds, "copies included")
 
 
-def sweep_with_sklearn(model: object) -> list[int]:
+def sweep_with_sklearn(model: object, longest: int) -> list[int]:
     traces = plain_python(data_folder() / "unm_stide")
     labels = load_dataset("unm_stide").labels
     traces = traces[labels.sum() :] + traces[: labels.sum()]  # It reads the intrusions first.
     folds, errors = grouped_folds(labels, np.arange(len(labels)), FOLDS, 0), []
-    for n in range(1, 9):
+    for n in range(1, longest + 1):
         counts, wrong = count_with_sklearn(traces, n), 0
         for fold in range(FOLDS):
             known = counts[:, np.unique(counts[folds != fold].indices)]
@@ -53,17 +53,12 @@ def sweep_with_sklearn(model: object) -> list[int]:
     return errors
 
 
-def against_sklearn(model: str, peer: object, folder: Path, device: str) -> Row:
-    rounds = []
-    for _ in range(2):  # In turns, so that a busy spell on the machine hits both alike.
-        fresh = Path(tempfile.mkdtemp(dir=folder))
-        seconds, _, errors = train(fresh, device, f"model={model}", "ngram=range(1,9)")
-        peer_seconds, expected = time_once(lambda: sweep_with_sklearn(peer))
-        require(np.abs(np.subtract(errors, expected)).max() <= 3, f"{model}: {errors} against {expected}")
-        rounds.append((seconds, peer_seconds))
-    seconds, peer_seconds = np.min(rounds, axis=0).tolist()
+def against_sklearn(model: str, peer: object, longest: int, folder: Path, device: str) -> Row:
+    seconds, _, errors = train(folder / model, device, f"model={model}", f"ngram=range(1,{longest + 1})")
+    peer_seconds, expected = time_once(lambda: sweep_with_sklearn(peer, longest))
+    require(np.abs(np.subtract(errors, expected)).max() <= 3, f"{model}: {errors} against {expected}")
     note = f"errors {errors} against {expected}"
-    return Row(f"The {model} sweep, n = 1 to 8", seconds, "scikit-learn", peer_seconds, note)
+    return Row(f"The {model} sweep, n = 1 to {longest}", seconds, "scikit-learn", peer_seconds, note)
 
 
 def run(device: str) -> Iterator[Row]:
@@ -71,5 +66,5 @@ def run(device: str) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         compile_kernels(folder, device, "nb,svm")
-        yield against_sklearn("nb", MultinomialNB(), folder, device)
-        yield against_sklearn("svm", LinearSVC(), folder, device)
+        yield against_sklearn("nb", MultinomialNB(), 8, folder, device)
+        yield against_sklearn("svm", LinearSVC(), 2, folder, device)  # The paper's own stops at 2.

@@ -15,7 +15,7 @@ from benchmarks.harness import TRACECRF, Row, require, time_command
 from tracecrf import Detector
 from tracecrf.datasets.loading import load_dataset
 
-MODELS = ("crf", "nb", "svm", "markov", "stide", "knn")
+MODELS = ("crf", "nb", "svm")
 
 
 def timed(work: str, *command: str | Path) -> Row:
@@ -92,14 +92,14 @@ def run(device: str) -> Iterator[Row]:
             "Python: load, read and score one small file", sys.executable, "-c", program, detector, small
         )
         yield timed("watch, a short command", TRACECRF, "watch", detector, "--", "true")
-        yield timed("report, six runs", TRACECRF, "report", folder)
+        yield timed("report, three runs", TRACECRF, "report", folder)
 
         block = folder / "block.strace"
         calls = [call for trace in normal for call in trace][:250_000]
         block.write_bytes(
             log_of(np.arange(len(calls)) % 16 + 1, np.reshape(calls, (16, -1)).T.ravel().tolist())
         )
-        yield under_load("watch, 50M calls of 16 processes", detector, block, 200)
+        yield under_load("watch, 20M calls of 16 processes", detector, block, 80)
         block.write_bytes(b"".join(log_of(np.full(50, pid), normal[0][:50], True) for pid in range(1, 5001)))
-        yield under_load("watch, 50M calls of 1M short processes", detector, block, 200)
+        yield under_load("watch, 20M calls of 400,000 short processes", detector, block, 80)
         yield alert_delay(detector, folder / "live.strace")

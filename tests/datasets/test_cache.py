@@ -38,7 +38,7 @@ def load_afresh(**options):
     return {
         name: (value.dtype, np.nan_to_num(value).tolist()) if isinstance(value, np.ndarray) else value
         for name, value in fields.items()
-        if name != "names"
+        if name not in ("names", "_split")
     }
 
 

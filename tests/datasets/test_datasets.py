@@ -62,7 +62,6 @@ def test_captures_are_one_group_only_if_all_their_traces_are_alike():
     data = load_dataset("files", normal="logs")
     assert data.captures.tolist() == [0, 0, 1, 1, 2, 2]
     assert data.groups.tolist() == [0, 0, 1, 1, 0, 0]
-    assert not data.notes
 
 
 @pytest.mark.parametrize("role", ["intrusion", "test_normal"])
@@ -102,12 +101,11 @@ def test_columns_reach_the_reader(columns):
     assert list(data.traces) == [["open", "close"]]
 
 
-def test_too_few_captures_fall_back_on_copies_and_say_so():
+def test_too_few_captures_fall_back_on_copies():
     write_files({"only.log": strace_log("read", "write", "read")})
     data = load_dataset("files", normal="only.log")
     assert data.groups.tolist() == [0, 1, 0]
     assert data.captures.tolist() == [0, 0, 0]
-    assert "only identical traces" in data.notes[0]
 
 
 def test_patterns_choose_members_and_group_them():

@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 
 from tracecrf.datasets.splits import (
     NEVER_HELD_OUT,
+    assign_folds,
     grouped_folds,
     grouped_holdout,
-    make_split,
 )
 from tracecrf.errors import TracecrfError
 
@@ -70,19 +70,19 @@ def test_stratified_folds_are_even_and_follow_the_seed():
 
 def test_only_the_papers_split_parts_copies():
     labels, groups = pure_groups([20] * 3, [20] * 3)
-    assert len(set(make_split("paper", labels, groups, 3, 0).fold_of_trace[:20])) == 3
-    assert len(set(make_split("cv", labels, groups, 3, 0).fold_of_trace[:20])) == 1
+    assert len(set(assign_folds("paper", labels, groups, 3, 0)[0][:20])) == 3
+    assert len(set(assign_folds("cv", labels, groups, 3, 0)[0][:20])) == 1
 
 
 def test_normal_traces_alone_can_be_split():
     labels, groups = pure_groups([1] * 10, [])
-    assert (make_split("holdout", labels, groups, 10, 0).fold_of_trace == NEVER_HELD_OUT).sum() == 8
+    assert (assign_folds("holdout", labels, groups, 10, 0)[0] == NEVER_HELD_OUT).sum() == 8
 
 
 def test_too_few_groups_say_what_to_change():
     labels, groups = pure_groups([5] * 4, [5] * 3)
     with pytest.raises(TracecrfError, match=r"7 groups are too few for 10 folds: set split\.folds=3"):
-        make_split("cv", labels, groups, 10, 0)
-    assert "split.folds=3" in make_split("cv", labels, groups, 4, 0).notes[0]
+        assign_folds("cv", labels, groups, 10, 0)
+    assert "split.folds=3" in assign_folds("cv", labels, groups, 4, 0)[1][0]
     with pytest.raises(TracecrfError, match="two different intrusion traces"):
-        make_split("holdout", *pure_groups([5] * 4, [5]), 10, 0)
+        assign_folds("holdout", *pure_groups([5] * 4, [5]), 10, 0)

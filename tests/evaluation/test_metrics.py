@@ -5,8 +5,7 @@ from hypothesis import strategies as st
 from scipy.stats import binomtest
 from sklearn import metrics as peer
 
-from tracecrf.evaluation.metrics import Predictions, naming_metrics
-from tracecrf.evaluation.tables import confidence_interval
+from tracecrf.evaluation.metrics import Predictions, confidence_interval, naming_metrics
 
 
 def predictions(labels, scores):

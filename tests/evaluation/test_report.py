@@ -11,9 +11,9 @@ from markdown import markdown
 
 from tracecrf.errors import TracecrfError
 from tracecrf.evaluation import results
+from tracecrf.evaluation.formats import Table
 from tracecrf.evaluation.metrics import Predictions
 from tracecrf.evaluation.report import report
-from tracecrf.evaluation.tables import Table
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def add_run(tmp_path):
         run = results.Run(
             folder.name, config, [], data_hash=data_hash, metrics=metrics, curve=curve, checksums=checksums
         )
-        (folder / results.RECORD_FILE).write_text(run.to_json())
+        (folder / results.RECORD_FILE).write_text(results.to_json(vars(run)))
         return folder
 
     return add

@@ -10,7 +10,6 @@ from tensorboard.backend.event_processing.event_multiplexer import EventMultiple
 
 from tracecrf.evaluation.report import report
 from tracecrf.evaluation.results import Sweep
-from tracecrf.runs import outputs
 
 
 @pytest.fixture
@@ -45,10 +44,21 @@ def test_a_failed_job_is_named_and_costs_the_others_nothing(train, sweep):
     assert train(*sweep, "ngram=1,2").code == 0
 
 
+FRAGILE = """
+import numpy, pathlib
+
+def scores(data, train, test, seed):
+    return numpy.full(len(test), 1 / int(pathlib.Path("divisor").read_text()))
+"""
+
+
 def test_a_crash_keeps_its_traceback_and_is_redone_on_resuming(train, sweep, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(outputs, "predictions_csv", lambda *_: 1 / 0)
-        assert "ZeroDivisionError" in train(*sweep, "ngram=1").err
+    Path("fragile.py").write_text(FRAGILE)
+    Path("divisor").write_text("0")
+    monkeypatch.syspath_prepend(Path.cwd())
+    sweep += ["model=peer/neighbours", "model.peer._target_=fragile.scores"]
+    assert "ZeroDivisionError" in train(*sweep, "ngram=1").err
+    Path("divisor").write_text("1")
     assert "Traceback" in next(Path("sweep").glob("*/traceback.txt")).read_text()
     assert train(*sweep, "ngram=1").code == 0
     assert not list(Path("sweep").glob("*/failure.json"))

@@ -1,11 +1,13 @@
 """The commands that train and measure detectors."""
 
+from json import dumps
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from tracecrf.cli.options import Architecture, Columns, DetectorPath, Format, Json
+from tracecrf.terminal import write_lines
 
 
 def train(arguments: Annotated[list[str] | None, typer.Argument()] = None) -> None:
@@ -26,10 +28,19 @@ def evaluate(
     json: Json = False,
 ) -> None:
     """Measure a saved detector on labelled data. Each option that takes a PATH may be repeated."""
-    from tracecrf.runs.evaluating import evaluate
+    from tracecrf.detection.detector import Detector
+    from tracecrf.evaluation.measuring import load_labelled, measure_detector
+    from tracecrf.runs import display
 
-    paths = {"normal": normal, "intrusion": intrusion, "labelled": labelled}
-    evaluate(detector, paths | {"architecture": architecture, "format": format, "columns": columns}, json)
+    loaded, paths = Detector.load(detector), {"normal": normal, "intrusion": intrusion, "labelled": labelled}
+    reading = {"architecture": architecture, "format": format, "columns": columns}
+    data = load_labelled(paths | reading, loaded.arguments)
+    display.introduce(data, in_sweep=False)
+    metrics = measure_detector(loaded, data, "files")
+    if json:
+        write_lines([dumps(metrics)])
+    else:
+        display.show_metrics(metrics, "{model}, n={ngram}".format(**metrics))
 
 
 def report(sweep_dir: Path) -> None:

@@ -25,8 +25,6 @@ from tracecrf.hashing import hash_code, hash_file, hash_values
 from tracecrf.readers.files.finding import list_files
 from tracecrf.traces import Object, Process, Skipped, Source, Traces
 
-_CHECKSUM_BYTES = 4
-
 _latest: dict[tuple[Path, str], LabelledTraces] = {}
 """The last data set used, for the next job of a sweep."""
 
@@ -79,9 +77,9 @@ def _key(options: DataOptions, arguments: bool) -> str | None:
     return hash_values(options.model_dump(), arguments, files, contents, code)
 
 
-def _checksum(key: str, content: bytes) -> bytes:
-    """Starts from the key, so that one comparison finds both a stale entry and a damaged one."""
-    return crc32(content, crc32(key.encode())).to_bytes(_CHECKSUM_BYTES)
+def _first_line(key: str, content: bytes) -> bytes:
+    """An entry starts with this, so that one comparison finds both a stale entry and a damaged one."""
+    return f"{key} {crc32(content):08x}\n".encode()
 
 
 def _store(path: Path, key: str, data: LabelledTraces) -> None:
@@ -92,24 +90,20 @@ def _store(path: Path, key: str, data: LabelledTraces) -> None:
     arrays["text"] = np.frombuffer(json.dumps(text.model_dump()).encode(), np.uint8)  # Paths may be no UTF-8.
     for prefix, holder in (("traces.", traces), ("data.", data)):
         arrays |= {prefix + name: each for name, each in vars(holder).items() if isinstance(each, np.ndarray)}
-    contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
-    contiguous["names"] = np.frombuffer(f"{key} {data.digest}".encode(), np.uint8)
-    content = safetensors.numpy.save(contiguous)
-    write_atomically(path, _checksum(key, content) + content, private=True)
+    arrays["digest"] = np.frombuffer(data.digest.encode(), np.uint8)
+    content = safetensors.numpy.save({name: np.ascontiguousarray(each) for name, each in arrays.items()})
+    write_atomically(path, _first_line(key, content) + content, private=True)
 
 
 def _load(path: Path, key: str) -> LabelledTraces | None:
     try:
         with path.open("rb", buffering=0) as file:
-            checksum, content = file.read(_CHECKSUM_BYTES), file.read()
+            first_line, content = file.readline(len(key) + 10), file.read()
     except OSError:
         return None
-    if checksum != _checksum(key, content):
+    if first_line != _first_line(key, content):
         return None
     arrays = safetensors.numpy.load(content)
-    stored_key, digest = arrays["names"].tobytes().decode().split()
-    if stored_key != key:
-        return None
     text = dict(_Text.model_validate(json.loads(arrays["text"].tobytes())))
     if table := text["process_table"]:
         for row, parent in enumerate(arrays["parents"].tolist()):
@@ -123,7 +117,7 @@ def _load(path: Path, key: str) -> LabelledTraces | None:
     known = {name: columns.pop(name) for name in columns.keys() & {"sequence_ids"}}
     traces = Traces(**columns, **text)
     vars(traces).update(known)  # Fills the cached property.
-    return LabelledTraces(traces, **fields("data."), digest=digest)
+    return LabelledTraces(traces, **fields("data."), digest=arrays["digest"].tobytes().decode())
 
 
 def _flatten(processes: Sequence[Process]) -> tuple[list[Process], list[int], list[int]]:

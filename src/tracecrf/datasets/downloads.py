@@ -47,9 +47,7 @@ def _is_whole(path: Path, sha256: str) -> bool:
     if not path.is_file():
         return False
     whole = hash_file(path) == sha256.lower()
-    if not whole and os.environ.get(
-        "TRACECRF_DATA"
-    ):  # Never overwrite a file that the user may have put there.
+    if not whole and os.environ.get("TRACECRF_DATA"):  # The user may have put it there, so it is kept.
         raise TracecrfError(f"{path} has the wrong checksum: delete it, and it will be downloaded again")
     return whole
 

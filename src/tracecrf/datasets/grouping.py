@@ -15,7 +15,7 @@ _NAME_OR_DIGITS = re.compile(r"[^/]*$|\d+")
 
 
 def number_traces(traces: Traces, key_of_source: Sequence[object]) -> NDArray[np.int64]:
-    """One number for all traces whose sources have the same key, and its own for a trace with none."""
+    """Traces whose sources have the same key share a number. With no key, a trace gets its own."""
     numbers: dict[object, int] = {}
     of_source = np.array([numbers.setdefault(key, len(numbers)) if key else -1 for key in key_of_source])
     shared = of_source[traces.source_ids]
@@ -55,7 +55,7 @@ def find_groups(
     if pattern:
         if not any(matches := [pattern.search(source.path) for source in traces.sources]):
             raise TracecrfError("data.group_pattern matches no file, so it would keep no run together")
-        runs = merge(captures, number_traces(traces, [match and match[0] for match in matches]))
+        runs = _merged(captures, number_traces(traces, [match and match[0] for match in matches]))
     if runs.max() + 1 == len(runs):
         return sequences
     members = np.unique(np.stack([runs, sequences], axis=1), axis=0)
@@ -68,9 +68,9 @@ def find_groups(
 def recurring(
     sequences: NDArray[np.int64], labels: NDArray[np.int8], groups: NDArray[np.int64]
 ) -> NDArray[np.bool_]:
-    """The traces that new runs will have too, so that a detector must not be trained without them.
+    """Helper processes that recur unchanged across runs. They are trained on, and never tested.
 
-    They are the processes that a normal run shares with any other run, and those of most intrusive runs.
+    A trace recurs if a normal run of several processes shares it with another, or if most attacks have it.
     """
     sequences, groups = (np.unique(numbers, return_inverse=True)[1] for numbers in (sequences, groups))
 
@@ -87,8 +87,8 @@ def recurring(
     return (is_shared & is_normal_process) | (intrusive & is_common)
 
 
-def merge(first: NDArray[np.int64], second: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Numbers that traces share if they do in either."""
+def _merged(first: NDArray[np.int64], second: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Joins two numberings: traces that share a number in either get the same number."""
     from scipy.sparse import coo_array, csgraph
 
     count = len(first)

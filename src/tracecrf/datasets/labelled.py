@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,7 +29,6 @@ class LabelledTraces:
     """Per trace, whether `split=given` holds it out."""
     digest: str = ""
     """A hash of the calls, labels and groups, which does not depend on where the files are."""
-    notes: tuple[str, ...] = ()
     sequence_ids: NDArray[np.int64] = field(default_factory=_unset)
     """A number that traces share if they make the same calls on the same objects; see `number_copies`."""
 
@@ -43,32 +41,29 @@ class LabelledTraces:
         cls,
         traces: Traces,
         labels: NDArray[np.int8],
-        captures: NDArray[np.int64],
+        recordings: NDArray[np.int64],
         given_test: NDArray[np.bool_],
-        *,
         groups: NDArray[np.int64] | None = None,
         group_pattern: re.Pattern[str] | None = None,
         kind_pattern: re.Pattern[str] | None = None,
     ) -> "LabelledTraces":
         """Finds the copies, the groups and the kinds of attack."""
-        sequences = number_copies(traces, captures)
+        sequences = number_copies(traces, recordings)
         if groups is None:
-            groups = find_groups(traces, sequences, captures, group_pattern)
+            groups = find_groups(traces, sequences, recordings, group_pattern)
+        captures = np.unique(2 * recordings + labels, return_inverse=True)[1]
         kinds = attack_kinds(traces, labels == 1, given_test, kind_pattern).tolist()
-        tags = None if traces.tags is None else _settled_tags(traces, labels, captures)
+        tags = None if traces.tags is None else _completed_tags(traces, labels, captures)
         traces = replace(traces, labels=None, kinds=kinds if any(kinds) else None, tags=tags)
         if traces.objects is None:
             vars(traces)["sequence_ids"] = sequences  # Fills the cached property, which `replace` emptied.
+        programs = [each.program for each in traces.process_table or ()]
         digest = hash_values(
             *(traces.calls, traces.offsets, traces.vocabulary, traces.errors, traces.error_names),
-            *(
-                traces.objects,
-                list(traces.object_table),
-                [each.program for each in traces.process_table or ()],
-            ),
+            *(traces.objects, list(traces.object_table), programs),
             *(labels, groups, captures, given_test, traces.kinds, tags),
         )
-        return cls(traces, labels, groups, captures, given_test, digest, (), sequences)
+        return cls(traces, labels, groups, captures, given_test, digest, sequences)
 
     @property
     def kinds(self) -> NDArray[np.object_]:
@@ -82,28 +77,16 @@ class LabelledTraces:
 
     def take(self, chosen: NDArray[np.int64]) -> "LabelledTraces":
         """Groups, captures and sequences keep their numbers, so that samples can be compared."""
-        columns: dict[str, Any] = {
-            name: each[chosen] for name, each in vars(self).items() if isinstance(each, np.ndarray)
-        }
-        return replace(
-            self, traces=self.traces.take(chosen), digest=hash_values(self.digest, chosen), **columns
-        )
+        columns = {name: each[chosen] for name, each in vars(self).items() if isinstance(each, np.ndarray)}
+        return LabelledTraces(self.traces.take(chosen), digest=hash_values(self.digest, chosen), **columns)
 
-    def with_enough_groups(self, folds: int = 2) -> "LabelledTraces":
-        return self if enough_groups(self.labels, self.groups, folds) else self.grouped_by_copies()
-
-    def grouped_by_copies(self) -> "LabelledTraces":
-        if np.array_equal(self.groups, self.sequence_ids):
-            return self
-        note = (
-            "Keeping each capture or attack run whole leaves too few groups, so only identical traces are "
-            "grouped. Results may look better than they will on new captures."
-        )
-        return replace(self, groups=self.sequence_ids, notes=(*self.notes, note))
+    def with_enough_groups(self) -> "LabelledTraces":
+        """If a class has but one group, only copies are grouped."""
+        return self if enough_groups(self.labels, self.groups, 2) else replace(self, groups=self.sequence_ids)
 
 
-def _settled_tags(traces: Traces, labels: NDArray[np.int8], captures: NDArray[np.int64]) -> NDArray | None:
-    """A normal trace's calls are all normal. An intrusive capture with no tagged call has no labels."""
+def _completed_tags(traces: Traces, labels: NDArray[np.int8], captures: NDArray[np.int64]) -> NDArray | None:
+    """A normal trace's calls are all normal. In an intrusive capture with no tagged call, all are unknown."""
     assert traces.tags is not None
     owners = np.repeat(np.arange(len(labels)), traces.lengths)
     is_tagged = np.isin(captures, captures[owners[traces.tags == 1]]) & (labels == 1)

@@ -41,21 +41,18 @@ def read_labelled(options: DataOptions, arguments: bool) -> LabelledTraces:
         return traces if needs_places else replace(traces, lines=None, times=None)
 
     parts = {role: _members(read(*paths), role, options) for role, paths in options.paths.items()}
-    _check_parts_agree(parts)
+    _refuse_numbers_beside_names(parts)
     origins = {source.path: _origin(source.path) for part in parts.values() for source in part.sources}
-    _check_parts_differ(parts, origins)
+    _refuse_files_in_two_roles(parts, origins)
     parts = {role: _in_order_of_files(part, origins) for role, part in parts.items()}
     traces = _concatenate(list(parts.values()))
     labels = np.concatenate([_labels(role, part) for role, part in parts.items()])
-    given_test = np.concatenate(
-        [np.full(len(part), role.startswith("test_")) for role, part in parts.items()]
-    )
-
-    recordings = [(role, source) for role, part in parts.items() for source in part.sources]
-    capture_keys = [source.capture and (role, source.capture) for role, source in recordings]
-    captures = number_traces(traces, capture_keys)
+    given_test = np.repeat([role.startswith("test_") for role in parts], list(map(len, parts.values())))
+    keys = [
+        source.capture and (role, source.capture) for role, part in parts.items() for source in part.sources
+    ]
     patterns = {"group_pattern": options.group_pattern, "kind_pattern": options.kind_pattern}
-    return LabelledTraces.of(traces, labels, captures, given_test, groups=None, **patterns)
+    return LabelledTraces.of(traces, labels, number_traces(traces, keys), given_test, groups=None, **patterns)
 
 
 def _members(traces: Traces, role: str, options: DataOptions) -> Traces:
@@ -89,13 +86,12 @@ def _origin(path: str) -> _Origin:
     for file in (Path(path), *Path(path).parents):
         with suppress(OSError):
             status = file.stat()
-            return _Origin(
-                os.path.realpath(file), (status.st_dev, status.st_ino), str(Path(path).relative_to(file))
-            )
+            member = str(Path(path).relative_to(file))
+            return _Origin(os.path.realpath(file), (status.st_dev, status.st_ino), member)
     return _Origin(path, (0, 0), path)
 
 
-def _check_parts_differ(parts: dict[str, Traces], origins: dict[str, _Origin]) -> None:
+def _refuse_files_in_two_roles(parts: dict[str, Traces], origins: dict[str, _Origin]) -> None:
     first_use: dict[object, tuple[str, str]] = {}
     for role, traces in parts.items():
         for source in np.unique(traces.source_ids).tolist():
@@ -107,13 +103,13 @@ def _check_parts_differ(parts: dict[str, Traces], origins: dict[str, _Origin]) -
 
 
 def _in_order_of_files(traces: Traces, origins: dict[str, _Origin]) -> Traces:
-    """A split deals out traces by their places, which must not depend on how the files were listed."""
+    """The folds depend on the order of the traces, so that must not depend on how the files were listed."""
     ranks = np.unique([origins[source.path].file for source in traces.sources], return_inverse=True)[1]
     ranks = ranks[traces.source_ids]
     return traces if (np.diff(ranks) >= 0).all() else traces.take(np.argsort(ranks, kind="stable"))
 
 
-def _check_parts_agree(parts: dict[str, Traces]) -> None:
+def _refuse_numbers_beside_names(parts: dict[str, Traces]) -> None:
     role_of_style = {
         frozenset(call.isdigit() for call in traces.vocabulary if call != GAP): role
         for role, traces in parts.items()

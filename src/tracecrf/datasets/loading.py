@@ -1,18 +1,15 @@
 """Labelled data sets, from a `data` config."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from tracecrf.datasets.cache import cached
 from tracecrf.datasets.downloads import with_files_found
 from tracecrf.datasets.labelled import LabelledTraces
 from tracecrf.datasets.options import DataOptions
-from tracecrf.datasets.protocol import split_data
+from tracecrf.datasets.protocol import Fold, Split, split_data
 from tracecrf.errors import TracecrfError
 from tracecrf.packaged import packaged_config
 from tracecrf.schemas import checked
@@ -22,13 +19,12 @@ from tracecrf.schemas import checked
 class Dataset(LabelledTraces):
     """`traces`, with a value for each in `labels`, `groups` and `kinds`."""
 
-    options: Mapping[str, Any] = field(default_factory=dict)
+    _split: Callable[[], Split] = field(kw_only=True)
 
     @cached_property
-    def folds(self) -> list[tuple[NDArray[np.int64], NDArray[np.int64]]]:
-        """The places of each fold's training and test traces, as `train` has them for the same options."""
-        split = split_data(self, self.options)[1]
-        return [(split.training(fold), split.held_out(fold)) for fold in range(split.fold_count)]
+    def folds(self) -> list[Fold]:
+        """The indices of each fold's training and test traces, as `train` has them for the same options."""
+        return self._split().folds
 
     def __repr__(self) -> str:
         return f"<Dataset of {len(self.labels):,} traces, {self.labels.sum():,} of them intrusions>"
@@ -50,10 +46,9 @@ def load_dataset(
         raise TracecrfError(f"no data set is named {name!r}: for your own files, pass normal=PATH") from None
     for unknown in options.keys() - DataOptions.model_fields.keys():
         raise TracecrfError(f"there is no option data.{unknown}")
-    data = load_data(config, arguments).with_enough_groups()
-    return Dataset(
-        **vars(data), options={"data": config, "split": {"name": split, "folds": folds}, "seed": seed}
-    )
+    data = load_data(config, arguments)
+    splitting = {"data": config, "split": {"name": split, "folds": folds}, "seed": seed}
+    return Dataset(**vars(data.with_enough_groups()), _split=partial(split_data, data, splitting))
 
 
 def data_config(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tracecrf.datasets.grouping import find_groups, number_copies, number_traces
+from tracecrf.datasets.grouping import number_traces
 from tracecrf.datasets.labelled import LabelledTraces
 from tracecrf.errors import TracecrfError
 from tracecrf.traces import NO_OBJECT, Traces
@@ -46,10 +46,7 @@ def from_memory(
     recordings = number_traces(traces, [source.capture for source in traces.sources])
     if groups is not None:
         groups = np.unique(_per_trace("groups", groups, count).astype(str), return_inverse=True)[1]
-    else:
-        groups = find_groups(traces, number_copies(traces, recordings), recordings, None)
-    captures = np.unique(2 * recordings + classes, return_inverse=True)[1]
-    return LabelledTraces.of(traces, classes, captures, np.zeros(count, bool), groups=groups)
+    return LabelledTraces.of(traces, classes, recordings, np.zeros(count, bool), groups)
 
 
 def _per_trace(name: str, values: object, count: int) -> NDArray[np.object_]:

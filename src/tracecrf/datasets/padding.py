@@ -27,13 +27,13 @@ def padded(data: LabelledTraces, chosen: NDArray[np.int64], padding: int, seed: 
         )
     generator, sequences = np.random.default_rng(seed % 2**64), data.sequence_ids[chosen]
     normal = np.flatnonzero(data.labels[chosen] == 0)
-    donors = generator.permutation(normal[np.unique(sequences[normal], return_index=True)[1]])
-    if not traces.lengths[donors].any():
+    fillers = generator.permutation(normal[np.unique(sequences[normal], return_index=True)[1]])
+    if not traces.lengths[fillers].any():
         raise TracecrfError("split.padding takes its calls from held-out normal traces, and a fold has none")
 
     # Everything below is a position in `traces.calls`, so that all per-call columns move together.
     own = np.arange(len(traces.calls))
-    ring = take_ranges(own, traces.offsets[donors], traces.offsets[donors + 1])
+    ring = take_ranges(own, traces.offsets[fillers], traces.offsets[fillers + 1])
     before, after = padding // 2, padding - padding // 2
     starts = generator.integers(len(ring), size=(sequences.max() + 1, 2))[sequences]
     steps = np.hstack([starts[:, :1] + np.arange(before), starts[:, 1:] + np.arange(after)])

@@ -1,6 +1,4 @@
-"""Which traces are held out, and in which fold."""
-
-from dataclasses import dataclass
+"""Deals groups of traces into folds, with each class spread evenly."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,34 +8,6 @@ from tracecrf.errors import TracecrfError
 CLASS_NAMES = ("normal", "intrusion")
 NEVER_HELD_OUT = -1
 _HOLDOUT_PARTS = 5
-
-
-@dataclass(frozen=True)
-class Split:
-    fold_of_trace: NDArray[np.int64]
-    notes: tuple[str, ...] = ()
-    is_given: bool = False
-    refit: bool = False
-    """Whether the detector to keep is fitted on all the data, even though not all of it is held out."""
-    copies: NDArray[np.int64] | None = None
-    """See `without_copies`. None lets copies of a held-out trace into training."""
-    withheld: NDArray[np.int64] | None = None
-    """Per trace, a fold that must not train on it, even if it does not test it."""
-
-    @property
-    def fold_count(self) -> int:
-        return int(max(self.fold_of_trace.max(), -1 if self.withheld is None else self.withheld.max())) + 1
-
-    def held_out(self, fold: int) -> NDArray[np.int64]:
-        return np.flatnonzero(self.fold_of_trace == fold)
-
-    def training(self, fold: int) -> NDArray[np.int64]:
-        """The traces to fit this fold on. The fold after the last is the refit on all the data."""
-        held_out = self.fold_of_trace == fold
-        others = np.flatnonzero(~held_out if self.withheld is None else ~held_out & (self.withheld != fold))
-        return (
-            others if self.copies is None else without_copies(others, np.flatnonzero(held_out), self.copies)
-        )
 
 
 def without_copies(training: NDArray, held_out: NDArray, copies: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -94,22 +64,24 @@ def grouped_holdout(labels: NDArray, groups: NDArray, seed: int) -> NDArray[np.b
     return held_out
 
 
-def groups_per_class(labels: NDArray, groups: NDArray) -> dict[str, int]:
+def _groups_per_class(labels: NDArray, groups: NDArray) -> dict[str, int]:
     """Leaves out a class that has no traces."""
     counts = {name: len(np.unique(groups[labels == label])) for label, name in enumerate(CLASS_NAMES)}
     return {name: count for name, count in counts.items() if count}
 
 
 def enough_groups(labels: NDArray, groups: NDArray, folds: int) -> bool:
-    return min(groups_per_class(labels, groups).values()) >= 2 and len(np.unique(groups)) >= folds
+    return min(_groups_per_class(labels, groups).values()) >= 2 and len(np.unique(groups)) >= folds
 
 
-def make_split(name: str, labels: NDArray, groups: NDArray, folds: int, seed: int) -> Split:
-    """The `holdout`, `cv` or `paper` split, or an error that says what to change."""
+def assign_folds(
+    name: str, labels: NDArray, groups: NDArray, folds: int, seed: int
+) -> tuple[NDArray[np.int64], tuple[str, ...]]:
+    """Each trace's fold under `holdout`, `cv` or `paper`, and notes; or an error that says what to change."""
     if name == "paper":
         groups = np.arange(len(labels))
     units = "traces" if name == "paper" else "groups"
-    scarce, fewest = min(groups_per_class(labels, groups).items(), key=lambda item: item[1])
+    scarce, fewest = min(_groups_per_class(labels, groups).items(), key=lambda item: item[1])
     if fewest < 2:
         raise TracecrfError(
             f"split={name} needs at least two different {scarce} traces, one to train on and one to "
@@ -131,7 +103,6 @@ def make_split(name: str, labels: NDArray, groups: NDArray, folds: int, seed: in
                 f"it. To have it in every fold, set split.folds={fewest}."
             )
 
-    split = Split(fold_of_trace, tuple(notes))
     for label in np.unique(labels):
         folds_of_class = np.unique(fold_of_trace[labels == label])
         if len(folds_of_class) == 1 and folds_of_class[0] != NEVER_HELD_OUT:
@@ -139,4 +110,4 @@ def make_split(name: str, labels: NDArray, groups: NDArray, folds: int, seed: in
                 f"split={name} leaves no {CLASS_NAMES[label]} trace to train on, since most share a group "
                 "with the other class: add more, or use split=paper"
             )
-    return split
+    return fold_of_trace, tuple(notes)

@@ -1,23 +1,21 @@
 """The fields of `metrics.json`, for a run's held-out traces or for a saved detector on other data."""
 
-import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from tracecrf.datasets.labelled import LabelledTraces
 from tracecrf.datasets.loading import data_config, load_data
-from tracecrf.datasets.memory import TracesLike, from_memory
 from tracecrf.detection.detector import Detector
 from tracecrf.detection.monitor import Monitor
 from tracecrf.errors import TracecrfError
 from tracecrf.evaluation.metrics import Predictions, naming_metrics, ratio
 from tracecrf.traces import Traces
 
-Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
+FILE_OPTIONS = ("normal", "intrusion", "labelled", "architecture", "format", "columns")
 Outcomes = dict[str, NDArray]
 """A row per trace in each of: `score`; `kind`, from a model that names them; and where calls are labelled,
 `calls` (true negatives, false positives, false negatives, true positives) and `delay` (calls, seconds)."""
@@ -76,7 +74,7 @@ def measure(
 
 
 def _of_kind(predictions: Predictions, members: NDArray[np.bool_]) -> dict[str, Any]:
-    """Its ranking is against all the normal traces."""
+    """The attacks of one kind are ranked against all the normal traces."""
     chosen = members | (predictions.labels == 0)
     metrics = Predictions(predictions.labels[chosen], predictions.scores[chosen]).metrics()
     kept = ("true_positives", "false_negatives", "detection_rate", "auroc", "detection_rate_at_1pct_fpr")
@@ -103,36 +101,16 @@ def _delays(delays: NDArray[np.float64], counts: NDArray[np.int64]) -> dict[str,
     }
 
 
-def evaluate(
-    detector: Detector,
-    traces: TracesLike | None = None,
-    labels: ArrayLike | None = None,
-    *,
-    kinds: ArrayLike | None = None,
-    normal: Paths = None,
-    intrusion: Paths = None,
-    labelled: Paths = None,
-    **reading: Any,
-) -> dict[str, Any]:
-    """On traces in memory, or on files. `reading` takes `architecture`, `format` and `columns`."""
-    paths = {"normal": normal, "intrusion": intrusion, "labelled": labelled}
-    if unknown := reading.keys() - {"architecture", "format", "columns"}:
-        raise TypeError(f"evaluate() got an unexpected keyword argument {min(unknown)!r}")
-    if traces is None:
-        return measure_detector(detector, load_labelled(paths | reading, detector.arguments), "files")
-    if any(paths.values()):
-        raise TracecrfError("give traces or paths, not both")
-    return measure_detector(detector, from_memory(traces, labels, kinds=kinds), "memory")
-
-
 def load_labelled(options: Mapping[str, Any], arguments: bool) -> LabelledTraces:
-    """Its errors name the options as `evaluate` has them."""
-    if not any(options[role] for role in ("normal", "intrusion", "labelled")):
+    """The files to evaluate on. Errors name the command's flags: `--normal` for `data.normal`."""
+    if not any(options.get(role) for role in ("normal", "intrusion", "labelled")):
         raise TracecrfError("there is nothing to measure on: give --normal, --intrusion or --labelled")
     try:
         return load_data(data_config(options), arguments)
     except TracecrfError as error:
-        raise TracecrfError(re.sub(rf"(?<!\S)data\.({'|'.join(options)})\b", r"--\1", str(error))) from error
+        raise TracecrfError(
+            re.sub(rf"(?<!\S)data\.({'|'.join(FILE_OPTIONS)})\b", r"--\1", str(error))
+        ) from error
 
 
 def measure_detector(detector: Detector, data: LabelledTraces, name: str) -> dict[str, Any]:

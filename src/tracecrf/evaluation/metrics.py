@@ -4,6 +4,7 @@ They are a few sums, and importing a library for them would take longer than a b
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,9 +35,8 @@ class Predictions:
 
     def rates(self) -> dict[str, Any]:
         """The counts, and the rates that follow from them; None where undefined."""
-        passes, false_alarms, misses, hits = np.bincount(
-            2 * self.labels + (self.scores > 0), minlength=4
-        ).tolist()
+        cells = np.bincount(2 * self.labels + (self.scores > 0), minlength=4)
+        passes, false_alarms, misses, hits = cells.tolist()
         normals, intrusions, alarms = false_alarms + passes, hits + misses, hits + false_alarms
         traces = len(self.labels)
         return {
@@ -97,6 +97,39 @@ def naming_metrics(kinds: NDArray[np.str_], named: NDArray[np.str_]) -> dict[str
         "accuracy": float(np.mean(kinds == named)),
         "macro_f1": float(np.mean(2 * matrix.diagonal() / (matrix.sum(0) + matrix.sum(1)))),
         "confusion": dict(zip(names.tolist(), rows, strict=True)),
+    }
+
+
+def fractions(counts: Mapping[str, Any]) -> dict[str, tuple[int, int]]:
+    """The numerator and denominator of the rates that get a confidence interval."""
+    hits, false_alarms, passes = (
+        counts[key] for key in ("true_positives", "false_positives", "true_negatives")
+    )
+    return {
+        "accuracy": (hits + passes, counts["traces"]),
+        "false_positive_rate": (false_alarms, false_alarms + passes),
+        "detection_rate": (hits, hits + counts["false_negatives"]),
+    }
+
+
+def confidence_interval(part: int, whole: int) -> tuple[float, float]:
+    """Clopper and Pearson's, at 95%."""
+    from scipy.special import betaincinv  # A sweep's jobs need none, and are spared the import.
+
+    low = float(betaincinv(part, whole - part + 1, 0.025)) if part else 0.0
+    high = float(betaincinv(part + 1, whole - part, 0.975)) if part < whole else 1.0
+    return low, high
+
+
+def all_normal(counts: Mapping[str, Any]) -> dict[str, int]:
+    """The counts of a detector that never raises an alarm, on the same traces."""
+    normals = counts["false_positives"] + counts["true_negatives"]
+    return {
+        "traces": counts["traces"],
+        "true_positives": 0,
+        "false_positives": 0,
+        "true_negatives": normals,
+        "false_negatives": counts["traces"] - normals,
     }
 
 

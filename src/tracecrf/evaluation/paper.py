@@ -12,19 +12,17 @@ _FALSE_POSITIVES = {
     "nb": (0.92, 0.04, 0.69, 0.68, 0.65, 0.63, 0.59, 0.47),
     "svm": (0.01, 0.0),
 }
-_FIGURES = {
-    (model, ngram): figures
-    for model in _ACCURACY
-    for ngram, figures in enumerate(zip(_ACCURACY[model], _FALSE_POSITIVES[model], strict=True), start=1)
-}
 _PROTOCOL = {"data": "unm_stide", "split": "paper", "traces": 13_831}
 
 
-def follows_paper(run: Run) -> bool:
-    """Whether a finished run used the paper's data and protocol."""
-    return not run.metrics.get("padding") and all(run.metrics[key] == each for key, each in _PROTOCOL.items())
-
-
-def paper_figures(run: Run) -> tuple[float, float] | None:
-    """Accuracy and false positive rate in percent, where the paper has them."""
-    return _FIGURES.get((run.model, run.config["ngram"]))
+def paper_figures(run: Run) -> dict[str, float]:
+    """The paper's rates in percent, if it has this run's model and n, and the run followed its protocol."""
+    follows = not run.metrics.get("padding") and all(
+        run.metrics[key] == each for key, each in _PROTOCOL.items()
+    )
+    if not follows or (ngram := run.config["ngram"]) > len(_ACCURACY.get(run.model, ())):
+        return {}
+    return {
+        "accuracy": _ACCURACY[run.model][ngram - 1],
+        "false_positive_rate": _FALSE_POSITIVES[run.model][ngram - 1],
+    }

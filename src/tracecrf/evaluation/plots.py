@@ -48,7 +48,7 @@ def plots_of(section: Section) -> dict[str, Plot]:
         figures = {}
         if any(run.curve for row in section.finished for run in row.runs):
             figures["ROC and precision-recall"] = _curves(
-                [max(rows, key=Row.standing) for rows in by_series.values()]
+                [max(rows, key=Row.score) for rows in by_series.values()]
             )
         if not section.trials and any(rows[1:] for rows in by_series.values()):
             figures["Errors against n"] = _errors_against_n(list(by_series.values()))

@@ -12,18 +12,19 @@ from tracecrf.errors import TracecrfError
 from tracecrf.escaping import printable
 from tracecrf.evaluation.comparisons import paired_tests
 from tracecrf.evaluation.formats import (
-    csv_means,
-    csv_report,
-    for_terminal,
+    Table,
+    Terminal,
     latex_table,
     markdown_table,
     markdown_text,
+    show,
+    show_table,
 )
 from tracecrf.evaluation.plots import Plot, plots_of
 from tracecrf.evaluation.results import REPORT_SIGNATURES, Sweep
 from tracecrf.evaluation.sections import Section, sections_of
-from tracecrf.evaluation.tables import LEGEND, MISSING, Table, tables_of
-from tracecrf.evaluation.terminal import Terminal, show
+from tracecrf.evaluation.spreadsheets import csv_means, csv_report
+from tracecrf.evaluation.tables import LEGEND, MISSING, tables_of
 
 _FIGURE_SIGNATURES = {"pdf": rb"%PDF-1\.4\n%\xac\xdc \xab\xba\n", "svg": rb"<\?xml .*<dc:title>Matplotlib "}
 _Parts = Sequence[tuple[Section, dict[str, Plot], list[Table]]]
@@ -51,7 +52,7 @@ def write_report(sweep: Sweep, folder: Path) -> list[Section]:
         show(section.title)
         show()
         for table in tables:
-            show(for_terminal(table.narrowed_to(Terminal().width)))
+            show_table(table.narrowed_to(Terminal().width))
             show()
         for title, plot in plots.items():
             (folder / "figures").mkdir(exist_ok=True)
@@ -68,7 +69,7 @@ def write_report(sweep: Sweep, folder: Path) -> list[Section]:
     write_atomically(folder / "report.html", _html(parts, sweep.reasons))
     show(f"Report: {folder / 'report.html'} (also .md, .csv, .tex, and figures/)")
     for trials in filter(None, (section.trials for section in sections)):
-        best, equals = trials[0].finished[0], sum(row.standing() == trials[0].standing() for row in trials)
+        best, equals = trials[0].finished[0], sum(row.score() == trials[0].score() for row in trials)
         tie = f", one of {equals} that tie" * (equals > 1)
         show(f"Best on validation: {sweep.folders[best.name, best.data_hash]}{tie}")
     return sections

@@ -16,7 +16,6 @@ METRICS_FILE = "metrics.json"
 PREDICTIONS_FILE = "predictions.csv"
 DETECTOR_FILE = "detector.safetensors"
 HELD_OUT_FILE = "held_out.safetensors"
-HELD_OUT_COLUMNS = ("index", "fold", "group", "sequence", "label", "score")
 PROJECTOR_FILE = "projector_config.pbtxt"
 FAILURE_FILE = "failure.json"
 PLAN_FILE = "sweep.json"
@@ -67,9 +66,6 @@ class Run:
         """On the validation part, if it had one. Undefined, as precision is with no alarm, counts as 0."""
         validation = self.metrics.get("validation")
         return (validation[validation["objective"]] or 0.0) if validation else None
-
-    def to_json(self) -> str:
-        return to_json(vars(self))
 
 
 def to_json(value: Any) -> str:

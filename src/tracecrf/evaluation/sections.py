@@ -41,8 +41,8 @@ class Row:
         values: list[Any] = [metrics.get(key) for metrics in self.metrics]
         return None if None in values or not values else fmean(values)
 
-    def standing(self) -> float:
-        """On validation if it has that, so that a search is never judged by held-out results."""
+    def score(self) -> float:
+        """For ranking rows: the validation objective if there is one, so that no search picks by its F1."""
         objectives = [run.objective for run in self.finished if run.objective is not None]
         return fmean(objectives) if objectives else self.mean("f1") or 0
 
@@ -71,7 +71,7 @@ class Section:
     def trials(self) -> list[Row]:
         """The rows that were validated, best first."""
         validated = [row for row in self.finished if row.finished[0].objective is not None]
-        return sorted(validated, key=Row.standing, reverse=True)
+        return sorted(validated, key=Row.score, reverse=True)
 
 
 def sections_of(sweep: Sweep) -> list[Section]:
@@ -100,9 +100,9 @@ def _rows(runs: Sequence[Run]) -> list[Row]:
         families[run.model, str(run.config.get("label") or "")].append(run)
     rows = defaultdict[tuple, dict[str, Run]](dict)
     for (model, label), family in families.items():
-        # A run that is missing cannot say what it ignores, and takes what the others agree on.
-        said = [set(run.unused) for run in family if run.metrics] or [set()]
-        options = [_in_use(run, run.unused if run.metrics else set.intersection(*said)) for run in family]
+        # A missing run has no list of unused options, so it takes what all finished ones left unused.
+        unused = [set(run.unused) for run in family if run.metrics] or [set()]
+        options = [_in_use(run, run.unused if run.metrics else set.intersection(*unused)) for run in family]
         overridden = {key for run in family for key in run.overridden}
         shown = {key for own in options for key in own if key in overridden or _differs(key, options)}
         for run, own in zip(family, options, strict=True):
@@ -121,7 +121,7 @@ def _in_use(run: Run, unused: Iterable[str]) -> dict[str, Any]:
 
 
 def _differs(key: str, options: Sequence[Mapping[str, Any]]) -> bool:
-    """A part's own options are not named just because other runs have another part."""
+    """An option of one encoder, say, does not differ just because runs with another encoder lack it."""
     is_of_part = key.count(".") > 1
     return len({_text(own.get(key)) for own in options if key in own or not is_of_part}) > 1
 

@@ -49,7 +49,7 @@ class Bootstrap:
         intrusive = np.isin(
             groups, np.concatenate([run["group"][run["label"] == 1] for run in runs.values()])
         )
-        counters = {key: _Counter(run, groups) for key, run in runs.items()}
+        counters = {key: _GroupCounts(run, groups) for key, run in runs.items()}
         parts: dict[str, list[NDArray]] = {key: [] for key in runs}
         for weights in _draws(intrusive):
             for key, counter in counters.items():
@@ -94,8 +94,8 @@ def _draws(intrusive: NDArray[np.bool_]) -> Iterator[NDArray[np.float32]]:
         yield weights
 
 
-class _Counter:
-    """Both metrics follow from each group's counts between the scores of the intrusions."""
+class _GroupCounts:
+    """How many traces each group has at each threshold. Both metrics follow from weighted sums of these."""
 
     def __init__(self, run: HeldOut, groups: NDArray) -> None:
         scores, intrusive = run["score"], run["label"] == 1

@@ -1,16 +1,15 @@
 """The tables of a report, as plain text cells."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import compress, product
+from dataclasses import replace
+from itertools import product
 from statistics import fmean, stdev
 from typing import Any
 
-from scipy.special import betaincinv
-
-from tracecrf.evaluation.paper import follows_paper, paper_figures
+from tracecrf.evaluation.formats import Table
+from tracecrf.evaluation.metrics import all_normal, confidence_interval, fractions
+from tracecrf.evaluation.paper import paper_figures
 from tracecrf.evaluation.sections import Row, Section, in_order
 
 MISSING = "missing"
@@ -19,7 +18,7 @@ NONE_HELD_OUT = "none held out"
 BASELINE = "everything is normal"
 RATES = {"detection_rate": "detected", "false_positive_rate": "false positives", "accuracy": "accuracy"}
 UNITS = {"per_distinct_sequence": "Per distinct sequence", "": "Per trace", "per_capture": "Per capture"}
-"""By their keys in the metrics. Those per trace lie at the top."""
+"""By their keys in `metrics.json`. The figures per trace are at its top level."""
 LEGEND = (
     "Figures are over the pooled held-out predictions. Brackets hold 95% confidence intervals, and several "
     "seeds give a mean ± standard deviation. AP is average precision. Paired tests resample whole groups."
@@ -41,76 +40,10 @@ _EXTRAS = {
     "Naming the kind of attack": {"accuracy": ("kinds", "accuracy", 4), "macro F1": ("kinds", "macro_f1", 4)},
 }
 """Tables that only some runs have. A column has its place in the metrics, and its decimals."""
-_DETAIL = r" \[.*|/\d+$| (?=[+±])|(?<=[+±]) "
 _KIND_HEADER = ["detected %", "misses", "AUROC"]
-_LEAST_COLUMN = len("positives")
 
 Counts = Sequence[Mapping[str, Any]]
 """One set of metrics per seed."""
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    header: list[str]
-    rows: list[list[str]]
-    """A row may stop short."""
-    spare: tuple[str, ...] = ()
-    """The columns that a narrow terminal can do without."""
-
-    def __post_init__(self) -> None:
-        for row in self.rows:
-            row += [""] * (len(self.header) - len(row))
-
-    def narrowed_to(self, width: int) -> "Table":
-        """Without its confidence intervals, totals and spaces, and then its spare columns, until it fits."""
-        if self._width() <= width:
-            return self
-        brief = [[name, *(re.sub(_DETAIL, "", cell) for cell in rest)] for name, *rest in self.rows]
-        if (table := replace(self, rows=brief))._width() <= width:
-            return table
-        kept = [title not in self.spare for title in self.header]
-        return Table(
-            self.title, list(compress(self.header, kept)), [list(compress(row, kept)) for row in brief]
-        )
-
-    def _width(self) -> int:
-        return sum(max(*map(len, cells), _LEAST_COLUMN) + 2 for cells in zip(*self.rows, strict=True))
-
-
-def fractions(counts: Mapping[str, Any]) -> dict[str, tuple[int, int]]:
-    """The numerator and denominator of each of `RATES`."""
-    hits, false_alarms, passes = (
-        counts[key] for key in ("true_positives", "false_positives", "true_negatives")
-    )
-    return {
-        "accuracy": (hits + passes, counts["traces"]),
-        "false_positive_rate": (false_alarms, false_alarms + passes),
-        "detection_rate": (hits, hits + counts["false_negatives"]),
-    }
-
-
-def confidence_interval(part: int, whole: int) -> tuple[float, float]:
-    """Clopper and Pearson's, at 95%."""
-    low = float(betaincinv(part, whole - part + 1, 0.025)) if part else 0.0
-    high = float(betaincinv(part + 1, whole - part, 0.975)) if part < whole else 1.0
-    return low, high
-
-
-def all_normal(counts: Mapping[str, Any]) -> dict[str, int]:
-    """The counts of a detector that never raises an alarm, on the same traces."""
-    normals = counts["false_positives"] + counts["true_negatives"]
-    return {
-        "traces": counts["traces"],
-        "true_positives": 0,
-        "false_positives": 0,
-        "true_negatives": normals,
-        "false_negatives": counts["traces"] - normals,
-    }
-
-
-def decimal(value: float | None, digits: int = 4) -> str:
-    return UNDEFINED if value is None else f"{value:.{digits}f}"
 
 
 def _spread(values: Sequence[Any], digits: int = 4) -> str:
@@ -133,15 +66,15 @@ def _count(seeds: Sequence[tuple[int, int]]) -> str:
 
 
 def _cells(seeds: Counts) -> list[str]:
-    """Under `_HEADER`."""
+    """A cell for each column of `_HEADER`."""
     rates = {name: [fractions(counts)[name] for counts in seeds] for name in RATES}
     misses = [(whole - part, whole) for part, whole in rates["detection_rate"]]
     scores = [_spread([counts.get(key) for counts in seeds]) for key in _SCORES]
     return [*scores, _count(rates["false_positive_rate"]), _count(misses), *map(_percent, rates.values())]
 
 
-def _lead(section: Section, row: Row | None = None, done: int | None = None) -> list[str]:
-    """The first cells of a row, or with none their titles."""
+def _row_name(section: Section, row: Row | None = None, done: int | None = None) -> list[str]:
+    """The cells that name a row: model, n and seeds. With no row, the titles of those columns."""
     if row is None:
         return ["model", "n", *["seeds"] * section.has_seeds]
     done, planned = len(row.finished) if done is None else done, len(row.runs)
@@ -150,11 +83,11 @@ def _lead(section: Section, row: Row | None = None, done: int | None = None) -> 
 
 
 def overview(section: Section) -> list[Table]:
-    """Of a sweep over n."""
+    """The errors of each model at each n, if the sweep has several."""
     cells = {}
     for row in section.rows:
         means = (row.mean(key) for key in ("false_positives", "false_negatives"))
-        errors = " + ".join(decimal(mean, int(section.has_seeds)) for mean in means)
+        errors = " + ".join(_spread([mean], int(section.has_seeds)) for mean in means)
         cells[row.series, f"n={row.ngram}"] = errors if row.finished else MISSING
     ngrams = [f"n={ngram}" for ngram in sorted({row.ngram for row in section.rows}, key=in_order)]
     names = dict.fromkeys(row.series for row in section.rows)
@@ -163,7 +96,7 @@ def overview(section: Section) -> list[Table]:
 
 
 def by_unit(section: Section) -> list[Table]:
-    """Units that give the same table share it."""
+    """A table per distinct sequence, per trace and per capture. Equal ones are merged."""
     tables: list[Table] = []
     for unit, title in UNITS.items():
         counts = [[metrics[unit] if unit else metrics for metrics in row.metrics] for row in section.rows]
@@ -171,15 +104,15 @@ def by_unit(section: Section) -> list[Table]:
             continue
         rows, baselines = [], dict[str, Mapping[str, Any]]()
         for row, seeds in zip(section.rows, counts, strict=True):
-            rows.append([*_lead(section, row), *(_cells(seeds) if seeds else [MISSING])])
+            rows.append([*_row_name(section, row), *(_cells(seeds) if seeds else [MISSING])])
             baselines |= {
                 str(run.config["seed"]): all_normal(each)
                 for run, each in zip(row.finished, seeds, strict=True)
             }
         if baselines:
-            blanks = len(_lead(section)) - 1 + len(_SCORES)
+            blanks = len(_row_name(section)) - 1 + len(_SCORES)
             rows.append([BASELINE, *[""] * blanks, *_cells(list(baselines.values()))[len(_SCORES) :]])
-        table = Table(title, [*_lead(section), *_HEADER], rows, ("AUROC", *_HEADER[-len(RATES) :]))
+        table = Table(title, [*_row_name(section), *_HEADER], rows, ("AUROC", *_HEADER[-len(RATES) :]))
         if tables and tables[-1].rows == table.rows:
             table = replace(table, title=f"{tables.pop().title.replace(' and ', ', ')} and {title.lower()}")
         tables.append(table)
@@ -189,25 +122,22 @@ def by_unit(section: Section) -> list[Table]:
 def beside_paper(section: Section) -> list[Table]:
     rows = []
     for row in section.finished:
-        if follows_paper(row.finished[0]) and (figures := paper_figures(row.finished[0])):
-            ours = (
-                _spread([100 * each[key] for each in row.metrics], 2)
-                for key in ("accuracy", "false_positive_rate")
-            )
-            rows.append([*_lead(section, row), *ours, *(decimal(figure, 2) for figure in figures)])
+        if figures := paper_figures(row.finished[0]):
+            ours = (_spread([100 * each[key] for each in row.metrics], 2) for key in figures)
+            rows.append([*_row_name(section, row), *ours, *(f"{figure:.2f}" for figure in figures.values())])
     header = ["accuracy %", "false positives %", "paper accuracy %", "paper false positives %"]
-    return [Table("Beside the paper, per trace", [*_lead(section), *header], rows)] if rows else []
+    return [Table("Beside the paper, per trace", [*_row_name(section), *header], rows)] if rows else []
 
 
 def extras(section: Section) -> Iterator[Table]:
     for title, columns in _EXTRAS.items():
         rows = [
-            [*_lead(section, row), *cells]
+            [*_row_name(section, row), *cells]
             for row in section.finished
             if (cells := _extra_cells(row.metrics, columns))
         ]
         if rows:
-            yield Table(title, [*_lead(section), *columns], rows)
+            yield Table(title, [*_row_name(section), *columns], rows)
 
 
 def _extra_cells(seeds: Counts, columns: Mapping[str, tuple[str, str, int]]) -> list[str]:
@@ -241,8 +171,8 @@ def by_kind(section: Section) -> list[Table]:
     for row, kind in product(section.finished, kinds):
         found = [(metrics.get("per_kind") or {}).get(kind) for metrics in row.metrics]
         seeds = [counts for counts in found if counts and counts["traces"]]
-        rows.append([f"{row.series}: {kind}", *_lead(section, row, len(seeds))[1:], *_kind_cells(seeds)])
-    return [Table("Per kind of attack", [*_lead(section), *_KIND_HEADER], rows)] if rows else []
+        rows.append([f"{row.series}: {kind}", *_row_name(section, row, len(seeds))[1:], *_kind_cells(seeds)])
+    return [Table("Per kind of attack", [*_row_name(section), *_KIND_HEADER], rows)] if rows else []
 
 
 def _kind_cells(seeds: Counts) -> list[str]:
@@ -256,15 +186,15 @@ def _kind_cells(seeds: Counts) -> list[str]:
 def trials(section: Section) -> Table:
     """Best first. Their held-out results are in the CSV files alone, so that nobody picks by them."""
     rows = [
-        [*_lead(section, row), _spread([run.objective for run in row.finished])] for row in section.trials
+        [*_row_name(section, row), _spread([run.objective for run in row.finished])] for row in section.trials
     ]
-    rows += [[*_lead(section, row), MISSING] for row in section.rows if not row.finished]
+    rows += [[*_row_name(section, row), MISSING] for row in section.rows if not row.finished]
     objective = section.trials[0].finished[0].config["objective"].replace("_", " ")
-    return Table("Validation, within the training data", [*_lead(section), objective], rows)
+    return Table("Validation, within the training data", [*_row_name(section), objective], rows)
 
 
 def tables_of(section: Section) -> list[Table]:
-    """Of a search, only the best trial's held-out results are shown."""
+    """A search shows the held-out results of its best trial alone."""
     tables = []
     if section.trials:
         tables = [trials(section)]
@@ -283,7 +213,7 @@ def tables_of(section: Section) -> list[Table]:
 
 
 def summaries(metrics: Mapping[str, Any], title: str) -> list[Table]:
-    """Of one run: a column for each unit, and then the rest. With one class, only its errors."""
+    """The tables that a single run prints. If only one class was tested, they show only its errors."""
     if not metrics["traces"]:
         return []
     columns = {

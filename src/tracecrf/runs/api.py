@@ -20,17 +20,14 @@ from numpy.typing import ArrayLike
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from tracecrf.datasets.labelled import LabelledTraces
 from tracecrf.datasets.memory import TracesLike, from_memory
 from tracecrf.datasets.options import ROLE_LABELS
-from tracecrf.datasets.splits import Split
 from tracecrf.errors import TracecrfError
 from tracecrf.evaluation.results import Run
 from tracecrf.readers.files.finding import PathLike
-from tracecrf.runs.display import Placement
 from tracecrf.runs.experiment import run_experiment
-from tracecrf.runs.failures import describe_error, interrupts_as_such
-from tracecrf.runs.jobs import prepare
+from tracecrf.runs.failures import describe_error, exits_as_interrupts
+from tracecrf.runs.job import Job, prepare
 from tracecrf.runs.options import plan_run
 from tracecrf.runs.outputs import Result
 from tracecrf.runs.overrides import for_hydra, search_path
@@ -57,12 +54,11 @@ def train(
     A run's files are written only if `output` names a folder for them.
     """
     output = options.pop("hydra.run.dir", output)
-    run, data, split = prepare_run(
-        traces, labels, groups=groups, kinds=kinds, overrides=overrides, config_dir=config_dir, **options
-    )
-    with interrupts_as_such(), torch.random.fork_rng(devices=[]):
+    options |= {"groups": groups, "kinds": kinds, "overrides": overrides, "config_dir": config_dir}
+    job = replace(prepare_job(traces, labels, **options), quiet=not verbose)
+    with exits_as_interrupts(), torch.random.fork_rng(devices=[]):
         if output is None:
-            return run_experiment(run, data, split, None, Placement(quiet=not verbose))
+            return run_experiment(job)
         folder = Path(output).expanduser().absolute()
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -70,35 +66,49 @@ def train(
             raise TracecrfError(f"cannot write {folder}: {error.strerror}") from error
         check_run_folder(folder, in_sweep=False)
         with FileLock(folder / LOCK_FILE):
-            return run_experiment(run, data, split, folder, Placement(quiet=not verbose))
+            return run_experiment(replace(job, folder=folder))
 
 
-def prepare_run(
-    traces: TracesLike | None = None,
-    labels: ArrayLike | None = None,
-    *,
-    groups: ArrayLike | None = None,
-    kinds: ArrayLike | None = None,
-    overrides: Sequence[str] = (),
-    config_dir: PathLike | None = None,
-    **options: Any,
-) -> tuple[Run, LabelledTraces, Split]:
-    """The run that `train` would make, with its data and split."""
+def prepare_job(traces: TracesLike | None = None, labels: ArrayLike | None = None, **options: Any) -> Job:
+    """The job that `train` would run with these arguments."""
+    groups, kinds = options.pop("groups", None), options.pop("kinds", None)
     if traces is None and any(given is not None for given in (labels, groups, kinds)):
         raise TracecrfError("labels, groups and kinds go with traces, and there are none")
-    typed = [overrides] if isinstance(overrides, str) else overrides
-    run = _plan(dict(_flattened(options)), typed, config_dir, traces)
-    data = None if traces is None else from_memory(traces, labels, groups, kinds, run.config["arguments"])
-    return prepare(run, data)
+    run = compose_run(in_memory=traces is not None, **options)
+    return prepare(
+        run, None if traces is None else from_memory(traces, labels, groups, kinds, run.config["arguments"])
+    )
 
 
-def compose_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """All options of a run, from some that `train` takes."""
-    return _plan(dict(_flattened(options)), (), None, None).config
+def compose_run(
+    in_memory: bool = False, overrides: Sequence[str] = (), config_dir: PathLike | None = None, **options: Any
+) -> Run:
+    """A run with all its options, from those that are given."""
+    settings, overrides = dict(_flattened(options)), [overrides] if isinstance(overrides, str) else overrides
+    keys = {*settings, *(override.partition("=")[0].lstrip("+") for override in overrides)}
+    names_data, has_paths = keys & {"data", "data.name"}, keys & {f"data.{role}" for role in ROLE_LABELS}
+    if in_memory and (names_data or has_paths):
+        raise TracecrfError("give traces or the data option, not both")
+    if in_memory or (has_paths and not names_data):
+        settings = {"data": "files"} | settings
+    folders = search_path(config_dir)
+    try:
+        with _own_hydra():
+            choices = _take_choices(settings, folders)
+            config = hydra.compose("config", [*folders, *choices, *for_hydra(overrides)], True)
+            if in_memory:
+                config.data.name = "memory"
+            for key, value in settings.items():  # A key that nothing reads is refused later, by name.
+                OmegaConf.update(config, key, _plain(value), force_add=True)
+            HydraConfig.instance().set_config(config)
+            run = plan_run(config, [*choices, *overrides, *settings])
+    except (HydraException, OmegaConfBaseException) as error:
+        raise TracecrfError(describe_error(error)) from error
+    return replace(run, overridden=[key for key in run.overridden if key != "data" or not in_memory])
 
 
 def _flattened(options: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """With dotted keys."""
+    """Nested options under dotted keys, as in `model.encoder`."""
     for name, value in options.items():
         key = f"{prefix}{name}".lstrip("+").replace("/", ".")
         if isinstance(value, type) and not key.endswith("._target_"):  # A user's own part.
@@ -132,31 +142,6 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return list(map(_plain, value))
     return os.fspath(value).replace("${", r"\${") if isinstance(value, os.PathLike) else value
-
-
-def _plan(
-    settings: dict[str, Any], overrides: Sequence[str], config_dir: PathLike | None, traces: TracesLike | None
-) -> Run:
-    typed = [override.partition("=")[0].lstrip("+") for override in overrides]
-    paths = [key for key in (*settings, *typed) if key.removeprefix("data.") in ROLE_LABELS]
-    if traces is not None and (paths or {"data", "data.name"} & {*settings, *typed}):
-        raise TracecrfError("give traces or the data option, not both")
-    if (traces is not None or paths) and not {"data", "data.name"} & {*settings, *typed}:
-        settings = {"data": "files"} | settings
-    folders = search_path(config_dir)
-    try:
-        with _own_hydra():
-            choices = _take_choices(settings, folders)
-            config = hydra.compose("config", [*folders, *choices, *for_hydra(overrides)], True)
-            if traces is not None:
-                config.data.name = "memory"
-            for key, value in settings.items():  # A key that nothing reads is refused later, by name.
-                OmegaConf.update(config, key, _plain(value), force_add=True)
-            HydraConfig.instance().set_config(config)
-            run = plan_run(config, [*choices, *overrides, *settings])
-    except (HydraException, OmegaConfBaseException) as error:
-        raise TracecrfError(describe_error(error)) from error
-    return replace(run, overridden=[key for key in run.overridden if key != "data" or traces is None])
 
 
 @contextmanager

@@ -3,11 +3,9 @@
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import partial
-from itertools import filterfalse, product
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -19,11 +17,11 @@ from torch.utils.tensorboard import SummaryWriter
 from tracecrf.datasets.splits import CLASS_NAMES
 from tracecrf.detection.detector import Detector
 from tracecrf.escaping import printable
-from tracecrf.evaluation.formats import markdown_table
+from tracecrf.evaluation.formats import Table, markdown_table
 from tracecrf.evaluation.results import BOARD_METRICS, PROJECTOR_FILE, Run
 from tracecrf.evaluation.sections import flat_options
-from tracecrf.evaluation.tables import Table
 from tracecrf.packaged import packaged_config
+from tracecrf.runs.job import Job
 
 _MAIN_SETTINGS = ("model", "ngram", "data", "split", "seed")
 _EVENTS = "events.out.tfevents.*.tracecrf-*"
@@ -33,52 +31,31 @@ _CELL, _MARGIN = 64, 170
 
 
 class Board:
-    """One TensorBoard run per job. The saved detector's fit has the plain tags, and the others their own.
+    """A job's loggers. TensorBoard shows the job as one run, in which each fit has tags of its own."""
 
-    Lightning takes longer to import than a baseline takes to run. So the default logger is only built for a
-    fit that asks for it, and until then a plain writer stands in.
-    """
+    def __init__(self, job: Job, for_trainer: bool) -> None:
+        self._folder, self._suffix = job.folder or Path(), f".tracecrf-{secrets.token_hex(4)}"
+        config, self.loggers = job.run.config["logger"] if job.folder else {}, list[Any]()
+        if config == packaged_config("logger", "tensorboard") and not for_trainer:
+            self.loggers.append(_PlainLogger(self._folder, self._suffix))
+        elif any(config.values()):
+            from tracecrf.training.loggers import build_each
 
-    def __init__(self, folder: Path, run: Run) -> None:
-        self._folder, self._suffix = folder, f".tracecrf-{secrets.token_hex(4)}"
-        self._config, self._loggers = run.config["logger"], list[Any]()
-        self._writers: list[SummaryWriter] = []
-        if self._config != packaged_config("logger", "tensorboard"):
-            self.loggers()
-
-    def loggers(self) -> list[Any]:
-        from tracecrf.training.loggers import build_each
-
-        if not self._loggers:
             own = {"save_dir": str(self._folder), "filename_suffix": self._suffix}
-            self._loggers += build_each("logger", self._config, own)
-            self._close_writers()
-        return self._loggers
+            self.loggers += build_each("logger", config, own)
 
-    def _tensorboards(self) -> list[SummaryWriter]:
-        if self._loggers:
-            return [each.experiment for each in self._loggers if _is_tensorboard(each)]
-        self._writers = self._writers or [
-            SummaryWriter(self._folder, flush_secs=10, filename_suffix=self._suffix)
-        ]
-        return self._writers
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with suppress(OSError):
+            self._close("failed")
+        if isinstance(error, ValueError) and isinstance(error.__cause__, OSError):
+            raise error.__cause__ from None  # Lightning turns any failure to log a number into a ValueError.
 
     def scalars(self, values: Mapping[str, float | None], step: int) -> None:
-        known = {tag: value for tag, value in values.items() if value is not None}
-        for writer, (tag, value) in product(self._tensorboards(), known.items()):
-            writer.add_scalar(tag, value, step)
-        for logger in filterfalse(_is_tensorboard, self._loggers):
-            logger.log_metrics(known, step)
-
-    @contextmanager
-    def opened(self) -> Iterator[None]:
-        try:
-            yield
-        except ValueError as error:  # Lightning's word for any failure to log a number.
-            raise error.__cause__ if isinstance(error.__cause__, OSError) else error from None
-        finally:
-            with suppress(OSError):
-                self._close("failed")
+        for logger in self.loggers:
+            logger.log_metrics({tag: value for tag, value in values.items() if value is not None}, step)
 
     @contextmanager
     def summarised(self, run: Run, detector: Detector | None, resumed: bool) -> Iterator[None]:
@@ -96,32 +73,28 @@ class Board:
         if not resumed:
             self._remove_events(own=False)
 
-    def _close_writers(self) -> None:
-        while self._writers:
-            self._writers.pop().close()
-
     def _close(self, status: str) -> None:
-        self._close_writers()
-        while self._loggers:
-            logger = self._loggers.pop()
+        while self.loggers:
+            logger = self.loggers.pop()
             # Told of success, TensorBoard's would add an empty hparams.yaml.
-            logger.finalize("closed" if _is_tensorboard(logger) else status)
+            logger.finalize("closed" if status == "success" and _is_tensorboard(logger) else status)
 
     def _summarise(self, run: Run, detector: Detector | None) -> None:
         results, settings = {f"held_out/{name}": run.metrics[name] for name in BOARD_METRICS}, _settings(run)
         if run.objective is not None:
             results[f"objective/{run.config['objective']}"] = run.objective
         self.scalars(results, run.metrics["ngram"])
-        for logger in filterfalse(_is_tensorboard, self._loggers):
-            logger.log_hyperparams(settings)
-        for writer in self._tensorboards():
+        for logger in self.loggers:
+            if not _is_tensorboard(logger):
+                logger.log_hyperparams(settings)
+                continue
             # `add_hparams` also names the columns, and TensorBoard would show those of one run alone.
             summary = hparams_pb(settings, trial_id=f"{run.name}_{run.data_hash[:8]}")
-            cast(Any, writer.file_writer).add_summary(summary)
-            _add_predictions(writer, run)
-            (Path(writer.log_dir) / PROJECTOR_FILE).unlink(missing_ok=True)
+            logger.experiment.file_writer.add_summary(summary)
+            _add_predictions(logger.experiment, run)
+            Path(logger.experiment.log_dir, PROJECTOR_FILE).unlink(missing_ok=True)
             if detector:
-                _add_model(writer, detector)
+                _add_model(logger.experiment, detector)
 
     def _remove_events(self, own: bool) -> None:
         for path in list(self._folder.glob(_EVENTS)):
@@ -129,37 +102,38 @@ class Board:
                 path.unlink()
 
 
+class _PlainLogger:
+    """Stands in for Lightning's TensorBoardLogger, which takes longer to import than a baseline to run."""
+
+    def __init__(self, folder: Path, suffix: str) -> None:
+        self._folder, self._suffix = folder, suffix
+
+    @cached_property
+    def experiment(self) -> SummaryWriter:
+        return SummaryWriter(self._folder, flush_secs=10, filename_suffix=self._suffix)
+
+    def log_metrics(self, values: Mapping[str, float], step: int) -> None:
+        for tag, value in values.items():
+            self.experiment.add_scalar(tag, value, step)
+
+    def finalize(self, status: str) -> None:
+        if "experiment" in vars(self):  # A run that fails before it logs anything leaves no file.
+            self.experiment.close()
+
+
 class Recorder:
-    """Stands in for a board, and for its loggers, in a process that cannot write to them."""
+    """A logger that only remembers, for a forked process."""
 
     name = version = experiment = None
 
     def __init__(self) -> None:
-        self.logged: list[tuple[Mapping, int]] = []
+        self.logged: list[tuple[Mapping[str, float], int]] = []
 
-    def loggers(self) -> list[Any]:
-        return [self]
-
-    def scalars(self, values: Mapping[str, float | None], step: int) -> None:
+    def log_metrics(self, values: Mapping[str, float], step: int) -> None:
         self.logged.append((values, step))
-
-    log_metrics = scalars
 
     def save(self) -> None:
         """The run's own process saves them."""
-
-
-@dataclass(frozen=True)
-class FitLoggers:
-    """A fit's view of the board's loggers, which are built when it first goes through them."""
-
-    board: Board
-    tag: str
-
-    def __iter__(self) -> Iterator[Any]:
-        from tracecrf.training.loggers import FitLogger
-
-        return (FitLogger(logger, self.tag) for logger in self.board.loggers())
 
 
 def _is_tensorboard(logger: Any) -> bool:
@@ -217,9 +191,8 @@ def _add_model(writer: SummaryWriter, detector: Detector) -> None:
         rows = [[ngram, f"{weight:+.3g}"] for ngram, weight in ngrams]
         writer.add_text("telling_ngrams", markdown_table(Table("", ["n-gram", "weight"], rows)))
     tables = (layer.weight for layer in model.modules() if isinstance(layer, torch.nn.Embedding))
-    if (
-        calls := next((each for each in tables if each.shape[1] > 1 and len(each) >= len(names)), None)
-    ) is not None:
+    calls = next((each for each in tables if each.shape[1] > 1 and len(each) >= len(names)), None)
+    if calls is not None:
         folder = Path(writer.log_dir, "00000", "calls")
         for name in ("tensors.tsv", "metadata.tsv"):
             (folder / name).unlink(missing_ok=True)

@@ -7,12 +7,13 @@ import numpy as np
 from torch.utils.data import DataLoader
 
 from tracecrf.datasets.padding import padded
+from tracecrf.datasets.protocol import Fold
 from tracecrf.errors import TracecrfError
 from tracecrf.features.vocabulary import with_error_names
 from tracecrf.models.corpus import Corpus
 from tracecrf.models.registry import find_model
 from tracecrf.models.tagger.model import Tagger
-from tracecrf.runs.api import compose_options, prepare_run
+from tracecrf.runs.api import compose_run, prepare_job
 from tracecrf.training.calibration import inner_folds
 from tracecrf.training.datamodule import Batch, CorpusDataModule
 from tracecrf.training.learner import Learner
@@ -26,12 +27,13 @@ class TraceDataModule(CorpusDataModule):
     """
 
     def __init__(self, *arguments: Any, fold: int = 0, **options: Any) -> None:
-        run, self.data, split = prepare_run(*arguments, **options)
-        if fold not in range(max(split.fold_count, 1)):
-            raise TracecrfError(f"fold must be from 0 to {split.fold_count - 1}, not {fold!r}")
-        self.config, training, labels = run.config, split.training(fold), self.data.labels
+        job = prepare_job(*arguments, **options)
+        run, self.data, labels = job.run, job.data, job.data.labels
+        folds = job.split.folds or [Fold(np.arange(len(labels)), np.zeros(0, np.int64))]
+        if fold not in range(len(folds)):
+            raise TracecrfError(f"fold must be from 0 to {len(folds) - 1}, not {fold!r}")
+        self.config, (training, self._test) = run.config, folds[fold]
         self._training = training[labels[training] == 0] if run.config["normal_only"] else training
-        self._test = np.flatnonzero(split.fold_of_trace == fold)
         self.test_traces = padded(self.data, self._test, run.config["split"]["padding"], run.config["seed"])
         self.test_labels = labels[self._test]
         self.error_names = run.config["error_names"]
@@ -43,10 +45,8 @@ class TraceDataModule(CorpusDataModule):
         own = {key: options.pop(key) for key in list(options) if key.startswith(("model", "ngram"))}
         config = self.config
         if own or options:
-            config = (
-                {"ngram": config["ngram"]} | own | {f"model.{key}": value for key, value in options.items()}
-            )
-            config = compose_options(config)
+            of_model = {f"model.{key}": value for key, value in options.items()}
+            config = compose_run(**{"ngram": config["ngram"]} | own | of_model).config
         options = _tagger_options(config["model"])
         if config["ngram"] != self.train.index.n:
             self.train, self.validation = self._corpora(config["ngram"], options)

@@ -2,32 +2,22 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from tracecrf.datasets.labelled import LabelledTraces
+from tracecrf.evaluation.formats import Terminal, show, show_table
 from tracecrf.evaluation.results import DETECTOR_FILE, METRICS_FILE, PREDICTIONS_FILE, Run
 from tracecrf.evaluation.sections import describe_split
-from tracecrf.evaluation.terminal import progress_bar, show
+from tracecrf.evaluation.tables import summaries
 from tracecrf.readers.summary import describe_skipped
+from tracecrf.runs.job import Job
 from tracecrf.terminal import tell
 
 told_in_sweep: set[str] = set()
-
-
-@dataclass(frozen=True)
-class Placement:
-    """Where a run is made."""
-
-    in_sweep: bool = False
-    turn: int = 0
-    """Jobs that run side by side take the GPUs in turn."""
-    quiet: bool = False
-    may_fork: bool = False
-    """Only a command may: a program that calls us may hold anything."""
 
 
 def tell_once(message: str) -> None:
@@ -45,31 +35,46 @@ def introduce(data: LabelledTraces, in_sweep: bool) -> None:
 
 
 @contextmanager
-def progress(
-    run: Run, data: LabelledTraces, fits: int, place: Placement
-) -> Iterator[Callable[[int, str, str], None]]:
+def progress_bar(label: str, total: int) -> Iterator[Callable[[int, str], bool]]:
+    """Yields a function of the steps done and a detail, which says whether there is a terminal to draw on."""
+    terminal = Terminal(stderr=True)
+    if not terminal.is_terminal:
+        yield lambda done, detail: False
+        return
+    name, detail = (TextColumn(f"{{task.fields[{field}]}}", markup=False) for field in ("label", "detail"))
+    with Progress(name, BarColumn(20), TimeElapsedColumn(), detail, console=terminal, transient=True) as bar:
+        task = bar.add_task("", total=total if total > 1 else None, label=label, detail="")
+
+        def draw(done: int, detail: str) -> bool:
+            bar.update(task, completed=done, detail=detail)
+            return True
+
+        yield draw
+
+
+@contextmanager
+def progress(job: Job, fits: int) -> Iterator[Callable[[int, str, str], None]]:
     """Yields a function of the number of fits done, the current fit's name and how that one is doing."""
-    if place.quiet:
+    if job.quiet:
         yield lambda done, fit, state: None
         return
-    introduce(data, place.in_sweep)
-    with progress_bar(f"{run.model} n={run.config['ngram']}", fits) as draw:
+    introduce(job.data, job.in_sweep)
+    with progress_bar(f"{job.run.model} n={job.run.config['ngram']}", fits) as draw:
 
         def update(done: int, fit: str, state: str) -> None:
-            if not (draw(done, f"{fit} {state}") or state or place.in_sweep):
+            if not (draw(done, f"{fit} {state}") or state or job.in_sweep):
                 tell(f"Fitting {fit} ({done + 1} of {fits})")
 
         yield update
 
 
 def show_job(run: Run, reused: bool) -> None:
-    """Where options are being chosen, it keeps the held-out results out of sight."""
+    """A search shows no held-out results, so that nobody picks by them."""
     for note in run.notes:
         tell_once(f"Note: {note}")
-    outcome = _objective(run) or "{false_positives} false alarms, {false_negatives} misses".format(
-        **run.metrics
-    )
-    tell(f"{run.name}: {outcome} ({'finished earlier' if reused else f'{run.seconds:.1f} s'})")
+    errors = "{false_positives} false alarms, {false_negatives} misses".format(**run.metrics)
+    took = "finished earlier" if reused else f"{run.seconds:.1f} s"
+    tell(f"{run.name}: {_objective(run) or errors} ({took})")
 
 
 def _objective(run: Run) -> str:
@@ -77,12 +82,9 @@ def _objective(run: Run) -> str:
 
 
 def show_metrics(metrics: Mapping[str, Any], title: str) -> None:
-    from tracecrf.evaluation.formats import for_terminal  # They load scipy, and --help must be quick.
-    from tracecrf.evaluation.tables import summaries
-
     for table in summaries(metrics, title):
         show()
-        show(for_terminal(table))
+        show_table(table)
 
 
 def _in_words(value: Any) -> str:

@@ -14,7 +14,7 @@ from tracecrf.runs.overrides import quoted
 
 
 @contextmanager
-def interrupts_as_such() -> Iterator[None]:
+def exits_as_interrupts() -> Iterator[None]:
     """Lightning answers Ctrl-C and SIGTERM by exiting, after SIGTERM with status 0.
 
     Any other status is submitit's, as it puts a job back in the queue.

@@ -1,192 +1,227 @@
-"""Fits and scores the folds of a run."""
+"""Fits a detector for each fold of a run, and tests it on the fold's held-out traces."""
 
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from itertools import count
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from pebble import ProcessExpired
 
-from tracecrf.datasets.labelled import LabelledTraces
 from tracecrf.datasets.padding import padded
+from tracecrf.datasets.protocol import validation_fold
 from tracecrf.errors import TracecrfError
 from tracecrf.evaluation.detector import Detector
 from tracecrf.evaluation.measuring import Outcomes, outcomes_of
 from tracecrf.evaluation.metrics import Predictions
 from tracecrf.evaluation.results import Run
-from tracecrf.runs.board import Board, FitLoggers, Recorder
-from tracecrf.runs.display import Placement
-from tracecrf.runs.pool import forked, room
+from tracecrf.models.tagger.model import Tagger
+from tracecrf.runs import display
+from tracecrf.runs.board import Board, Recorder
+from tracecrf.runs.job import Job
+from tracecrf.runs.pool import forked, most_workers
 from tracecrf.runs.progress import Progress
 from tracecrf.training.checkpoints import fingerprint_of
 from tracecrf.training.context import FitContext
-from tracecrf.training.devices import choose_device
+from tracecrf.training.devices import choose_device, threads
 from tracecrf.training.fitting import Fitter
 
+Report = Callable[[str], None]
+"""Shows how a fit is doing."""
 
-@dataclass(frozen=True)
-class Fit:
+
+class Fit(NamedTuple):
     name: str
     train: NDArray[np.int64]
     test: NDArray[np.int64]
     fold: int | None = None
 
 
+class Fitted(NamedTuple):
+    run: Run
+    outcomes: list[Outcomes]
+    """For the test traces of each fit."""
+    detector: Detector | None = None
+    alarm_budget: float | None = None
+
+
+def plan_fits(job: Job) -> list[Fit]:
+    """The one that measures the objective comes first, and the one whose detector is saved comes last."""
+    fits = [Fit(f"fold {number}", *fold, number) for number, fold in enumerate(job.split.folds)]
+    if job.split.refit:
+        fits.append(Fit("all data", np.arange(len(job.data.labels)), np.zeros(0, np.int64)))
+    if objective := job.run.config["objective"]:
+        fits.insert(0, Fit("validation", *validation_fold(job.data, fits[0].train, job.run.config["seed"])))
+        if len(np.unique(job.data.labels[fits[0].test])) < 2:
+            raise TracecrfError(
+                f"{objective} is measured on a part of the training data, which must have both normal traces "
+                "and intrusions: add intrusions to it, with normal_only=true to only validate on them"
+            )
+    return fits
+
+
 class Folds:
-    """With no `progress` and no `board`, it writes nothing."""
+    """With no `progress`, it writes no checkpoints and cannot resume."""
 
-    def __init__(
-        self, run: Run, data: LabelledTraces, place: Placement, progress: Progress | None, board: Board | None
-    ) -> None:
-        options = run.config
-        self.data, self.progress, self.board, self._place = data, progress, board, place
-        self._padding = options["split"]["padding"], options["seed"]
+    def __init__(self, job: Job, fits: list[Fit], progress: Progress | None) -> None:
+        self.job, self.fits, self.progress, options = job, fits, progress, job.run.config
+        names = ("model", "ngram", "error_names", "alarm_budget", "normal_only")
         self.fitter = fitter = Fitter(
-            data,
-            model=options["model"],
-            ngram=options["ngram"],
-            error_names=options["error_names"],
-            alarm_budget=options["alarm_budget"],
-            normal_only=options["normal_only"],
-            seed=options["seed"] % 2**32,
+            job.data, seed=options["seed"] % 2**32, **{key: options[key] for key in names}
         )
-        trainer = options["trainer"]
-        if (
-            trainer["accelerator"] != "auto"
-            or trainer["devices"] != 1
-            or fitter.learner.repays_a_gpu(fitter.corpus)
-        ):
-            fitter.device = choose_device(trainer["accelerator"], place.turn, trainer["devices"])
-        self.context = FitContext(device=fitter.device, trainer=trainer, callbacks=options["callbacks"])
-        self.checkpoint = Path(options["ckpt_path"]).expanduser() if options["ckpt_path"] else None
+        self.uses_trainer = issubclass(fitter.learner.model_class, Tagger)
+        accelerator, devices = options["trainer"]["accelerator"], options["trainer"]["devices"]
+        if accelerator != "auto" or devices != 1 or fitter.learner.repays_a_gpu(fitter.corpus):
+            fitter.device = choose_device(accelerator, job.worker, devices)
+        self.context = FitContext(
+            device=fitter.device, trainer=options["trainer"], callbacks=options["callbacks"]
+        )
 
-        self._for_lightning = [
-            key for key in run.overridden if re.match(r"trainer\.(?!accelerator)|callbacks", key)
-        ]
-        if self._for_lightning:
+        if typed := [
+            key for key in job.run.overridden if re.match(r"trainer\.(?!accelerator)|callbacks", key)
+        ]:
             from tracecrf.training.trainer import check_trainer
 
             check_trainer(self.context)
+            if not self.uses_trainer:
+                fitter.notes.append(
+                    f"model={job.run.model} is fitted without Lightning, and has no use for {typed[0]}."
+                )
+        self.checkpoints = (
+            self._owner_of(Path(options["ckpt_path"]).expanduser()) if options["ckpt_path"] else {}
+        )
 
-    def owner_of_checkpoint(self, fits: list[Fit]) -> Fit | None:
-        """A checkpoint goes to the fit that wrote it: any other would learn its held-out traces."""
-        if self.checkpoint is None:
-            return None
-        wanted = fingerprint_of(self.checkpoint)
-        for fit in fits:
+    def _owner_of(self, checkpoint: Path) -> dict[str, Path]:
+        """A checkpoint goes to the fit that wrote it, by name: any other would learn its held-out traces."""
+        wanted = fingerprint_of(checkpoint)
+        for fit in self.fits:
             if self.fitter.fingerprint(fit.train) == wanted:
-                return fit
+                return {fit.name: checkpoint}
         raise TracecrfError(
-            f"{self.checkpoint} was trained on other data, or with other options: only those of the trainer, "
+            f"{checkpoint} was trained on other data, or with other options: only those of the trainer, "
             "callbacks and logger may change"
         )
 
-    def run(
-        self, fits: list[Fit], owner: Fit | None, check: bool, update: Callable[[int, str, str], None]
-    ) -> tuple[list[Outcomes], Detector]:
-        """The outcomes of each fit's test traces, and the last fit's detector."""
-        self._last, self._owner, self._check = fits[-1], owner, check
+    def run(self, board: Board) -> Fitted:
+        device, (*others, last) = self.fitter.device, self.fits
         found: dict[str, Outcomes] = {}
-        for fit in fits[:-1]:
+        for fit in others:
             if self.progress and (earlier := self.progress.finished(fit.name)):
                 found[fit.name] = earlier[0]
                 self.fitter.notes += earlier[1]
 
         def fit_here(fit: Fit) -> Detector:
             update(len(found), fit.name, "")
-            detector, found[fit.name] = self._fit(fit, partial(update, len(found), fit.name))
+            detector, found[fit.name] = self._fit(fit, board, partial(update, len(found), fit.name))
             return detector
 
-        left = [fit for fit in fits if fit.name not in found]
-        detector = fit_here(left.pop(0))  # It loads what the others need, and shows how they are fitted.
-        if len(left) > 1 and (width := self._spare_cores()) > 1:
-            with forked(self._fit_apart, left[:-1], width) as futures:
-                detector = fit_here(left[-1])
-                for fit, future in zip(left, futures, strict=False):
-                    update(len(found), fit.name, "")
-                    with suppress(ProcessExpired):  # Killed, as for memory. It is fitted here instead.
-                        found[fit.name], notes, scalars = future.result()
-                        self.fitter.notes += notes
-                        if self.board:
-                            for values, step in scalars:
-                                self.board.scalars(values, step)
-        for fit in left:
-            if fit.name not in found:
-                fitted = fit_here(fit)
-                detector = fitted if fit is fits[-1] else detector
-        all_outcomes = [found[fit.name] for fit in fits]
-        self.fitter.prepare_to_watch(detector, fits[-1].train)
-        if self._for_lightning and not self.fitter.learner.used_trainer:
-            self.fitter.notes.append(
-                f"model={detector.name} is fitted without Lightning, "
-                f"and has no use for {self._for_lightning[0]}."
-            )
-        return all_outcomes, detector
+        # Triton launches its kernels on the current GPU, whichever holds their tensors.
+        on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+        with display.progress(self.job, len(self.fits)) as update, on_device:
+            left, detector = [fit for fit in others if fit.name not in found], None
+            if len(left) > 1 and (cores := self._cores()) > 1:
+                import_module("tracecrf.training.tagger_fit")  # The forks share Lightning's imports.
+                with forked(partial(self._fit_in_fork, board), left, cores) as futures, threads(1):
+                    detector = fit_here(last)
+                    for fit, future in zip(left, futures, strict=True):
+                        if (
+                            not future.exception()
+                        ):  # One that fails, or is killed for memory, is redone below.
+                            update(len(found), fit.name, "")
+                            found[fit.name], notes, recorded = future.result()
+                            self.fitter.notes += notes
+                            for values, step in recorded.logged:
+                                board.scalars(values, step)
+            for fit in left:
+                if fit.name not in found:
+                    fit_here(fit)
+            detector = detector or fit_here(last)
+        outcomes = [found[fit.name] for fit in self.fits]
+        return Fitted(self._described(detector), outcomes, detector, self.fitter.alarm_budget)
 
-    def _spare_cores(self) -> int:
-        """A fit under Lightning keeps one core busy. A user's own callbacks stay in the user's process."""
+    def _described(self, detector: Detector) -> Run:
+        run, fitted, device = self.job.run, detector.model.describe(), self.fitter.device
+        unused = [f"model.{option}" for option in fitted.get("unused", ())]
+        if not self.uses_trainer:
+            unused += [
+                "callbacks",
+                *(f"trainer.{key}" for key in run.config["trainer"] if key != "accelerator"),
+            ]
+        name = f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "cpu"
+        return replace(run, fitted=fitted, unused=unused, device=name, notes=[*run.notes, *self.fitter.notes])
+
+    def _cores(self) -> int:
+        """How many fits may run side by side. One under Lightning keeps one core busy."""
         context = self.context
-        is_plain = context.device.type == "cpu" and context.trainer["devices"] == 1
-        is_plain &= context.callbacks.keys() <= {"early_stopping", "model_checkpoint"}
-        may_fork = self._place.may_fork and sys.platform == "linux" and self.fitter.learner.used_trainer
-        return min(torch.get_num_threads(), room()) if is_plain and may_fork else 1
+        is_plain = self.uses_trainer and context.device.type == "cpu" and context.trainer["devices"] == 1
+        is_plain &= context.callbacks.keys() <= {
+            "early_stopping",
+            "model_checkpoint",
+        }  # A user's own stay here.
+        may_fork = self.job.may_fork and sys.platform == "linux" and not torch.cuda.is_initialized()
+        return min(torch.get_num_threads(), most_workers()) if is_plain and may_fork else 1
 
-    def _fit_apart(self, fit: Fit) -> tuple[Outcomes, list[str], list[tuple[Mapping, int]]]:
-        """In a forked process, which hands back its notes and curves."""
-        self.board = recorder = Recorder()  # type: ignore[assignment]
-        return self._fit(fit, lambda state: None)[1], self.fitter.notes, recorder.logged
+    def _fit_in_fork(self, board: Board, fit: Fit) -> tuple[Outcomes, list[str], Recorder]:
+        """Hands its notes and curves back, since only the run's own process may write them."""
+        board.loggers = [recorder := Recorder()]
+        return self._fit(fit, board, lambda state: None)[1], self.fitter.notes, recorder
 
-    def _fit(self, fit: Fit, report: Callable[[str], None]) -> tuple[Detector, Outcomes]:
-        is_last = fit.name == self._last.name
-        resumes = self._owner is not None and fit.name == self._owner.name
-        detector = self.fitter.fit(fit.train, self._context(fit, is_last, resumes, report))
+    def _fit(self, fit: Fit, board: Board, report: Report) -> tuple[Detector, Outcomes]:
+        is_last = fit.name == self.fits[-1].name
+        tag = "{}" if is_last else "search/{}" if fit.fold is None else f"per_fold/{{}}/{fit.fold}"
+        detector = self.fitter.fit(fit.train, self._context(fit, board, tag, report))
         outcomes = self._test(detector, fit.test) if len(fit.test) else {}
-        if self.board and fit.fold is not None and outcomes and not is_last:
-            rates = Predictions(self.data.labels[fit.test], outcomes["score"]).rates()
-            keys = ("false_positives", "false_negatives")
-            self.board.scalars({f"per_fold/{key}": rates[key] for key in keys}, fit.fold)
-        if self.progress and not is_last:
+        if is_last:
+            self.fitter.prepare_to_watch(detector, fit.train)
+            return detector, outcomes
+        if fit.fold is not None and outcomes:
+            rates = Predictions(self.job.data.labels[fit.test], outcomes["score"]).rates()
+            board.scalars(
+                {f"per_fold/{key}": rates[key] for key in ("false_positives", "false_negatives")}, fit.fold
+            )
+        if self.progress:
             self.progress.finish(fit.name, outcomes, self.fitter.notes)
         return detector, outcomes
 
     def _test(self, detector: Detector, test: NDArray[np.int64]) -> Outcomes:
         """Copies are scored once, unless rules judge each process among the others, or calls are labelled."""
-        data, (padding, seed) = self.data, self._padding
-        if detector.profile or data.traces.tags is not None or padding or self._check:
-            return outcomes_of(detector, padded(data, test, padding, seed), self._check)
+        data, options = self.job.data, self.job.run.config
+        padding, is_given = options["split"]["padding"], options["split"]["name"] == "given"
+        if detector.profile or data.traces.tags is not None or padding or is_given:
+            return outcomes_of(detector, padded(data, test, padding, options["seed"]), check=is_given)
         _, first, copy_of = np.unique(self.fitter.corpus.sequence_ids[test], True, True)
-        return {
-            name: each[copy_of]
-            for name, each in outcomes_of(detector, data.traces.take(test[first]), False).items()
-        }
+        distinct = outcomes_of(detector, data.traces.take(test[first]), check=False)
+        return {name: column[copy_of] for name, column in distinct.items()}
 
-    def _context(self, fit: Fit, is_last: bool, resumes: bool, report: Callable[[str], None]) -> FitContext:
-        tag = "{}" if is_last else "search/{}" if fit.fold is None else f"per_fold/{{}}/{fit.fold}"
-        context = replace(
+    def _context(self, fit: Fit, board: Board, tag: str, report: Report) -> FitContext:
+        """`tag` is a template for the names of the fit's curves."""
+        steps, checkpoint, folder, loggers = count(), self.checkpoints.get(fit.name), None, list[Any]()
+
+        def on_loss(loss: float) -> None:
+            board.scalars({tag.format("loss"): loss}, step := next(steps))
+            report(f"step {step}, loss {loss:.4g}")
+
+        if self.uses_trainer:
+            from tracecrf.training.loggers import FitLogger
+
+            loggers = [FitLogger(logger, tag) for logger in board.loggers]
+        if self.progress:
+            folder, fingerprint = self.progress.folder_of(fit.name), self.fitter.fingerprint(fit.train)
+            if own := self.progress.start(fit.name, fingerprint, keep_checkpoints=bool(checkpoint)):
+                self.fitter.notes.append(f"The run had been stopped, and {fit.name} went on from {own.name}.")
+                checkpoint = own
+        return replace(
             self.context,
-            checkpoint=self.checkpoint if resumes else None,
-            loggers=FitLoggers(self.board, tag) if self.board else (),
-            on_loss=partial(self._log_loss, tag.format("loss"), report, count()),
+            folder=folder,
+            checkpoint=checkpoint,
+            loggers=loggers,
+            on_loss=on_loss,
             on_epoch=report,
         )
-        if not self.progress:
-            return context
-        own = self.progress.start(fit.name, self.fitter.fingerprint(fit.train), keep_checkpoints=resumes)
-        if own:
-            self.fitter.notes.append(f"The run had been stopped, and {fit.name} went on from {own.name}.")
-        return replace(
-            context, folder=self.progress.folder_of(fit.name), checkpoint=own or context.checkpoint
-        )
-
-    def _log_loss(self, tag: str, report: Callable[[str], None], steps: Iterator[int], loss: float) -> None:
-        step = next(steps)
-        if self.board:
-            self.board.scalars({tag: loss}, step)
-        report(f"step {step}, loss {loss:.4g}")

@@ -18,11 +18,11 @@ from yaml import YAMLError
 
 from tracecrf.errors import FAILED, TracecrfError
 from tracecrf.runs.failures import describe_error
-from tracecrf.runs.jobs import run_job
 from tracecrf.runs.options import plan_run
 from tracecrf.runs.overrides import for_hydra, search_path
 from tracecrf.runs.ownership import check_hydra_folder
 from tracecrf.runs.sweeps import run_sweep
+from tracecrf.runs.task import run_task
 from tracecrf.terminal import tell
 
 _USERS_FAULTS = (TracecrfError, HydraException, OmegaConfBaseException, YAMLError, OSError, MemoryError)
@@ -81,6 +81,6 @@ def _run_command(arguments: list[str]) -> None:
         return run_sweep(app, config, overrides)
     HydraConfig.instance().set_config(config)
     check_hydra_folder(Path(config.hydra.run.dir), config.hydra.output_subdir)
-    if isinstance(outcome := app.run("config", run_job, overrides).return_value, Exception):
+    if isinstance(outcome := app.run("config", run_task, overrides).return_value, Exception):
         raise outcome
     return None

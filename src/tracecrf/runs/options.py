@@ -52,7 +52,7 @@ def plan_run(config: DictConfig, overrides: Sequence[str] = ()) -> Run:
     for group in ("model", "data", "split"):
         if not isinstance(section := options.get(group), dict) or "name" not in section:
             raise TracecrfError(f"the {group} config needs a name, as in `name: mine`")
-    _refuse_unread(options, OmegaConf.to_yaml(config))
+    _refuse_unread(options, config)
     if options["init_from"]:
         cast(dict, options["model"])["init_from"] = options["init_from"]
     options |= {group: options.get(group) or {} for group in ("callbacks", "logger")}
@@ -67,15 +67,17 @@ def is_search(launch: Any) -> bool:
     return launch.mode == RunMode.MULTIRUN and not launch.sweeper._target_.endswith(".BasicSweeper")
 
 
-def _refuse_unread(options: Mapping[str, Any], unresolved: str) -> None:
-    """The model, the trainer, callbacks and loggers check their own. A key that others refer to is read."""
+def _refuse_unread(options: Mapping[str, Any], config: DictConfig) -> None:
+    """Refuses an unknown key, unless an interpolation reads it. The model and Lightning check their own."""
     known = _defaults()
     unknown = [key for key in options if key not in known]
     unknown += [
         f"{group}.{key}" for group in ("data", "split") for key in options[group] if key not in known[group]
     ]
     for key in unknown:
-        if not re.search(rf"\$\{{\.*({re.escape(key)}|{re.escape(key.split('.')[-1])})\b", unresolved):
+        if not re.search(
+            rf"\$\{{\.*({re.escape(key)}|{re.escape(key.split('.')[-1])})\b", OmegaConf.to_yaml(config)
+        ):
             raise TracecrfError(describe_unknown(key))
 
 

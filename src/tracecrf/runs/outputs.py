@@ -7,27 +7,17 @@ from typing import Any
 
 import numpy as np
 import safetensors.numpy
-from numpy.typing import NDArray
 
 from tracecrf.atomic import replacing, write_through
 from tracecrf.datasets.labelled import LabelledTraces
-from tracecrf.datasets.splits import Split
 from tracecrf.detection.detector import Detector
-from tracecrf.escaping import spreadsheet_cell
-from tracecrf.evaluation.formats import csv_text
-from tracecrf.evaluation.results import (
-    DETECTOR_FILE,
-    HELD_OUT_COLUMNS,
-    HELD_OUT_FILE,
-    METRICS_FILE,
-    PREDICTIONS_FILE,
-    RECORD_FILE,
-    Run,
-    checksum,
-    to_json,
-)
+from tracecrf.evaluation import results
+from tracecrf.evaluation.measuring import Outcomes
+from tracecrf.evaluation.results import DETECTOR_FILE, METRICS_FILE, Run, checksum, to_json
+from tracecrf.evaluation.spreadsheets import csv_text
 
 _CSV_COLUMNS = ("trace", "fold", "label", "score", "verdict")
+_ARRAYS = ("index", "fold", "group", "sequence", "label", "score")
 
 
 @dataclass(frozen=True, repr=False)
@@ -50,10 +40,11 @@ class Result:
         return f"<Result of {self.run.name}: {errors.format(**self.metrics)}>"
 
 
-def prediction_table(data: LabelledTraces, held_out: NDArray, split: Split, scores: NDArray) -> np.recarray:
+def prediction_table(data: LabelledTraces, pooled: Outcomes) -> np.recarray:
+    held_out, scores = pooled["index"], pooled["score"]
     columns = {
         "trace": np.array(data.traces.names, object)[held_out],
-        "fold": split.fold_of_trace[held_out],
+        "fold": pooled["fold"],
         "label": data.labels[held_out],
         "score": scores,
         "verdict": (scores > 0).astype(np.int8),
@@ -65,26 +56,26 @@ def prediction_table(data: LabelledTraces, held_out: NDArray, split: Split, scor
     return np.rec.fromarrays(list(columns.values()), [(name, each.dtype) for name, each in columns.items()])
 
 
-def predictions_csv(table: np.recarray) -> str:
-    names, *numbers = (table[column].tolist() for column in _CSV_COLUMNS)
-    return csv_text(_CSV_COLUMNS, zip(map(spreadsheet_cell, names), *numbers, strict=True))
-
-
 def save_outputs(result: Result) -> Result:
     """An earlier result in the folder stays until all of this one is on disk. `metrics.json` comes last."""
     folder, run, table = result.folder, result.run, result.predictions
     assert folder
+    rows = zip(*(table[column].tolist() for column in _CSV_COLUMNS), strict=True)
+    arrays = {name: np.ascontiguousarray(table[name]) for name in _ARRAYS}
+    contents: dict[str, str | bytes] = {
+        METRICS_FILE: to_json(run.metrics),
+        results.PREDICTIONS_FILE: csv_text(_CSV_COLUMNS, rows),
+        results.HELD_OUT_FILE: safetensors.numpy.save(arrays, {"tracecrf": "held_out"}),
+    }
     with ExitStack() as pending:  # Puts them in place in the reverse order.
-        names = [METRICS_FILE, PREDICTIONS_FILE, HELD_OUT_FILE, *[DETECTOR_FILE] * bool(result.detector)]
-        partial = {name: pending.enter_context(replacing(folder / name)) for name in (*names, RECORD_FILE)}
+        partial = {name: pending.enter_context(replacing(folder / name)) for name in contents}
+        for name, content in contents.items():
+            write_through(partial[name], content)
         if result.detector:
+            partial[DETECTOR_FILE] = pending.enter_context(replacing(folder / DETECTOR_FILE))
             result.detector.save(partial[DETECTOR_FILE])
-        write_through(partial[PREDICTIONS_FILE], predictions_csv(table))
-        arrays = {name: np.ascontiguousarray(table[name]) for name in HELD_OUT_COLUMNS}
-        write_through(partial[HELD_OUT_FILE], safetensors.numpy.save(arrays, {"tracecrf": "held_out"}))
-        write_through(partial[METRICS_FILE], to_json(run.metrics))
-        run = replace(run, checksums={name: checksum(partial[name]) for name in names})
-        write_through(partial[RECORD_FILE], run.to_json())
+        run = replace(run, checksums={name: checksum(path) for name, path in partial.items()})
+        write_through(pending.enter_context(replacing(folder / results.RECORD_FILE)), to_json(vars(run)))
         (folder / METRICS_FILE).resolve().unlink(missing_ok=True)
         if not result.detector:  # An earlier run's would pass for this one's.
             (folder / DETECTOR_FILE).unlink(missing_ok=True)

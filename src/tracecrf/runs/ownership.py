@@ -4,43 +4,35 @@ from pathlib import Path
 
 from tracecrf.atomic import is_stream, require_ours
 from tracecrf.errors import TracecrfError
-from tracecrf.evaluation.results import (
-    DETECTOR_FILE,
-    FAILURE_FILE,
-    HELD_OUT_FILE,
-    METRICS_FILE,
-    PLAN_FILE,
-    PREDICTIONS_FILE,
-    PROJECTOR_FILE,
-    RECORD_FILE,
-    REPORT_SIGNATURES,
-)
+from tracecrf.evaluation import results
 
 LOCK_FILE = ".lock"
 TRACEBACK_FILE = "traceback.txt"
 
+# Each file is known by a regular expression for how it starts.
 _NOTHING = rb"(?!)"
 _RUN = rb'\{\s*"name": "[^"]*",\s*"config": \{.*"overridden": '
 _HYDRA_CONFIG = rb"hydra:\n.*\bpath: tracecrf\.conf\n"
+_METADATA = rb'.{8}\{"__metadata__":\{'
 _RESULTS = {
-    DETECTOR_FILE: rb'.{8}\{"__metadata__":\{("(format_version|sha256)":"\w+",)*"description":"\{\\"model\\"',
-    METRICS_FILE: rb'\{\s*"model": .*"ngram": .*"true_positives": ',
-    PREDICTIONS_FILE: rb"trace,fold,label,score,verdict\b",
-    HELD_OUT_FILE: rb'.{8}\{"__metadata__":\{"tracecrf":"held_out"',
-    PROJECTOR_FILE: rb'embeddings \{\s*tensor_name: "calls:00000"',
-    RECORD_FILE: _RUN,
+    results.DETECTOR_FILE: _METADATA + rb'("(format_version|sha256)":"\w+",)*"description":"\{\\"model\\"',
+    results.METRICS_FILE: rb'\{\s*"model": .*"ngram": .*"true_positives": ',
+    results.PREDICTIONS_FILE: rb"trace,fold,label,score,verdict\b",
+    results.HELD_OUT_FILE: _METADATA + rb'"tracecrf":"held_out"',
+    results.PROJECTOR_FILE: rb'embeddings \{\s*tensor_name: "calls:00000"',
+    results.RECORD_FILE: _RUN,
     LOCK_FILE: _NOTHING,
 }
 _OF_A_JOB = {
-    PLAN_FILE: rb"\[\s*" + _RUN,
-    FAILURE_FILE: rb'\{\s*"[\w-]+_[0-9a-f]{8}": "',
+    results.PLAN_FILE: rb"\[\s*" + _RUN,
+    results.FAILURE_FILE: rb'\{\s*"[\w-]+_[0-9a-f]{8}": "',
     TRACEBACK_FILE: rb"[ +]*(Exception Group )?Traceback ",
 }
 _SWEEP = {
-    PLAN_FILE: rb"\[\s*" + _RUN,
+    results.PLAN_FILE: rb"\[\s*" + _RUN,
     "multirun.yaml": _HYDRA_CONFIG,
     "optimization_results.yaml": rb"name: optuna\n",
-    **REPORT_SIGNATURES,
+    **results.REPORT_SIGNATURES,
 }
 
 

@@ -1,6 +1,6 @@
 """Other libraries' classifiers, to compare with on the same folds. They leave no detector.
 
-A peer takes the data, the places of its training traces and the traces to test. It gives their scores.
+A peer takes the data, the indices of its training traces and the traces to test. It gives their scores.
 """
 
 import math
@@ -61,10 +61,8 @@ class TfIdf:
 
     def __init__(self, counts: csr_array, commonest: int | None = None, use_idf: bool = True) -> None:
         keys, frequencies = np.unique(counts.indices, return_counts=True)
-        self._keys, self._dense = (
-            np.sort(keys[np.argsort(-frequencies, kind="stable")][:commonest]),
-            commonest,
-        )
+        self._keys = np.sort(keys[np.argsort(-frequencies, kind="stable")][:commonest])
+        self._dense = commonest is not None
         self._weights = TfidfTransformer(sublinear_tf=True, use_idf=use_idf).fit(self._known(counts))
 
     def __call__(self, counts: csr_array) -> Any:
@@ -96,8 +94,8 @@ def _of_both_classes(data: LabelledTraces, train: Indices) -> Indices:
 def _validation(data: LabelledTraces, train: Indices, seed: int) -> NDArray[np.bool_] | None:
     """A grouped fifth of the training traces, if that leaves both classes on both sides."""
     labels = data.labels[train]
-    apart = grouped_holdout(labels, data.groups[train], seed)
-    return apart if len(set(labels[apart])) == len(set(labels[~apart])) == 2 else None
+    held_out = grouped_holdout(labels, data.groups[train], seed)
+    return held_out if len(set(labels[held_out])) == len(set(labels[~held_out])) == 2 else None
 
 
 def _fitted(classifier: BaseEstimator, features: Any, labels: NDArray, seed: int, **options: Any) -> Any:
@@ -125,17 +123,17 @@ def on_tfidf(
     train = _of_both_classes(data, train)
     counts, labels = _whole(data.traces.take(train), longest), data.labels[train]
     tfidf = TfIdf(counts, commonest)
-    features, apart = tfidf(counts), _validation(data, train, seed)
+    features, held_out = tfidf(counts), _validation(data, train, seed)
 
-    def merit(options: dict[str, Any]) -> float:
-        assert apart is not None
-        trial = _fitted(classifier, features[~apart], labels[~apart], seed, **options)
-        metrics = Predictions(labels[apart], _scores(trial, features[apart])).metrics()
+    def validation_score(options: dict[str, Any]) -> float:
+        assert held_out is not None
+        trial = _fitted(classifier, features[~held_out], labels[~held_out], seed, **options)
+        metrics = Predictions(labels[held_out], _scores(trial, features[held_out])).metrics()
         return metrics["f1"] + metrics["average_precision"]
 
     unset = {name for name, value in classifier.get_params().items() if value is None}
     grid = ParameterGrid({name: values for name, values in (search or {}).items() if name in unset})
-    best = grid[0] if apart is None or len(grid) == 1 else max(grid, key=merit)
+    best = grid[0] if held_out is None or len(grid) == 1 else max(grid, key=validation_score)
     return _scores(_fitted(classifier, features, labels, seed, **best), tfidf(_whole(test, longest)))
 
 
@@ -179,10 +177,10 @@ def on_sliding_windows(
 
     # The worst of many places lies above 0 for many normal traces, so the threshold is validated.
     train, threshold = _of_both_classes(data, train), 0.0
-    if (apart := _validation(data, train, seed)) is not None:
-        validated = scores(train[~apart], data.traces.take(train[apart]))
+    if (held_out := _validation(data, train, seed)) is not None:
+        validated = scores(train[~held_out], data.traces.take(train[held_out]))
         order = np.argsort(-validated)
-        hits = np.cumsum(data.labels[train[apart]][order])
+        hits = np.cumsum(data.labels[train[held_out]][order])
         best = np.argmax(hits / (np.arange(1, len(hits) + 1) + hits[-1]))  # By F1.
         threshold = validated[order[best : best + 2]].mean()
     return scores(train, test) - threshold
@@ -236,12 +234,8 @@ def lstm(
 
 def nearest_neighbours(data: LabelledTraces, train: Indices, test: Traces, seed: int) -> NDArray[np.float64]:
     """The mean cosine distance to the ten nearest normal traces. It has no threshold."""
-    normal, tested = (
-        _whole(data.traces.take(_distinct(data, train[data.labels[train] == 0])), 1),
-        _whole(test, 1),
-    )
-    damped = TfIdf(
-        vstack([normal, tested], "csr"), use_idf=False
-    )  # With no idf, it learns nothing from them.
+    normal = _whole(data.traces.take(_distinct(data, train[data.labels[train] == 0])), 1)
+    tested = _whole(test, 1)
+    damped = TfIdf(vstack([normal, tested], "csr"), use_idf=False)  # With no idf, it learns nothing of them.
     neighbours = NearestNeighbors(n_neighbors=min(10, normal.shape[0]), metric="cosine").fit(damped(normal))
     return neighbours.kneighbors(damped(tested))[0].mean(1)

@@ -4,6 +4,7 @@ import io
 import multiprocessing
 import os
 import pickle
+import re
 import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,8 +23,7 @@ from omegaconf import DictConfig, open_dict, read_write
 from pebble import ProcessExpired, ProcessFuture, ProcessPool
 
 from tracecrf.errors import TracecrfError
-from tracecrf.evaluation.terminal import progress_bar
-from tracecrf.runs.display import tell_once
+from tracecrf.runs.display import progress_bar, tell_once
 from tracecrf.terminal import tell
 
 _BEFORE_FORKING = {
@@ -31,6 +31,7 @@ _BEFORE_FORKING = {
     "OPENBLAS_NUM_THREADS": "1",
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # Any other check leaves CUDA of no use after a fork.
 }
+_OUT_OF_MEMORY = re.compile("out of memory|ALLOC_FAILED")  # The second is from cuBLAS or cuDNN.
 _BYTES_PER_JOB = 2 << 30
 _MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
@@ -66,7 +67,7 @@ def run_jobs(
         raise TracecrfError(f"hydra.launcher.n_jobs must be 1 or more, or -1 for all cores, not {n_jobs!r}")
     outcomes: dict[int, Any] = {}
     with progress_bar("Sweep", len(jobs)) as draw:
-        for width, may_retry in ((room() if n_jobs == -1 else n_jobs, True), (1, False)):
+        for width, may_retry in ((most_workers() if n_jobs == -1 else n_jobs, True), (1, False)):
             if not (left := [number for number in jobs if number not in outcomes]):
                 break
             if not may_retry:
@@ -84,7 +85,7 @@ def run_jobs(
                 outcome, messages = (TracecrfError(f"{job} was killed"), "") if killed else future.result()
                 for line in messages.splitlines():
                     tell_once(line)
-                if may_retry and (killed or "out of memory" in str(outcome)):
+                if may_retry and (killed or _OUT_OF_MEMORY.search(str(outcome))):
                     tell(f"The {job} was stopped. It will go on by itself, after the others.")
                 else:
                     outcomes[futures[future]] = outcome
@@ -104,8 +105,8 @@ def _cores() -> int:
     return cpu_count()
 
 
-def room() -> int:
-    """How many jobs the cores and the memory allow."""
+def most_workers() -> int:
+    """How many worker processes the cores and the memory allow."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with suppress(OSError, ValueError):
         memory = min(memory, int(_MEMORY_LIMIT.read_text()))
@@ -114,25 +115,29 @@ def room() -> int:
 
 @contextmanager
 def forked(work: Callable[[Any], Any], items: Sequence[Any], width: int) -> Iterator[list[ProcessFuture]]:
-    """Works on each item in a copy of this process, with one thread."""
-    pool = ProcessPool(min(width, len(items)), 0, _start_copy, [work], multiprocessing.get_context("fork"))
+    """Works on each item in a fork of this process, with one thread and no GPU."""
+    pool = ProcessPool(min(width, len(items)), 0, _start_fork, [work], multiprocessing.get_context("fork"))
     try:
-        yield [pool.schedule(_work_in_copy, [item]) for item in items]
+        yield [pool.schedule(_work_in_fork, [item]) for item in items]
     finally:
         pool.stop()
         pool.join()
 
 
-def _start_copy(work: Callable[[Any], Any]) -> None:
+def _start_fork(work: Callable[[Any], Any]) -> None:
     import torch
 
     Thread(target=_end_with_parent, daemon=True).start()
+    signal.signal(
+        signal.SIGUSR2, signal.SIG_IGN
+    )  # Slurm's warning of a time-out. The parent asks to requeue.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Lightning would start CUDA, even for a fit on the CPU.
     torch.set_num_threads(1)
     sys.stdout, sys.stderr = io.StringIO(), io.StringIO()  # A thread that is not copied may hold their locks.
     _in_worker["work"] = work
 
 
-def _work_in_copy(item: Any) -> Any:
+def _work_in_fork(item: Any) -> Any:
     return _in_worker["work"](item)
 
 
@@ -160,6 +165,8 @@ def _start_worker(pickled: bytes, environment: dict[str, str], threads: int, sta
 
 def _work(number: int, overrides: list[str], config: DictConfig | None) -> tuple[Any, str]:
     """A job's outcome, and what it had to say."""
+    import torch
+
     context, task, sweep = _in_worker["launch"]
     config = config or context.config_loader.load_sweep_config(sweep, overrides)
     with open_dict(config), read_write(config.hydra):
@@ -167,6 +174,7 @@ def _work(number: int, overrides: list[str], config: DictConfig | None) -> tuple
         config.hydra.launcher.worker = _in_worker["number"]
     with redirect_stderr(io.StringIO()) as messages:
         outcome = run_job(task, config, "hydra.sweep.dir", "hydra.sweep.subdir", context).return_value
+    torch.cuda.empty_cache()  # Other workers may share the GPU.
     return outcome, messages.getvalue()
 
 

@@ -17,9 +17,9 @@ from tracecrf.evaluation.results import Sweep, write_plan
 from tracecrf.runs import pool
 from tracecrf.runs.display import told_in_sweep
 from tracecrf.runs.failures import describe_error
-from tracecrf.runs.jobs import run_job
 from tracecrf.runs.options import is_search, plan_run
 from tracecrf.runs.ownership import check_sweep_folder
+from tracecrf.runs.task import run_task
 from tracecrf.terminal import tell
 
 _PLUGINS = "hydra_plugins.tracecrf_launchers"
@@ -50,7 +50,7 @@ def run_sweep(app: Any, config: DictConfig, overrides: list[str]) -> None:
         logging.getLogger("hydra_plugins.hydra_optuna_sweeper").setLevel(logging.CRITICAL)
         tell(f"Search. {_how_to_resume(folder)}")
     try:
-        batches = app.multirun("config", run_job, overrides) or ()
+        batches = app.multirun("config", run_task, overrides) or ()
         outcomes = (job.return_value for batch in batches for job in batch)
         error = next((outcome for outcome in outcomes if isinstance(outcome, Exception)), None)
     except Exception as raised:
@@ -69,9 +69,7 @@ def run_sweep(app: Any, config: DictConfig, overrides: list[str]) -> None:
     if sweep.missing or error:
         names = ", ".join(run.name for run in sweep.missing)
         failed = f"Runs that did not finish: {names}. " if names else ""
-        if error is None or (
-            names and is_search(config.hydra)
-        ):  # Optuna keeps the errors of trials to itself.
+        if error is None or (names and is_search(config.hydra)):  # Optuna does not pass on a trial's error.
             error = TracecrfError(sweep.reasons[sweep.missing[0].name])
         cause = describe_error(error)
         raise TracecrfError(
