@@ -29,7 +29,6 @@ import pyarrow.parquet as pq
 from backports import zstd
 
 from tracecrf import TracecrfError, Traces, read_traces
-from tracecrf.readers.formats.tables import delimited
 from tracecrf.readers.pipeline.scanning import Scanner
 from tracecrf.readers.streaming import StreamReader
 
@@ -185,7 +184,7 @@ def main() -> None:
         "--compiled", action="store_true", help="use machine code for scanners, and Arrow for columns"
     )
     arguments = parser.parse_args()
-    Scanner.patience = delimited.MANY_ROWS = 0 if arguments.compiled else math.inf
+    Scanner.patience = 0 if arguments.compiled else math.inf
     warnings.simplefilter("error", RuntimeWarning)
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
     outcomes: Counter[str] = Counter()

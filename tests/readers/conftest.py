@@ -1,9 +1,10 @@
 import math
+import tarfile
 from pathlib import Path
 
 import pytest
+from backports import zstd
 
-from tracecrf.readers.formats.tables import delimited
 from tracecrf.readers.pipeline.scanning import Scanner
 from tracecrf.readers.reading import read_traces
 
@@ -15,8 +16,8 @@ def logs():
 
 @pytest.fixture(params=["interpreted", "compiled"])
 def engine(request, monkeypatch):
+    """Runs the scanners in one way, however much input they have seen."""
     monkeypatch.setattr(Scanner, "patience", math.inf if request.param == "interpreted" else 0)
-    monkeypatch.setattr(delimited, "MANY_ROWS", math.inf if request.param == "interpreted" else 0)
 
 
 @pytest.fixture
@@ -48,3 +49,17 @@ def spell():
 def losses():
     """The lines of each record of lost calls."""
     return lambda traces: [skip.lines for skip in traces.skipped if skip.lost_calls]
+
+
+@pytest.fixture
+def near_the_limit():
+    """Packs a file into a small archive, after a member that unpacks to 300 kB short of 1 GiB."""
+
+    def pack(content):
+        filler, member = tarfile.TarInfo(".git/filler"), tarfile.TarInfo("file")
+        filler.size, member.size = (1 << 30) - 300 * 1024, len(content)
+        zeros = zstd.compress(bytes(1 << 20)) * 1023 + zstd.compress(bytes(724 * 1024))
+        rest = member.tobuf() + content + bytes(-len(content) % 512 + 1024)
+        return zstd.compress(filler.tobuf()) + zeros + zstd.compress(rest)
+
+    return pack

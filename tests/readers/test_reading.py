@@ -8,15 +8,12 @@ import subprocess
 import sys
 import tarfile
 import zipfile
-from functools import partial
 from pathlib import Path
 
 import pytest
 from backports import zstd
 
 from tracecrf import TracecrfError, read_traces
-from tracecrf.readers import capture
-from tracecrf.readers.files import unpacking
 from tracecrf.readers.files.finding import list_files
 from tracecrf.readers.summary import describe_skipped, inspect
 
@@ -114,22 +111,21 @@ def test_a_broken_archive_is_an_error_and_keeps_what_came_before(content, calls_
     assert errors
 
 
-def test_limits(read, monkeypatch):
+def test_limits(read, near_the_limit):
     nested = PAIRS
-    for _ in range(unpacking.MAX_LAYERS):
+    for _ in range(8):
         nested = gzip.compress(nested)
     assert len(read(nested)) == 1
     with pytest.raises(TracecrfError, match="nested more than 8"):
         read(gzip.compress(nested))
     with pytest.raises(TracecrfError, match="different calls"):
         read(" ".join(map(str, range(70_000))))
-    monkeypatch.setattr(unpacking, "ALWAYS_ALLOWED", 1000)
-    for compress in (bz2.compress, partial(zstd.compress, level=12)):
-        with pytest.raises(TracecrfError, match="unpacks to more than"):
-            read(compress(PAIRS * 100_000))
-    monkeypatch.setattr(capture, "MAX_LINE_LENGTH", 1000)
-    with pytest.raises(TracecrfError, match="line is longer"):
-        read(PAIRS * 4 + b"1" * 2000)
+    assert len(read(near_the_limit(PAIRS))) == 1
+    with pytest.raises(TracecrfError, match="unpacks to more than the limit of 1,024 MiB"):
+        read(near_the_limit(bz2.compress(PAIRS * 100_000)))
+    for start in (PAIRS * 4, b'{"call": "'):
+        with pytest.raises(TracecrfError, match="line is longer than the limit of 64 MiB"):
+            read(start + b"1" * (65 << 20))
 
 
 def test_clutter_is_harmless_and_other_files_are_not(tmp_path, logs):
@@ -238,3 +234,7 @@ def test_public_data_sets(path, traces, calls):
     found = read_traces(folder, positions=False)
     assert (len(found), len(found.calls)) == (traces, calls)
     assert not any(skip.lost_calls for skip in found.skipped)
+
+
+def test_a_long_line_of_calls_may_have_any_separator(read):
+    assert read("5 3 4\n" + "5'3'" * 400_000, format="lines").lengths.tolist() == [3, 800_000]

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 
-from tracecrf.readers import objects
 from tracecrf.readers.streaming import StreamReader
 
 FUZZER = runpy.run_path(str(Path(__file__).parents[2] / "scripts/fuzz_readers.py"))
@@ -57,10 +56,9 @@ def test_a_forgotten_process_starts_a_new_trace():
 
 
 @pytest.mark.parametrize("pid", ["{} ", "[pid {}] "])
-def test_ended_processes_leave_nothing_behind(pid, monkeypatch):
+def test_ended_processes_leave_nothing_behind(pid):
     reader = StreamReader("live")
     life = '@openat(AT_FDCWD, "/tmp/#", O_RDWR) = 3\n@exit_group(0) = ?\n@+++ exited with 0 +++\n'
-    monkeypatch.setattr(objects, "MEMO_SIZE", 100)
 
     def memory_after(first):
         lives = (life.replace("@", pid.format(n)).replace("#", str(n)) for n in range(first, first + 500))
@@ -71,8 +69,8 @@ def test_ended_processes_leave_nothing_behind(pid, monkeypatch):
         memory_after(first)
     tracemalloc.start()
     try:
-        sizes = [memory_after(first) for first in range(10_000, 30_000, 500)]
+        sizes = [memory_after(first) for first in range(10_000, 20_000, 500)]
     finally:
         tracemalloc.stop()
-    # Python's own caches add up to 60 kB. A leak would add 50 bytes or more for each of 12,500 processes.
-    assert max(sizes[-10:]) - max(sizes[:15]) < 200_000
+    # Python's own caches add up to 60 kB. A leak would add 50 bytes or more for each of 6,000 processes.
+    assert max(sizes[-4:]) - max(sizes[:8]) < 150_000

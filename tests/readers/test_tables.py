@@ -10,7 +10,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from tracecrf import TracecrfError, read_traces
-from tracecrf.readers.files import unpacking
 from tracecrf.readers.streaming import StreamReader
 from tracecrf.readers.summary import inspect
 
@@ -407,18 +406,16 @@ def test_each_sheet_is_a_file(read, losses):
     assert (traces.sources[0].form, losses(traces)) == ("xlsx, a call per row", [])
 
 
-def test_packed_tables_have_a_limit_and_cannot_be_followed(read, monkeypatch):
+def test_packed_tables_have_a_limit_and_cannot_be_followed(read, near_the_limit):
     def parquet_of(column):
         buffer = io.BytesIO()
         pq.write_table(pa.table({"calls": column}), buffer, compression="zstd")
         return buffer.getvalue()
 
-    monkeypatch.setattr(unpacking, "ALWAYS_ALLOWED", 1000)
-    monkeypatch.setattr(unpacking, "MAX_EXPANSION", 20)
     long_rows = as_xlsx(["sequence"], [["5 3 " * 8000]] * 20)
     for content in (parquet_of(pa.repeat(5, 10**6)), parquet_of(["5 3 " * 300] * 300), long_rows):
         with pytest.raises(TracecrfError, match="unpacks to more than"):
-            read(content)
+            read(near_the_limit(content))
         with pytest.raises(TracecrfError, match="cannot be followed"):
             StreamReader("live").feed(content)
     with pytest.raises(TracecrfError, match="Parquet file is damaged"):

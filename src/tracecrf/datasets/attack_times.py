@@ -45,7 +45,7 @@ def find_attack_times(traces: Traces) -> dict[str, list[_Attack]]:
     found: dict[str, list[_Attack]] = {}
 
     def read(stream: Stream) -> None:
-        if stream.path in wanted and (attacks := _parse(stream.path, stream.read(_LARGEST_FILE))):
+        if stream.path in wanted and (attacks := _parse(stream.path, stream.peek(_LARGEST_FILE))):
             found[stream.path] = attacks
 
     for file in {next(filter(_is_file, [name, *map(str, Path(name).parents)])) for name in wanted}:

@@ -7,12 +7,12 @@ import gc
 import ipaddress
 import posixpath
 import re
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import compress, count, repeat
-from typing import Any, NamedTuple
+from itertools import repeat
+from typing import NamedTuple
 
 from tracecrf.traces import ACTIONS, NO_OBJECT, Object
 
@@ -73,6 +73,7 @@ _LAYOUTS = {
 LAYOUTS = {call: tuple(layout.split()) for layout, calls in _LAYOUTS.items() for call in calls.split()}
 OBJECT_CALLS = frozenset(LAYOUTS)
 """The calls that have objects, and those that paths and processes are followed by."""
+FORKS = [call for call in LAYOUTS if LAYOUTS[call][0] == "fork"]
 
 Folder = int | str | None
 """What a path starts from: a descriptor, a path, or nothing if the name is complete."""
@@ -116,56 +117,70 @@ class Detail:
         paths = self.name, self.folder, self.old_name, self.old_folder, self.real_name
         return Detail(self.verb, *paths, cwd, caller, result)
 
-    def simplified(self) -> "Detail | Key":
-        """The object, if this says no more and does not depend on the process. Those are read in bulk."""
-        says_more = self.old_name or self.real_name or self.cwd or self.caller
-        if (
-            self.name
-            and self.folder is None
-            and self.verb in ACTIONS
-            and self.verb != "run"
-            and not says_more
-        ):
-            return key_of(Object(self.verb, self.name))
-        return self
+    def simplified(self) -> "Simplified":
+        """Just the object, the caller or None, if this says no more. Those are resolved in bulk."""
+        if self.old_name or self.real_name or self.cwd or self.result is not None:
+            return self
+        if not self.verb:
+            return self.caller
+        is_complete = self.name and self.folder is None and self.verb in ACTIONS and self.verb != "run"
+        return key_of(Object(self.verb, self.name)) if is_complete and not self.caller else self
+
+    @staticmethod
+    def expanded(short: "Simplified") -> "Detail":
+        """Undoes `simplified`."""
+        if isinstance(short, Detail):
+            return short
+        if short is None or isinstance(short, Caller):
+            return Detail(caller=short)
+        return Detail("read", short) if isinstance(short, str) else Detail(short.action, short.name)
 
 
+Simplified = Detail | Key | Caller | None
 NO_DETAIL = Detail()
+
+
+@contextmanager
+def gc_paused() -> Iterator[None]:
+    """While many objects are made, Python's collector would go through all that there is, again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def key_of(found: Object) -> Key:
     return found.name if found.action == "read" and found.name and not found.real_name else found
 
 
-class ObjectTable(defaultdict[Key, int]):
+class ObjectTable(dict[Key, int]):
     """Numbers objects as they are looked up."""
 
     def __init__(self) -> None:
-        super().__init__(count(1).__next__, {NO_OBJECT: 0})
+        super().__init__({NO_OBJECT: 0})
+
+    def __missing__(self, key: Key) -> int:
+        return self.setdefault(key, len(self))
+
+    def numbers(self, keys: Iterable[Key]) -> Iterator[int]:
+        """Looks many up, with no Python code run for each."""
+        return map(self.setdefault, keys, map(len, repeat(self)))
 
     def objects(self) -> tuple[Object, ...]:
-        keys: list[Any] = list(self)
-        was_enabled = gc.isenabled()
-        gc.disable()  # It would go through all that there is, again and again as the objects are made.
-        try:
-            objects = list(
-                map(tuple.__new__, repeat(Object), zip(repeat("read"), keys, repeat(""), repeat("")))
-            )
-            for number in compress(count(), map(isinstance, keys, repeat(Object))):
-                objects[number] = keys[number]
-            return tuple(objects)
-        finally:
-            if was_enabled:
-                gc.enable()
+        new = tuple.__new__  # Twice as fast as calling the class.
+        return tuple([new(Object, ("read", key, "", "")) if isinstance(key, str) else key for key in self])
 
 
-class Memo(dict[bytes, Detail | Key]):
+class Memo(dict[bytes, Simplified]):
     """Remembers what recent texts meant, unless they may hold data, a command line or the environment."""
 
     def __init__(self, read: Callable[[bytes], Detail]) -> None:
         self._read = read
 
-    def __missing__(self, text: bytes) -> Detail | Key:
+    def __missing__(self, text: bytes) -> Simplified:
         detail = self._read(text).simplified()
         if len(text) < 1024 and not _HAS_DATA.match(text):
             if len(self) >= MEMO_SIZE:
@@ -199,9 +214,8 @@ def image_name(image: str) -> str:
 
 def clone_detail(verb: str, flags: Flags) -> Detail:
     bits, names = (flags, "") if isinstance(flags, int) else (0, (flags or "").lower())
-    return Detail(
-        verb, " ".join(name for name, bit in _CLONE_BITS.items() if bits & bit or f"_{name}" in names)
-    )
+    shared = [name for name, bit in _CLONE_BITS.items() if bits & bit or f"_{name}" in names]
+    return Detail(verb, " ".join(shared))
 
 
 def path_detail(

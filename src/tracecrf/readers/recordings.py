@@ -2,110 +2,107 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 from tracecrf.readers.formats.audit.order import BOOT_SHIFT, SHORTEST_REBOOT, is_behind
 from tracecrf.readers.pipeline.assembler import Fragments
-from tracecrf.readers.pipeline.parser import Continuity
-from tracecrf.traces import Source
+from tracecrf.readers.pipeline.parser import Continuity, unfollowed
+from tracecrf.traces import Skipped, Source
 
 PART = re.compile(r"(.*?)(?:\.(\d{1,7})|[-.](\d{8,10}|\d{4}-\d\d-\d\d))?(?:\.(?:gz|bz2|xz|zst))?", re.DOTALL)
 
 
-def link_recordings(sources: list[Source], continuities: list[Continuity], batches: list[Fragments]) -> None:
-    """Gives the parts one capture, and joins the processes that run on from part to part. Works in place."""
-    parts: dict[tuple[str, str], list[tuple[str, str, int]]] = defaultdict(list)
-    for index, source in enumerate(sources):
-        if source.kind in ("strace", "audit") and (match := PART.fullmatch(source.path)):
-            stem, number, date = match.groups("")
-            parts[source.kind, stem].append((number, date, index))
-    if not parts:
-        return
-    by_source: list[list[Fragments]] = [[] for _ in sources]
-    for batch in batches:
-        by_source[batch.source].append(batch)
-    order = list(range(len(sources)))
-    for (kind, stem), files in parts.items():
+@dataclass
+class File:
+    source: Source
+    continuity: Continuity
+    parts: list[Fragments]
+
+
+def split_name(path: str) -> tuple[str, ...]:
+    """The recording's name, and the number or the date that follows it."""
+    return PART.fullmatch(path).groups("")  # type: ignore[union-attr]
+
+
+def link_recordings(files: list[File]) -> list[Fragments]:
+    """Gives the files of a recording one capture, and returns all fragments in the order to join them in."""
+    recordings: dict[tuple[str, str], list[tuple[str, str, int]]] = defaultdict(list)
+    for index, file in enumerate(files):
+        for part in file.parts:
+            part.source = index
+        if file.source.kind in ("strace", "audit"):
+            stem, number, date = split_name(file.source.path)
+            recordings[file.source.kind, stem].append((number, date, index))
+    ordered = files.copy()
+    for (kind, stem), names in recordings.items():
         if kind == "strace":
-            members = _name_processes(files, by_source)
+            members = _name_processes([(number, files[index]) for number, _, index in names if number])
         else:
-            files.sort(key=lambda file: (-int(file[0] or 0), not file[1], file[1]))
-            members = [index for _, _, index in files]
-            for place, index in zip(sorted(members), members, strict=True):
-                order[place] = index
+            oldest_first = sorted(names, key=lambda name: (-int(name[0] or 0), not name[1], name[1]))
+            members = [files[index] for _, _, index in oldest_first]
+            for (_, _, place), file in zip(names, members, strict=True):
+                ordered[place] = file
             if len(members) > 1:
-                _continue_processes([(continuities[index], by_source[index]) for index in members])
-        for index in members:
-            sources[index] = replace(sources[index], capture=stem)
-    batches[:] = [batch for index in order for batch in by_source[index]]
+                _continue_processes(members)
+        for file in members:
+            file.source = replace(file.source, capture=stem)
+    return [part for file in ordered for part in file.parts]
 
 
-def _name_processes(files: list[tuple[str, str, int]], by_source: list[list[Fragments]]) -> list[int]:
+def _name_processes(numbered: list[tuple[str, File]]) -> list[File]:
     """The files that `strace -ff` wrote, whose processes get their PIDs from the file names."""
-    numbered = [(number, index) for number, _, index in files if number]
     if any(number.startswith("0") or number == "1" for number, _ in numbered):
         return []  # Runs counted from 0 or 1.
-    members = []
-    for number, index in numbered:
-        if not any(process for batch in by_source[index] for process in batch.processes):
-            members.append(index)
-            for batch in by_source[index]:
-                batch.processes = [number] * len(batch.processes)
-    return members
+    members = [(pid, file) for pid, file in numbered if not any(any(part.processes) for part in file.parts)]
+    for pid, file in members:
+        for part in file.parts:
+            part.processes = [pid] * len(part.processes)
+    return [file for _, file in members]
 
 
-def find_children(
-    sources: list[Source], continuities: list[Continuity], without_calls: Iterable[str]
-) -> None:
-    """Strikes the children that have a file of their own off the unfollowed."""
-    files: dict[str, set[int]] = defaultdict(set)
-    for path in (
-        [*(source.path for source in sources), *without_calls]
-        if any(continuity.unfollowed for continuity in continuities)
-        else []
-    ):
-        if (match := PART.fullmatch(path)) and match[2]:
-            files[match[1]].add(int(match[2]))
-    recordings: dict[str | None, list[Continuity]] = defaultdict(list)
-    for source, continuity in zip(sources, continuities, strict=True):
-        if continuity.unfollowed and source.capture != source.path:
-            recordings[source.capture].append(continuity)
-    for capture, parents in recordings.items():
-        pids, children = (
-            files[capture or ""],
-            {child for continuity in parents for child in continuity.unfollowed},
-        )
-        # In a PID namespace, a fork returns another number than the child's file has.
-        renamed = len(children - pids) < len(pids - children)
-        for continuity in parents:
-            continuity.unfollowed = {
-                child: line for child, line in continuity.unfollowed.items() if not (renamed or child in pids)
-            }
+def unfollowed_children(files: list[File], without_calls: Iterable[str]) -> Iterator[Skipped]:
+    """The children that have neither calls in their parent's file nor a file of their own."""
+    parents = [file for file in files if file.continuity.unfollowed]
+    paths = [*(file.source.path for file in files), *without_calls] if parents else []
+    pids: dict[str | None, set[int]] = defaultdict(set)
+    children: dict[str | None, set[int]] = defaultdict(set)
+    for stem, number, _ in map(split_name, paths):
+        pids[stem].update([int(number)] if number else [])
+    for file in parents:
+        children[file.source.capture].update(file.continuity.unfollowed)
+    for file in parents:
+        capture, lines = file.source.capture, file.continuity.unfollowed
+        found = pids[capture] if capture != file.source.path else set()
+        missing = {child: line for child, line in lines.items() if child not in found}
+        # In a PID namespace, a fork returns another number than the child's file has, so files are to spare.
+        if missing and len(children[capture]) >= len(found):
+            yield unfollowed(file.source.path, missing)
 
 
-def _continue_processes(parts: list[tuple[Continuity, list[Fragments]]]) -> None:
-    """Renumbers the traces of a log's parts, given oldest first."""
-    unused = iter(sorted({serial for _, part in parts for batch in part for serial in batch.serials}))
+def _continue_processes(files: list[File]) -> None:
+    """Renumbers the traces of a rotated log's files, given oldest first."""
+    unused = iter(sorted({serial for file in files for part in file.parts for serial in part.serials}))
     live: dict[tuple[str, int], int] = {}
     boots: Counter[str] = Counter()
     last_stamps: dict[str, list[int]] = {}
-    for continuity, part in parts:
+    for file in files:
+        continuity = file.continuity
         for host in continuity.first_stamps.keys() & last_stamps.keys():
             (serial, time), (last_serial, last_time) = continuity.first_stamps[host], last_stamps[host]
             boots[host] += is_behind(serial, last_serial) and time - last_time >= SHORTEST_REBOOT
-        ended = {serial for batch in part for serial in batch.ended}
+        ended = {serial for part in file.parts for serial in part.ended}
         processes = {
             old: (name, boots[name.rpartition("/")[0]] + (owner >> BOOT_SHIFT))
-            for batch in part
-            for old, name, owner in zip(batch.serials, batch.processes, batch.owners, strict=True)
+            for part in file.parts
+            for old, name, owner in zip(part.serials, part.processes, part.owners, strict=True)
         }
         renumbered = {}
         for old, process in sorted(processes.items()):
             renumbered[old] = live.pop(process) if process in live else next(unused)
             if old not in ended:
                 live[process] = renumbered[old]
-        for batch in part:
-            batch.serials = [renumbered[old] for old in batch.serials]
+        for part in file.parts:
+            part.serials = [renumbered[old] for old in part.serials]
         boots.update(continuity.reboots)
         last_stamps |= continuity.last_stamps

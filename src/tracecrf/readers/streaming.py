@@ -1,6 +1,6 @@
-"""Reads a live capture, a piece at a time."""
+"""Reads one capture from bytes that come in pieces. Files and live streams both go through here."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,14 +8,90 @@ from numpy.typing import ArrayLike, NDArray
 
 from tracecrf.errors import TracecrfError
 from tracecrf.escaping import printable
-from tracecrf.readers.capture import CaptureReader
-from tracecrf.readers.formats.recognition import check_format
+from tracecrf.readers.files.text import Text, undecorate
+from tracecrf.readers.formats.foreign import refuse_binary
+from tracecrf.readers.formats.recognition import Recogniser, check_format
 from tracecrf.readers.objects import ObjectTable
-from tracecrf.readers.options import Columns, Options, parse_columns
-from tracecrf.readers.pipeline.assembler import Fragments
-from tracecrf.readers.pipeline.joining import join_batches
-from tracecrf.readers.pipeline.parser import Vocabulary
-from tracecrf.traces import Skipped, Traces
+from tracecrf.readers.pipeline import events as ev
+from tracecrf.readers.pipeline.assembler import Assembler, Fragments
+from tracecrf.readers.pipeline.context import Columns, ParserContext
+from tracecrf.readers.pipeline.joining import join
+from tracecrf.readers.pipeline.parser import Parser, check_length, unfollowed
+from tracecrf.readers.pipeline.tasks import Family
+from tracecrf.traces import Skipped, Source, Traces
+
+LINES_TO_ATTACH = 20
+"""Under -f, this many of the parent's lines may come before the first sign of its child."""
+
+
+class CaptureReader:
+    """Finds the format of one file, and hands its text to that format's parser in blocks of whole lines."""
+
+    def __init__(self, path: str, context: ParserContext, family: Family | None = None) -> None:
+        self.path, self.context, self._family = path, context, family
+        self.assembler: Assembler | None = None
+        """None until the format is known."""
+        self._text, self._recogniser = Text(refuse_binary), Recogniser(context)
+        self._tail = bytearray()
+
+    def begin(self, parser: Parser) -> Assembler:
+        self.assembler = Assembler(parser, self._family if parser.kind == "strace" else None)
+        return self.assembler
+
+    def feed(self, data: bytes, final: bool = False) -> Iterator[Fragments]:
+        text = self._text.convert(data, final)
+        if self.assembler:
+            yield from self.assembler.add(self._parse(self.assembler.parser, text))
+        elif parser := self._recogniser.feed(text):
+            yield from self.begin(parser).add(self._parse(parser, self._recogniser.hand_over(parser)))
+
+    def release(self, final: bool, broken: bool = False) -> Iterator[Fragments]:
+        """What was held back, now that the input is idle or, if `final`, over: perhaps `broken` off."""
+        if final:
+            yield from self.feed(b"", final=True)
+        if self.assembler is None and (parser := self._recogniser.settle(final)):
+            yield from self.begin(parser).add(self._parse(parser, self._recogniser.hand_over(parser)))
+        if self.assembler:
+            parser = self.assembler.parser
+            if broken:
+                self._drop_tail(parser)
+            if final and self._tail:
+                parser.state[ev.UNTERMINATED] = 1
+                yield from self.assembler.add(self._parse(parser, b"\n"))
+            yield from self.assembler.release(final)
+
+    def restart(self) -> Iterator[Fragments]:
+        """Goes on in a new file, with the same format and processes."""
+        yield from self.release(final=False)
+        # A log that was truncated under its writer starts with a hole of zeros.
+        self._text, self._recogniser = Text(refuse_binary, b"\0"), Recogniser(self.context)
+        if self.assembler:
+            self._drop_tail(self.assembler.parser)
+            self.assembler.parser.state[ev.LINES_READ] = 0
+
+    def _drop_tail(self, parser: Parser) -> None:
+        if self._tail.strip():
+            parser.skip(ev.CUT_OFF, parser.lines_read + 1)
+        self._tail.clear()
+
+    def _parse(self, parser: Parser, text: bytes) -> Iterator[ev.Events]:
+        for start in range(0, len(text), parser.block_size):
+            block = text[start : start + parser.block_size]
+            if cut := max(map(block.rfind, parser.separators)) + 1:
+                lines, self._tail = b"".join([self._tail, memoryview(block)[:cut]]), bytearray()
+                yield from parser.parse(undecorate(lines))
+            self._tail += block[cut:]
+            check_length(len(self._tail), "a line")
+
+    @property
+    def source(self) -> Source:
+        if self.assembler is None:
+            return Source(self.path, "")
+        parser, resolver = self.assembler.parser, self.assembler.resolver
+        recording = self.path if parser.is_recording else None
+        form = parser.kind, recording, parser.architectures(), parser.form, parser.columns
+        has_objects = resolver is not None and resolver.has_objects
+        return Source(self.path, *form, parser.has_errors, has_objects, parser.only_objects)
 
 
 @dataclass(frozen=True)
@@ -43,10 +119,8 @@ class StreamReader:
         columns: Columns = None,
         arguments: bool = True,
     ) -> None:
-        self._vocabulary = Vocabulary(architecture, arguments)
-        self._reader = CaptureReader(
-            name, self._vocabulary, Options(check_format(format), parse_columns(columns))
-        )
+        context = ParserContext(architecture, check_format(format), columns, True, arguments)
+        self._reader = CaptureReader(name, context)
 
     def feed(self, data: bytes) -> Piece:
         return self._piece(self._reader.feed(bytes(data)))
@@ -66,7 +140,7 @@ class StreamReader:
     def close(self) -> Piece:
         """Releases everything, and ends every process."""
         piece = self._piece(self._reader.release(final=True))
-        live = np.array(self._reader.assembler.live_serials() if self._reader.assembler else [], np.int64)
+        live = np.array(list(self._reader.assembler.processes) if self._reader.assembler else [], np.int64)
         self.forget(live)
         return Piece(piece.traces, piece.ids, np.concatenate([piece.ended, live]))
 
@@ -77,14 +151,22 @@ class StreamReader:
 
     @property
     def skipped(self) -> tuple[Skipped, ...]:
-        return tuple(self._reader.skipped)
+        if self._reader.assembler is None:
+            return ()
+        parser, path = self._reader.assembler.parser, self._reader.path
+        children, settled = (
+            parser.continuity.unfollowed,
+            max(parser.released_at, parser.lines_read - LINES_TO_ATTACH),
+        )
+        is_overdue = children and next(iter(children.values())) <= settled
+        return (*parser.skipped(path), *([unfollowed(path, children)] if is_overdue else []))
 
-    def _piece(self, pending: Iterator[Fragments]) -> Piece:
+    def _piece(self, pending: Iterable[Fragments]) -> Piece:
         try:
-            batches = list(pending)
+            parts = list(pending)
         except TracecrfError as error:
             raise TracecrfError(f"{printable(self._reader.path)}: {error}") from None
-        ended = np.array([serial for batch in batches for serial in batch.ended], np.int64)
-        traces, ids = join_batches(batches, self._vocabulary, (self._reader.source,))
-        self._vocabulary.objects = ObjectTable()
+        ended = np.array([serial for part in parts for serial in part.ended], np.int64)
+        traces, ids = join(parts, self._reader.context, (self._reader.source,))
+        self._reader.context.objects = ObjectTable()
         return Piece(traces, ids, ended)

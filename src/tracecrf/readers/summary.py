@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tracecrf.escaping import printable
-from tracecrf.readers.options import Columns
+from tracecrf.readers.pipeline.context import Columns
 from tracecrf.terminal import write_lines
 from tracecrf.traces import Skipped, Source, Traces
 

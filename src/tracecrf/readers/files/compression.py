@@ -10,7 +10,7 @@ from typing import Any
 from backports import zstd
 from isal import igzip_lib
 
-BLOCK_SIZE = 1 << 18
+BLOCK_SIZE = 1 << 20
 DECOMPRESSORS: dict[bytes, Callable[[], Any]] = {
     b"\x1f\x8b": partial(igzip_lib.IgzipDecompressor, flag=igzip_lib.DECOMP_GZIP),
     b"BZh": bz2.BZ2Decompressor,

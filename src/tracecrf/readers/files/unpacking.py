@@ -5,10 +5,11 @@ import tarfile
 import tempfile
 import zipfile
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from tracecrf.errors import TracecrfError
 from tracecrf.escaping import printable
@@ -21,7 +22,6 @@ MAX_EXPANSION = 500
 ALWAYS_ALLOWED = 1 << 30
 """A file may unpack to this many bytes, or to MAX_EXPANSION times its size if that is more."""
 MEMBER_COST = 4096
-
 MAX_TAR_HEADER = 1 << 20
 
 ZIP = (b"PK\x03\x04", b"PK\x05\x06")
@@ -59,85 +59,57 @@ class Stream:
     """A file that is read forwards only, with a look ahead. What precedes a fault is read first."""
 
     def __init__(self, path: str, blocks: Iterator[bytes], charge: Callable[[int], None]) -> None:
-        self.path = path
-        self.charge = charge
+        self.path, self.charge, self._blocks = path, charge, blocks
         self.container = ""
         """`Parquet` or `xlsx` for a file that is no stream, and is read from `file`."""
         self.file: Any = None
-        self._blocks = blocks
-        self._block = b""
-        self._used = 0
-        self._passed = 0
+        self.last_read = b""
+        self._ahead, self._position = memoryview(b""), 0
         self._fault: Broken | None = None
 
     def _extend(self) -> bool:
         try:
             more = b"" if self._fault else next(self._blocks, b"")
-        except FAULTS as fault:
-            more, self._fault = b"", _broken(self.path, fault)
         except TooLarge:
             raise
-        except Broken as fault:
-            more, self._fault = b"", fault
+        except (Broken, *FAULTS) as fault:
+            more, self._fault = b"", fault if isinstance(fault, Broken) else _broken(self.path, fault)
         if more:
             self.charge(len(more))
-            self._passed += self._used
-            self._block, self._used = self._block[self._used :] + more, 0
+            self._ahead = memoryview(bytes(self._ahead) + more)
         return bool(more)
 
-    def peek(self, size: int) -> bytes:
-        while len(self._block) - self._used < size and self._extend():
-            pass
-        return self._block[self._used : self._used + size]
-
-    def read(self, size: int) -> bytes:
-        data = self.peek(size)
-        self._used += len(data)
+    def _advance(self, data: bytes) -> bytes:
+        self._ahead, self._position = self._ahead[len(data) :], self._position + len(data)
         return data
+
+    def peek(self, size: int) -> bytes:
+        while len(self._ahead) < size and self._extend():
+            pass
+        return bytes(self._ahead[:size])
 
     def blocks(self, size: int | None = None) -> Iterator[bytes]:
         """The rest of the file, or exactly `size` bytes of it."""
-        while size != 0 and (self._used < len(self._block) or self._extend()):
-            block = self._block[self._used : None if size is None else self._used + size]
-            self._used += len(block)
-            size = None if size is None else size - len(block)
-            yield block
+        while size != 0 and (self._ahead or self._extend()):
+            yield (block := self._advance(bytes(self._ahead[:size])))
+            size = size and size - len(block)
         if size or (self._fault and size is None):
             raise self._fault or _broken(self.path, EOFError())
 
-    @property
-    def position(self) -> int:
-        return self._passed + self._used
-
-    def skip_to(self, position: int) -> None:
-        while position > self._passed + len(self._block):
-            self._used = len(self._block)
-            if not self._extend():
-                return
-        self._used = position - self._passed
-
-
-class TarInput:
-    """Lets `tarfile` read the headers in a stream. It takes a damaged or missing one for the end."""
-
-    def __init__(self, stream: Stream) -> None:
-        self._stream = stream
-        self.is_at_end_marker = False
-
+    # `tarfile` reads the headers through these three.
     def read(self, size: int) -> bytes:
         if not 0 <= size <= MAX_TAR_HEADER:
             raise ValueError("damaged header")
-        data = self._stream.read(size)
-        self.is_at_end_marker = data == bytes(tarfile.BLOCKSIZE)
-        return data
+        self.last_read = self._advance(self.peek(size))
+        return self.last_read
 
     def tell(self) -> int:
-        return self._stream.position
+        return self._position
 
     def seek(self, position: int) -> None:
-        if position < self.tell():
+        if position < self._position:
             raise ValueError("damaged header")
-        self._stream.skip_to(position)
+        deque(self.blocks(position - self._position), maxlen=0)
 
 
 def _blocks_of(read: Callable[[int], bytes]) -> Iterator[bytes]:
@@ -156,9 +128,7 @@ class Unpacker:
     """Hands each plain file within one file on disk to `visit`."""
 
     def __init__(self, path: str, visit: Callable[[Stream], None], on_error: ErrorHandler) -> None:
-        self._path = path
-        self._visit = visit
-        self._on_error = on_error
+        self._path, self._visit, self._on_error = path, visit, on_error
         self._limit = self._unpacked = 0
 
     def run(self) -> None:
@@ -204,15 +174,16 @@ class Unpacker:
                 self._visit(table)
 
     def _untar(self, stream: Stream, layers: int) -> None:
-        headers: Any = TarInput(stream)
-        with _blaming(stream.path), tarfile.TarFile(fileobj=headers) as archive:
+        with _blaming(stream.path), tarfile.TarFile(fileobj=cast(Any, stream)) as archive:
             for member in iter(archive.next, None):
                 if member.issparse():
                     raise NotImplementedError
                 if member.isfile():
                     self._member(stream.path, member.name, stream.blocks(max(0, member.size)), layers)
-        # Reading to the end makes the decompressor verify its checksum.
-        if any(block.strip(b"\0") for block in stream.blocks()) or not headers.is_at_end_marker:
+        # `tarfile` takes a damaged header for the end. Reading on also makes a decompressor check its sum.
+        if any(block.strip(b"\0") for block in stream.blocks()) or stream.last_read != bytes(
+            tarfile.BLOCKSIZE
+        ):
             raise _broken(stream.path, ValueError())
 
     def _unzip(self, path: str, archive: zipfile.ZipFile, layers: int) -> None:

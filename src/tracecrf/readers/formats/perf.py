@@ -8,8 +8,8 @@ Another thread may split a call into `call(arguments) ...` and `... [continued]:
 import re
 from collections.abc import Iterator
 
+from tracecrf.readers.objects import FORKS
 from tracecrf.readers.pipeline import events as ev
-from tracecrf.readers.pipeline.pairing import FORKS
 from tracecrf.readers.pipeline.records import Record, RecordParser
 
 PREFIX = r"(?:(?P<time>\d{1,12}[.,]\d+)|\?) +\( *(?:\d+[.,]\d+ ms *|\? +)?\):"
@@ -30,16 +30,13 @@ class PerfTrace(RecordParser):
 
     @staticmethod
     def recognises(line: bytes) -> bool:
-        if b"):" not in line and b"LOST" not in line:
-            return False
         text = line.decode("latin-1")
         return bool(EVENT.match(text) or LOST.fullmatch(text))
 
     def records(self, line: str) -> Iterator[Record]:
         if not (event := EVENT.match(line)):
-            yield Record(
-                action=ev.DROPPED if LOST.search(line) else ev.DAMAGED if RUINED.search(line) else ev.OUTPUT
-            )
+            reason = ev.DROPPED if LOST.search(line) else ev.DAMAGED if RUINED.search(line) else ev.OUTPUT
+            yield Record(action=reason)
             return
         thread, call = int(event["thread"] or 0), event["call"].lower()
         if ":" in call or call in ("majfault", "minfault"):  # A tracepoint, as GROUP:NAME.
@@ -48,9 +45,8 @@ class PerfTrace(RecordParser):
         if line.endswith(" ..."):
             yield Record(thread, call, "", seconds, ev.BEGUN)
         elif result := RESULT_VALUE.match(line):
-            yield Record(
-                thread, call, result["error"] or "", seconds, ev.RESULT if event["continued"] else ev.CALLED
-            )
+            action = ev.RESULT if event["continued"] else ev.CALLED
+            yield Record(thread, call, result["error"] or "", seconds, action)
             if call in ("exit", "exit_group"):
                 yield Record(thread, action=ev.ENDED)
             # perf names no threads only where it follows none but the first.

@@ -1,15 +1,18 @@
 """Files of nothing but calls: UNM's `PID CALL` lines, one trace per file, and one trace per line."""
 
+from collections.abc import Iterator
+
 from tracecrf.readers.pipeline import events as ev
 from tracecrf.readers.pipeline import scanning as sc
-from tracecrf.readers.pipeline.events import Events, State
+from tracecrf.readers.pipeline.events import Events, Workspace, emit
 from tracecrf.readers.pipeline.parser import Parser
 from tracecrf.readers.pipeline.scanning import Scanner, helper, starts
-from tracecrf.readers.pipeline.words import WordIndex, remember_small_number, small_number_word, word_number
+from tracecrf.readers.pipeline.words import remember_small_number, small_number_word, word_number
 
 MAX_DIGITS = 7
 MAX_NAME_LENGTH = 64
-IS_SEPARATOR = bytes(byte in b""" \t\v\f\r,;|"'[]""" for byte in range(256))
+SEPARATORS = b""" \t\v\f\r,;|"'[]"""
+IS_SEPARATOR = bytes(byte in SEPARATORS for byte in range(256))
 
 REPORTED_LINE, IN_COMMENT = range(ev.OWN_STATE, ev.OWN_STATE + 2)
 
@@ -46,17 +49,15 @@ def call_end(text: bytes, start: int) -> int:
 def is_padding(text: bytes, start: int, stop: int) -> bool:
     """What a data frame fills its short rows with."""
     if stop - start == 4:
-        return starts(text, start, b"none") or starts(text, start, b"null")
-    return (
-        stop - start <= 3
-        and starts(text, start, b"na")
-        and (stop - start == 2 or starts(text, start, b"nan"))
+        return sc.starts_any(text, start, (b"none", b"null"))
+    return (stop - start == 2 and starts(text, start, b"na")) or (
+        stop - start == 3 and starts(text, start, b"nan")
     )
 
 
 @Scanner
-def scan_unm(text: bytes, events: Events, state: State, calls: WordIndex) -> int:
-    at = count = 0
+def scan_unm(text: bytes, out: Workspace) -> None:
+    state, calls, at = out.state, out.calls, 0
     while at < len(text):
         state[ev.LINES_READ] += 1
         # Nearly every line is two plain numbers, the second of which has been seen before.
@@ -67,7 +68,7 @@ def scan_unm(text: bytes, events: Events, state: State, calls: WordIndex) -> int
                 stop += 1
             call = small_number_word(calls, number)
             if call and sc.byte_at(text, stop) == sc.NEWLINE:
-                count = ev.emit(events, count, ev.CALLED, process, call, 0, state[ev.LINES_READ], sc.NO_TIME)
+                emit(out, ev.CALLED, process, call)
                 at = stop + 1
                 continue
         first = skip_separators(text, at)
@@ -79,103 +80,79 @@ def scan_unm(text: bytes, events: Events, state: State, calls: WordIndex) -> int
         if process >= 0 and after_process < start < stop and text[at] == sc.NEWLINE:
             call = word_number(calls, text, start, stop)
             remember_small_number(calls, sc.read_number(text, start)[0], call)
-            count = ev.emit(events, count, ev.CALLED, process, call, 0, state[ev.LINES_READ], sc.NO_TIME)
+            emit(out, ev.CALLED, process, call)
         elif text[first] != sc.NEWLINE:
-            count = ev.emit_skip(events, count, ev.COMMENT if text[first] == sc.HASH else ev.DAMAGED, state)
+            ev.emit_skip(out, ev.COMMENT if text[first] == sc.HASH else ev.DAMAGED)
             at = sc.line_end(text, at)
         at += 1
-    return count
 
 
 @Scanner
-def scan_sequence(text: bytes, events: Events, state: State, calls: WordIndex, per_line: bool) -> int:
+def scan_sequence(text: bytes, out: Workspace, per_line: bool) -> None:
     """With `per_line`, the process is the line's number."""
-    count = 0
-    at = skip_separators(text, 0)
+    state, calls, at = out.state, out.calls, skip_separators(text, 0)
+    state[ev.LINES_READ] += 1  # A block may end within a line, so the line counts only while it is scanned.
     while at < len(text):
-        line = state[ev.LINES_READ] + 1
+        line = state[ev.LINES_READ]
         # As above: a number that has been seen before needs no look-up.
         number, stop = sc.read_number(text, at)
-        call = small_number_word(calls, number)
-        if (
-            call
-            and IS_SEPARATOR[sc.byte_at(text, stop)]
-            and stop - at <= MAX_DIGITS
-            and not state[IN_COMMENT]
-        ):
-            count = ev.emit(events, count, ev.CALLED, line * per_line, call, 0, line, sc.NO_TIME)
+        call = 0 if state[IN_COMMENT] else small_number_word(calls, number)
+        if call and IS_SEPARATOR[sc.byte_at(text, stop)] and stop - at <= MAX_DIGITS:
+            emit(out, ev.CALLED, line * per_line, call)
             at = skip_separators(text, stop + 1)
             continue
         stop = call_end(text, at)
         if text[at] == sc.NEWLINE:
-            state[ev.LINES_READ] = line
-            state[IN_COMMENT] = 0
-            stop = at + 1
             if per_line:
-                count = ev.emit(events, count, ev.ENDED, line, 0, 0, line, sc.NO_TIME)
+                emit(out, ev.ENDED, line)
+            state[ev.LINES_READ], state[IN_COMMENT], stop = line + 1, 0, at + 1
         elif stop > at and not state[IN_COMMENT]:
-            if sc.is_digit(text[at]) or not is_padding(text, at, stop):
+            if not is_padding(text, at, stop):
                 call = word_number(calls, text, at, stop)
                 remember_small_number(calls, number, call)
-                count = ev.emit(events, count, ev.CALLED, line * per_line, call, 0, line, sc.NO_TIME)
+                emit(out, ev.CALLED, line * per_line, call)
             stop = skip_zero_fraction(text, stop)
         else:
-            if text[at] == sc.HASH and (text[at + 1] == sc.HASH or IS_SEPARATOR[text[at + 1]]):
-                state[IN_COMMENT] = 1
+            state[IN_COMMENT] |= text[at] == sc.HASH and (
+                text[at + 1] == sc.HASH or IS_SEPARATOR[text[at + 1]] > 0
+            )
             if state[REPORTED_LINE] != line:
                 state[REPORTED_LINE] = line
-                count = ev.emit(
-                    events, count, ev.COMMENT if state[IN_COMMENT] else ev.DAMAGED, 0, 0, 0, line, 0
-                )
+                emit(out, ev.COMMENT if state[IN_COMMENT] else ev.DAMAGED)
             while text[stop] != sc.NEWLINE and not IS_SEPARATOR[text[stop]]:
                 stop += 1
         at = skip_separators(text, stop)
-    return count
+    state[ev.LINES_READ] -= 1
 
 
 class Unm(Parser):
     kind = "unm"
-    has_details = False
+    has_times = has_errors = False
 
-    def parse(self, text: bytes) -> Events:
-        events = self.vocabulary.buffer
-        return events[: scan_unm(text, events, self.state, self.calls.index)]
+    def parse(self, text: bytes) -> Iterator[Events]:
+        yield self.scan(scan_unm, text, self.state, self.block_size)[0]
 
 
 class Sequence(Parser):
-    kind = "sequence"
-    separators = b"\n \t,;|"
-    has_details = False
-    per_line = False
+    kind, form = "sequence", "one trace"
+    separators = b"\n" + SEPARATORS
+    has_times = has_errors = per_line = False
 
-    def parse(self, text: bytes) -> Events:
-        events = self.vocabulary.buffer
-        return events[: scan_sequence(text, events, self.state, self.calls.index, self.per_line)]
-
-    def form(self) -> str:
-        return "one trace"
+    def parse(self, text: bytes) -> Iterator[Events]:
+        yield self.scan(scan_sequence, text, self.state, self.block_size, self.per_line)[0]
 
     def process_name(self, process: int) -> str:
-        return ""
+        return str(process or "")
 
 
 class TracePerLine(Sequence):
-    per_line = True
-
-    def form(self) -> str:
-        return "a trace per line"
-
-    def process_name(self, process: int) -> str:
-        return str(process)
+    form, per_line = "a trace per line", True
 
 
-class OneLine(TracePerLine):
+class OneLine(Sequence):
     """A file that has shown only one line. That trace goes by the file's name."""
 
-    _first = 0
-
-    def form(self) -> str:
-        return "one trace"
+    per_line, _first = True, 0
 
     def process_name(self, process: int) -> str:
         self._first = self._first or process

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ from tracecrf.readers.formats import foreign, samples
 from tracecrf.readers.formats.audit.parser import Audit
 from tracecrf.readers.formats.perf import PerfTrace
 from tracecrf.readers.formats.plain import OneLine, Sequence, TracePerLine, Unm
-from tracecrf.readers.formats.samples import SAMPLE_ROWS, Choice, Sample
+from tracecrf.readers.formats.samples import SAMPLE_ROWS, Sample
 from tracecrf.readers.formats.strace.parser import Strace
 from tracecrf.readers.formats.sysdig.json_logs import SysdigJson
 from tracecrf.readers.formats.sysdig.parser import Sysdig
@@ -21,8 +20,9 @@ from tracecrf.readers.formats.tables.cells import is_comment
 from tracecrf.readers.formats.tables.header_row import names_calls
 from tracecrf.readers.formats.tables.json_records import JsonTable
 from tracecrf.readers.formats.tracee import Tracee
-from tracecrf.readers.options import Options
-from tracecrf.readers.pipeline.parser import NoCapture, Parser, Unrecognised, decode
+from tracecrf.readers.pipeline import events as ev
+from tracecrf.readers.pipeline.context import ParserContext
+from tracecrf.readers.pipeline.parser import SIGNATURE, NoCapture, Parser, Unrecognised, check_length, decode
 
 
 class Format(NamedTuple):
@@ -30,7 +30,7 @@ class Format(NamedTuple):
     """As `--format` has it."""
     by_line: type[Parser] | None = None
     """The parser of a tracer's log, which `recognises` any one line of it."""
-    by_sample: Callable[[Sample], Choice | None] | None = None
+    by_sample: Callable[[Sample], Parser | None] | None = None
     """Looks at the first lines together, if none of them is a tracer's."""
     by_name: type[Parser] | None = None
     """The parser that `--format` calls for, whatever the lines look like."""
@@ -82,80 +82,83 @@ def check_format(name: str | None) -> str | None:
 
 
 class Recogniser:
-    def __init__(self, options: Options) -> None:
-        self.text = bytearray()
-        self.start = 0
-        """Where the parser's first line begins."""
-        self._options = options
-        self._formats = [known for known in FORMATS if options.format in (None, known.name)]
-        self._named = self._formats[0].by_name if options.format else None
-        self._is_open = options.format is None and not options.columns
-        self._next_line = 0
-        self._lines = 0
+    """Takes lines until one is a tracer's, or until they make a sample that shows the format."""
+
+    def __init__(self, context: ParserContext) -> None:
+        self._context, self._text = context, bytearray()
+        self._start = self._next_line = 0
+        """Where the parser's first line begins, and the first line that has not been looked at."""
+        self._formats = [known for known in FORMATS if context.format in (None, known.name)]
+        self._named = self._formats[0].by_name if context.format else None
+        self._is_undirected = context.format is None and not context.columns
+        self._lines = self._binary_lines = 0
         self._sample: list[str] = []
         self._starts: list[int] = []
         self._heads: list[bytes] = []
         """How the first lines begin, to name the tool that wrote them."""
-        self._junk = 0
-        self._has_header = False
-        self._is_judged = False
+        self._has_header = self._is_judged = False
         self._advice: Unrecognised | None = None
 
-    def feed(self, text: bytes) -> Choice | None:
-        searched = len(self.text)
-        self.text += text
-        if self._is_open and searched < 256 and ONE_PROCESS.match(self.text):
-            return Choice(Unm)  # The most common file, at once.
-        while (stop := self.text.find(b"\n", max(self._next_line, searched))) >= 0:
-            if choice := self._take_line(stop):
-                return choice
-        is_json = b"{" in self.text[self._next_line : self._next_line + 8]
-        return self.settle(final=True) if self.unfinished > MAX_ROW_SIZE and not is_json else None
+    def feed(self, text: bytes) -> Parser | None:
+        searched = len(self._text)
+        self._text += text
+        if self._is_undirected and searched < 256 and ONE_PROCESS.match(self._text):
+            return Unm(self._context)  # The most common file, at once.
+        while (stop := self._text.find(b"\n", max(self._next_line, searched))) >= 0:
+            if parser := self._take_line(stop):
+                return parser
+        length, is_json = (
+            len(self._text) - self._next_line,
+            b"{" in self._text[self._next_line : self._next_line + 8],
+        )
+        check_length(length, "a line")
+        return self.settle(final=True) if length > MAX_ROW_SIZE and not is_json else None
 
-    @property
-    def unfinished(self) -> int:
-        """The length of the line that has not ended."""
-        return len(self.text) - self._next_line
+    def hand_over(self, parser: Parser) -> bytes:
+        """The text from the parser's first line on. The lines above that are skipped."""
+        for number, line in parser.numbered_lines(bytes(self._text[: self._start])):
+            if line.strip(' \t,;-"') not in ("", SIGNATURE.decode()):
+                is_title = line.startswith("#") or not parser.fragment.search(line.strip(" \t\v\f").encode())
+                parser.skip(ev.COMMENT if is_title else ev.DAMAGED, number)
+        text, self._text = self._text[self._start :], bytearray()
+        return bytes(text)
 
-    def settle(self, final: bool) -> Choice | None:
+    def settle(self, final: bool) -> Parser | None:
         """The format, if it is clear now that no more lines are coming for a while or, if `final`, at all."""
         if not final:
-            with suppress(Unrecognised):
-                return self._judge(whole=False)
-            return None
-        is_one_line = self.text.find(b"\n") in (-1, len(self.text) - 1)
-        if self._is_open and is_one_line and samples.is_one_trace(self.text):
-            return Choice(OneLine)
-        if self._next_line < len(self.text) and (choice := self._take_line(len(self.text))):
-            return choice
-        if choice := self._judge(whole=True):
-            return choice
-        if self.text.strip():
+            return self._judge(whole=False)
+        is_one_line = self._text.find(b"\n") in (-1, len(self._text) - 1)
+        if self._is_undirected and is_one_line and samples.is_one_trace(self._text):
+            return OneLine(self._context)
+        parser = self._take_line(len(self._text)) if self._next_line < len(self._text) else None
+        if not (parser := parser or self._judge(whole=True)) and self._text.strip():
             raise self._refusal()
-        return None
+        return parser
 
-    def _take_line(self, stop: int) -> Choice | None:
+    def _take_line(self, stop: int) -> Parser | None:
         start, self._next_line = self._next_line, stop + 1
-        line = undecorate(bytes(self.text[start:stop]))
+        line = undecorate(bytes(self._text[start:stop]))
         head = line[:LINE_SAMPLE].strip()
         self._lines += not SYSTEM_LOG.match(head)
-        is_sampling = len(self._sample) > self._junk and not self._is_judged and start < 8 * MAX_PREAMBLE_SIZE
+        is_sampling = (
+            len(self._sample) > self._binary_lines and not self._is_judged and start < 8 * MAX_PREAMBLE_SIZE
+        )
         if not is_sampling and (self._lines > MAX_PREAMBLE_LINES + 1 or start > MAX_PREAMBLE_SIZE):
             raise self._refusal()
         if head.strip(b' \t,;"'):
             if len(self._heads) < SAMPLE_ROWS:
                 self._heads.append(head)
             if not self._has_header and (parser := self._recognise(head)):
-                self.start = start
-                return Choice(parser)
+                self._start = start
+                return parser(self._context)
             if BINARY.search(head):
-                self._junk += 1
+                self._binary_lines += 1
             elif not is_comment(decode(head[:16])) or COMMENTED_HEADER.fullmatch(head):
                 return self._add_to_sample(decode(line), start)
         return None
 
     def _recognise(self, line: bytes) -> type[Parser] | None:
-        wanted = self._options.format
+        wanted = self._context.format
         try:
             parser = log_parser(line)
         except Unrecognised as advice:
@@ -169,12 +172,12 @@ class Recogniser:
             return None
         return parser
 
-    def _add_to_sample(self, line: str, start: int) -> Choice | None:
+    def _add_to_sample(self, line: str, start: int) -> Parser | None:
         if self._named and samples.share_of_calls(line) > 0.5:
-            self.start = start
-            return Choice(self._named)
-        is_header = not self._has_header and names_calls(line, self._options.columns)
-        if is_header and Sample(self._sample, self._options, False).json_start is None:
+            self._start = start
+            return self._named(self._context)
+        is_header = not self._has_header and names_calls(line, self._context.columns)
+        if is_header and Sample(self._sample, self._context, False).json_start is None:
             self._has_header = len(line.split()) > 1 or not line.strip().isalpha() or not self._sample
             if self._has_header and (self._is_judged or len(self._sample) > 10):
                 self._sample, self._starts, self._is_judged = [], [], False
@@ -188,31 +191,26 @@ class Recogniser:
             return self._judge(whole=True)
         return None
 
-    def _judge(self, whole: bool) -> Choice | None:
-        if self._is_judged or len(self._sample) < max(1, self._junk):
+    def _judge(self, whole: bool) -> Parser | None:
+        if self._is_judged or len(self._sample) < max(1, self._binary_lines):
             return None
         self._is_judged = whole
-        sample = Sample(self._sample, self._options, whole)
-        answers = (known.by_sample(sample) for known in self._formats if known.by_sample)
+        if self._named:
+            self._start = self._starts[0]
+            return self._named(self._context) if whole else None
+        sample = Sample(self._sample, self._context, whole)
         try:
-            choice = (
-                (Choice(self._named) if whole else None) if self._named else next(filter(None, answers), None)
-            )
+            for known in self._formats:
+                if known.by_sample and (parser := known.by_sample(sample)):
+                    self._start = self._starts[sample.first]
+                    return parser
         except Unrecognised as advice:
-            if not whole:
-                return None
-            choice, self._advice = None, self._advice or advice
-            if self._has_header:
+            if whole and self._has_header:
                 raise
-        if choice:
-            self.start = self._starts[choice.first]
-        return choice
+            self._advice = self._advice or (advice if whole else None)
+        return None
 
     def _refusal(self) -> Unrecognised:
-        kinds = self._options.format or format_names()
-        is_users = self._advice and self._options.columns
-        return (
-            (None if is_users else foreign.name_tool(self._heads))
-            or self._advice
-            or NoCapture(f"no system calls in a format that we read ({kinds})")
-        )
+        kinds = self._context.format or format_names()
+        tool = None if self._advice and self._context.columns else foreign.name_tool(self._heads)
+        return tool or self._advice or NoCapture(f"no system calls in a format that we read ({kinds})")

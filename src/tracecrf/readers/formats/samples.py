@@ -6,25 +6,23 @@ the option that settles it.
 
 import re
 import string
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
-from itertools import groupby, islice
+from functools import cached_property
+from itertools import compress, count, groupby, islice
 from statistics import median
-from typing import NamedTuple
 
 from tracecrf.readers.formats.audit.json_logs import Auditbeat, Journal, Laurel
 from tracecrf.readers.formats.plain import OneLine, Sequence, TracePerLine, Unm
 from tracecrf.readers.formats.tables import json_records as js
 from tracecrf.readers.formats.tables import meanings
-from tracecrf.readers.formats.tables.cells import text_of
+from tracecrf.readers.formats.tables.cells import text_of, trimmed
 from tracecrf.readers.formats.tables.delimited import DELIMITERS, Delimited, split_sample
 from tracecrf.readers.formats.tables.header_row import MAX_TITLES, find_header, schema_under
 from tracecrf.readers.formats.tables.headerless import HIGHEST_COMMON_CALL, find_bare_schema, is_index
 from tracecrf.readers.formats.tables.meanings import is_call, is_call_name, share, words_of
 from tracecrf.readers.formats.tables.schema import Schema, find_schema
-from tracecrf.readers.options import Options
-from tracecrf.readers.pipeline.parser import NoCapture, Parser, Unrecognised, Vocabulary, decode
+from tracecrf.readers.pipeline.context import ParserContext
+from tracecrf.readers.pipeline.parser import NoCapture, Parser, Unrecognised, decode
 
 SAMPLE_ROWS = 100
 JSON_START = re.compile(r'[\[\s\x1e]*\{\s*("|$)')
@@ -35,18 +33,10 @@ NUMBERED = re.compile(r"[-\d.]*")
 LATEST_PID = 10**9
 
 
-class Choice(NamedTuple):
-    make: Callable[[Vocabulary], Parser]
-    first: int = 0
-    """The line of the sample where the parser starts."""
-    schema: Schema | None = None
-    """Of a table of text."""
-
-
 @dataclass
 class Sample:
     lines: list[str]
-    options: Options
+    context: ParserContext
     is_whole: bool
     """If not, more lines may follow at once."""
 
@@ -54,11 +44,15 @@ class Sample:
     def json_start(self) -> int | None:
         """The line where objects start, which may be an array's opening bracket."""
         for at, line in enumerate(self.lines[:4]):
-            if JSON_START.match(line + "".join(self.lines[at + 1 : at + 2])[:100]) or js.LAUREL_PREFIX.match(
-                line
-            ):
+            start = line + "".join(self.lines[at + 1 : at + 2])[:100]
+            if JSON_START.match(start) or js.LAUREL_PREFIX.match(line):
                 return at
         return None
+
+    @cached_property
+    def first(self) -> int:
+        """The line where the parser starts."""
+        return self.titles if self.json_start is None else self.json_start
 
     @cached_property
     def is_indented(self) -> bool:
@@ -67,7 +61,7 @@ class Sample:
     @cached_property
     def records(self) -> list[js.JsonObject]:
         lines = [] if self.json_start is None else self.lines[self.json_start :]
-        return js.JsonRecords(self.is_indented).split(lines, 1)[0][:SAMPLE_ROWS]
+        return js.JsonRecords(self.is_indented).split(enumerate(lines))[0][:SAMPLE_ROWS]
 
     @cached_property
     def json_columns(self) -> tuple[list[js.FieldPath], Schema]:
@@ -75,16 +69,15 @@ class Sample:
         paths, first = list(dict.fromkeys(fields))[: js.MAX_FIELDS], self.records[0]
         rows = [[text_of(js.look_up(record, path)) for path in paths] for record in self.records]
         try:
-            schema = find_schema([".".join(path) for path in paths], rows, self.options.columns)
+            schema = find_schema([".".join(path) for path in paths], rows, self.context.columns)
         except NoCapture:
             lists = [value for value in first.values() if isinstance(value, list) and len(value) > 1]
             if any(isinstance(items[0], dict) for items in lists):
                 advice = "JSON with its records inside an object; take them out with `jq -c '.KEY[]'`"
                 raise Unrecognised(advice) from None
             raise
-        if "process" in schema.columns and isinstance(
-            js.look_up(first, paths[schema.columns["process"]]), list
-        ):
+        process = schema.columns.get("process")
+        if process is not None and isinstance(js.look_up(first, paths[process]), list):
             raise Unrecognised("JSON with a list for each column; write an object for each row instead")
         return paths, schema
 
@@ -93,9 +86,8 @@ class Sample:
         """The lines at the top with far fewer calls among their words than the rest have."""
         shares = list(map(share_of_calls, self.lines[: 2 * MAX_TITLES]))
         usual = median(sorted(shares)[len(shares) // 2 :])
-        return next(
-            (at for at, part in enumerate(shares) if part > usual / 2 or PAIR.fullmatch(self.lines[at])), 0
-        )
+        is_data = (part > usual / 2 or PAIR.fullmatch(self.lines[at]) for at, part in enumerate(shares))
+        return next(compress(count(), is_data), 0)
 
     @cached_property
     def body(self) -> list[str]:
@@ -104,38 +96,35 @@ class Sample:
         is_thin = self.titles > max(3, len(body)) or (self.titles and len(words_of(" ".join(body[:4]))) < 4)
         return [] if is_thin or self.json_start is not None else body
 
-    def as_table(self, schema: Schema, delimiter: str, first: int) -> Choice:
-        schema.delimiter = delimiter
-        return Choice(partial(Delimited, schema=schema, positions=self.options.positions), first, schema)
 
-
-def find_audit_json(sample: Sample) -> Choice | None:
+def find_audit_json(sample: Sample) -> Parser | None:
     for source in Laurel, Auditbeat, Journal:
         if any(map(source.writes, sample.records)):
-            return Choice(partial(source, indented=sample.is_indented), sample.json_start or 0)
+            return source(sample.context, sample.is_indented)
     return None
 
 
-def find_json_table(parser: type[js.JsonTable], sample: Sample) -> Choice | None:
+def find_json_table(parser: type[js.JsonTable], sample: Sample) -> Parser | None:
     if not sample.records:
         return None
     paths, schema = sample.json_columns
     if parser is not js.JsonTable and (schema.sensor != parser.kind or schema.trace_per_row):
         return None
-    options = {"paths": paths, "indented": sample.is_indented, "positions": sample.options.positions}
-    return Choice(partial(parser, schema=schema, **options), sample.json_start or 0)  # type: ignore[arg-type]
+    return parser(sample.context, schema, paths, sample.is_indented)
 
 
-def find_table(sample: Sample) -> Choice | None:
+def find_table(sample: Sample) -> Parser | None:
     """One with a header, or with columns that the user has numbered."""
-    lines, chosen = sample.lines, sample.options.columns
+    lines, chosen = sample.lines, sample.context.columns
     if sample.json_start is not None:
         return None
     if found := find_header(lines, chosen):
-        first, header = found
-        if first == len(lines) - 1 and not sample.is_whole:
+        sample.first, header = found
+        if sample.first == len(lines) - 1 and not sample.is_whole:
             raise Unrecognised("a header with no rows")
-        return sample.as_table(schema_under(header, lines[first + 1 :], chosen), header.delimiter, first)
+        return Delimited(
+            sample.context, schema_under(header, lines[sample.first + 1 :], chosen), header.delimiter
+        )
     # Names are for the tables among the files. With nothing above its data, this one is not meant.
     if not chosen or not (sample.titles or any(map(NUMBERED.fullmatch, chosen.values()))):
         return None
@@ -143,10 +132,10 @@ def find_table(sample: Sample) -> Choice | None:
         raise Unrecognised("no header was found, so --columns must give the calls too, as call=NUMBER")
     body = lines[sample.titles :]
     delimiter = _delimiters(body)[0]
-    return sample.as_table(find_schema([], split_sample(body, delimiter), chosen), delimiter, sample.titles)
+    return Delimited(sample.context, find_schema([], split_sample(body, delimiter), chosen), delimiter)
 
 
-def find_pairs(sample: Sample) -> Choice | None:
+def find_pairs(sample: Sample) -> Parser | None:
     """Lines of a PID and a call."""
     if re.match(r"\[\s*\[", "".join(line[:20].strip() for line in sample.body[:2])):
         raise Unrecognised("a list of lists; put each trace on a line of its own, as with `jq -c '.[]'`")
@@ -165,43 +154,37 @@ def find_pairs(sample: Sample) -> Choice | None:
     could_be_calls = not is_named and max(map(int, pids)) <= HIGHEST_COMMON_CALL
     if len(lines) == 1:
         make = Sequence if sample.is_whole and could_be_calls else Unm
-        return Choice(make, sample.titles) if sample.is_whole or int(pids[0]) > 1 else None
+        return make(sample.context) if sample.is_whole or int(pids[0]) > 1 else None
     if is_named and is_index(pids):
         return None
     never_repeats = len(set(pids)) == len(pids) >= (3 if is_index(pids) else 4)
     keeps_changing = len(set(pids)) >= 5 and len(list(groupby(pids))) > 0.75 * len(pids)
     is_labelled = len(set(pids)) > 2 and len(calls) >= 8 and set(calls) <= {"0", "1"}
-    if (
-        never_repeats
-        or (could_be_calls and (keeps_changing or is_labelled))
-        or min(map(int, pids)) > LATEST_PID
-    ):
+    is_time = min(map(int, pids)) > LATEST_PID
+    if never_repeats or is_time or (could_be_calls and (keeps_changing or is_labelled)):
         raise Unrecognised(
             "two columns with no header, of which the first does not behave like a PID; pass --format unm"
             " if it is one, or else say which column holds the calls, as --columns call=2"
         )
-    return Choice(Unm, sample.titles)
+    return Unm(sample.context)
 
 
-def find_bare_calls(sample: Sample) -> Choice | None:
+def find_bare_calls(sample: Sample) -> Parser | None:
     """Calls, and perhaps an id or a label beside them."""
     if not (lines := list(map(_abridge, sample.body))):
         return None
     for delimiter in _delimiters(lines):
-        rows = [row for row in split_sample(lines, delimiter) if any(row)]
-        for row in rows:
-            while not row[-1]:
-                row.pop()
+        rows = [trimmed(row) for row in split_sample(lines, delimiter) if any(row)]
         if not rows or not (schema := find_bare_schema(rows)):
             continue
         if schema.trace_per_row and not schema.columns:
-            return Choice(TracePerLine if len(rows) > 1 else OneLine, sample.titles)
-        has_markers = any(
+            return (TracePerLine if len(rows) > 1 else OneLine)(sample.context)
+        markers = (
             meanings.is_marker(cell) or meanings.EXIT_EVENT.fullmatch(cell) for cell in schema.cells("call")
         )
-        if schema.columns == {"call": 0} and not has_markers:
-            return Choice(Sequence, sample.titles)
-        return sample.as_table(schema, delimiter, sample.titles)
+        if schema.columns == {"call": 0} and not any(markers):
+            return Sequence(sample.context)
+        return Delimited(sample.context, schema, delimiter)
     words = [word for line in lines for word in words_of(line, 40)]
     if share(words, str.isidentifier) > 0.9 and len(set(words)) <= len(words) / 2:
         raise Unrecognised(
@@ -216,7 +199,7 @@ def is_one_trace(line: bytearray) -> bool:
     if (
         len(firsts) < 3
         or any(mark in line for mark in b",;|\t")
-        or any(map(meanings.is_label_word, lasts[-1:]))
+        or meanings.is_label_word("".join(lasts[-1:]))
     ):
         return False
     return all(map(meanings.is_call_number if firsts[0].isdecimal() else is_call_name, firsts[:-1]))
@@ -235,8 +218,6 @@ def _abridge(line: str) -> str:
 
 def _delimiters(lines: list[str]) -> list[str]:
     """Those that most lines have. The rarest comes first, as it parts the calls from their id or label."""
-    trimmed = [re.sub(r"[,;|\t] +", lambda gap: gap[0][0], line[:4000].strip()) for line in lines[:20]]
-    counts = {delimiter: median(line.count(delimiter) for line in trimmed) for delimiter in DELIMITERS}
-    return sorted((delimiter for delimiter in counts if counts[delimiter] >= 1), key=counts.__getitem__) or [
-        " "
-    ]
+    starts = [re.sub(r"[,;|\t] +", lambda gap: gap[0][0], line[:4000].strip()) for line in lines[:20]]
+    counts = {delimiter: median(line.count(delimiter) for line in starts) for delimiter in DELIMITERS}
+    return sorted((mark for mark in counts if counts[mark] >= 1), key=counts.__getitem__) or [" "]

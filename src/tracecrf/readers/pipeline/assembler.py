@@ -1,7 +1,7 @@
 """Sorts events into one fragment of calls per process."""
 
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import Any
@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracecrf.readers.pipeline import events as ev
-from tracecrf.readers.pipeline.events import Events
+from tracecrf.readers.pipeline.events import Column, Events
 from tracecrf.readers.pipeline.parser import Parser
 from tracecrf.readers.pipeline.resolver import Resolver
 from tracecrf.readers.pipeline.scanning import SECOND, Scanner
-from tracecrf.traces import Process
+from tracecrf.readers.pipeline.tasks import Family
+from tracecrf.traces import Process, offsets_of
 
 # The columns of the table of fragments.
 OWNER, LENGTH, OVER, WAITING, LABEL, FIRST, CURSOR = range(7)
@@ -31,18 +32,15 @@ NO_COLUMNS: dict[str, NDArray[Any]] = {name: np.empty(0, dtype) for name, dtype 
 
 
 @Scanner
-def group(
-    events: Events, slots: NDArray[np.int32], fragments: NDArray[np.int64], labelled: bool, strays: int
-) -> tuple[int, int]:
+def group(events: Events, slots: NDArray[np.int32], fragments: Column, labelled: bool, strays: int) -> int:
     """Fills `fragments`, joins results to their calls, and puts each call's fragment in place of its label.
 
-    Returns the numbers of fragments and of skipped lines.
+    Returns the number of fragments. `slots` is a hash table from each process to its latest fragment.
     """
-    count = skipped = slot = 0
+    count = slot = 0
     for row in range(len(events)):
         action, process = events[row, ev.ACTION], events[row, ev.PROCESS]
         if action >= ev.IGNORED:
-            skipped += action > ev.IGNORED
             continue
         if slots[slot] == 0 or fragments[slots[slot] - 1, OWNER] != process:
             slot = ((process & 0x7FFFFFFF) * 40_503 + (process >> 32) * 7919) & (len(slots) - 1)
@@ -58,7 +56,6 @@ def group(
                 continue
             events[row, ev.ACTION] = action = strays
             if action != ev.CALLED:
-                skipped += action > ev.IGNORED
                 continue
         if fragment < 0 or fragments[fragment, OVER]:
             fragment = count
@@ -76,25 +73,20 @@ def group(
         if labelled:
             fragments[fragment, LABEL] = max(fragments[fragment, LABEL], events[row, ev.EXTRA] >> ev.TAG_BITS)
         events[row, ev.EXTRA] = fragment << ev.TAG_BITS | events[row, ev.EXTRA] & ev.TAG_MASK
-    return count, skipped
+    return count
 
 
 @Scanner
-def scatter(
-    events: Events,
-    fragments: NDArray[np.int64],
-    call_ids: NDArray[np.uint16],
-    error_ids: NDArray[np.uint16],
-    columns: tuple[NDArray[Any], ...],
-) -> None:
-    """Writes the calls out, fragment after fragment. Columns that are empty are not wanted."""
+def scatter(events: Events, fragments: Column, call_ids: NDArray, error_ids: NDArray, columns: tuple) -> int:
+    """Writes the calls to the columns that are not empty, fragment after fragment. Counts skipped lines."""
     calls, errors, lines, times, objects, tags = columns
-    at = 0
+    at = skipped = 0
     for fragment in range(len(fragments)):
         fragments[fragment, CURSOR] = at
         at += fragments[fragment, LENGTH]
     for row in range(len(events)):
         if events[row, ev.ACTION] > ev.BEGUN:
+            skipped += events[row, ev.ACTION] > ev.IGNORED
             continue
         fragment = events[row, ev.EXTRA] >> ev.TAG_BITS
         at = fragments[fragment, CURSOR]
@@ -111,6 +103,7 @@ def scatter(
         if len(times):
             time = events[row, ev.TIME]
             times[at] = time // SECOND + time % SECOND / SECOND if time >= 0 else np.nan
+    return skipped
 
 
 @dataclass(slots=True)
@@ -131,85 +124,88 @@ class Fragments:
 
 
 class Assembler:
-    """Follows the processes of one file, and numbers them in order of appearance."""
+    """Follows the processes of one file, and gives each trace a serial number."""
 
-    def __init__(self, parser: Parser, positions: bool, first_serial: int) -> None:
-        self.parser = parser
-        self.next_serial = first_serial
-        self.resolver = Resolver(parser) if parser.has_arguments and parser.vocabulary.arguments else None
-        self.waiting = ev.NO_EVENTS
+    def __init__(self, parser: Parser, family: Family | None) -> None:
+        self.parser, context = parser, parser.context
+        self.resolver = Resolver(parser, family) if parser.has_arguments and context.arguments else None
+        self.processes: dict[int, int] = {}
+        """The parser's number for each trace that has not ended, by serial number."""
+        self._serials: dict[int, int] = {}
+        self._waiting = ev.NO_EVENTS
         """Calls whose result may still come: at most one per process."""
         self._waiting_states: list[Process] = []
-        self._table = parser.vocabulary.objects
-        """The one that their objects are numbered in."""
-        self._serials: dict[int, int] = {}
-        self._processes: dict[int, int] = {}
-        has_errors, has_times = parser.has_details and parser.has_errors, parser.has_details and positions
-        has_tags = parser.has_details and parser.has_labels
-        self._columns = list(
-            compress(COLUMN_TYPES, [True, has_errors, positions, has_times, self.resolver, has_tags])
-        )
+        self._table = context.objects
+        """The one that the objects of the waiting calls are numbered in."""
+        has_times = context.positions and parser.has_times
+        has = True, parser.has_errors, context.positions, has_times, self.resolver, parser.has_tags
+        self._columns = list(compress(COLUMN_TYPES, has))
 
-    def assemble(self, events: Events, final: bool, patient: bool = True) -> tuple[Fragments, Events]:
-        """The calls that are complete, and the events that stand for skipped lines.
+    def add(self, blocks: Iterable[Events]) -> Iterator[Fragments]:
+        """The calls that are complete."""
+        for events in filter(len, blocks):
+            self.parser.calls.catch_up()
+            self.parser.errors.catch_up()
+            yield self._assemble(self.resolver.resolve(events, patient=True) if self.resolver else events)
 
-        Unless `patient`, no event waits for a fork to return.
-        """
-        parser, table = self.parser, self.parser.vocabulary.objects
-        parser.calls.catch_up()
-        parser.errors.catch_up()
-        if self.resolver:
-            events = self.resolver.resolve(events, table, patient)
-        if table is not self._table:
-            old, self._table = list(self._table), table
-            self.waiting[:, ev.DETAIL] = [
-                table[old[number]] for number in self.waiting[:, ev.DETAIL].tolist()
-            ]
-        if len(self.waiting):
-            events = np.concatenate([self.waiting, events])
+    def release(self, final: bool) -> Iterator[Fragments]:
+        """What was held back, now that the input is idle or, if `final`, over."""
+        parser = self.parser
+        yield from self.add(parser.release(final))
+        if self.resolver and len(self.resolver.held) and (final or parser.stayed_idle()):
+            yield self._assemble(self.resolver.resolve(ev.NO_EVENTS, patient=False))
+        if len(self._waiting) and (final or (parser.longest_wait and parser.stayed_idle())):
+            yield self._assemble(ev.NO_EVENTS, may_wait=False)
+        parser.released_at = parser.lines_read
+
+    def _assemble(self, events: Events, may_wait: bool = True) -> Fragments:
+        parser, table = self.parser, self.parser.context.objects
+        if len(self._waiting):
+            if table is not self._table:
+                old = list(self._table)
+                self._waiting[:, ev.DETAIL] = [table[old[number]] for number in self._waiting[:, ev.DETAIL]]
+            events = np.concatenate([self._waiting, events])
+        self._table = table
         labels = events[:, ev.EXTRA].copy() if parser.has_labels else None
         slots = np.zeros(2 << len(events).bit_length(), np.int32)
         fragments = np.empty((len(events), CURSOR + 1), np.int64)
-        count, skipped = group(events, slots, fragments, parser.has_labels, parser.stray_results)
-        fragments = fragments[:count]
-        unfinished = fragments[:, WAITING] >= (0 if parser.has_details and not final else len(events))
-        if parser.longest_wait and count:
-            unfinished &= (
-                events[fragments[:, WAITING], ev.TIME] + parser.longest_wait > events[:, ev.TIME].max()
-            )
-        rows = fragments[unfinished, WAITING]
-        self.waiting = events[rows]
+        fragments = fragments[: group(events, slots, fragments, parser.has_labels, parser.stray_results)]
+        waits = fragments[:, WAITING] >= (0 if may_wait else len(events))
+        if parser.longest_wait and len(fragments):
+            waits &= events[fragments[:, WAITING], ev.TIME] + parser.longest_wait > events[:, ev.TIME].max()
+        rows = fragments[waits, WAITING]
+        self._waiting = events[rows]
         if len(rows):
-            self.waiting[:, ev.EXTRA] = 0 if labels is None else labels[rows]
+            self._waiting[:, ev.EXTRA] = 0 if labels is None else labels[rows]
             events[rows, ev.ACTION] = ev.IGNORED
-            fragments[unfinished, LENGTH] -= 1
-        batch = self._number(fragments)
+            fragments[waits, LENGTH] -= 1
+        part = self._number(fragments)
         if self.resolver:
-            batch.states = self._first_states(self.resolver, events, fragments)
+            part.states = self._first_states(self.resolver, events, fragments)
             self._waiting_states = self._states(self.resolver, events, rows)
-        total = sum(batch.lengths)
-        batch.columns |= {name: np.empty(total, COLUMN_TYPES[name]) for name in self._columns}
-        scatter(events, fragments, parser.calls.ids, parser.errors.ids, tuple(batch.columns.values()))
-        return batch, events[events[:, ev.ACTION] > ev.IGNORED] if skipped else ev.NO_EVENTS
+        total = sum(part.lengths)
+        part.columns |= {name: np.empty(total, COLUMN_TYPES[name]) for name in self._columns}
+        if scatter(events, fragments, parser.calls.ids, parser.errors.ids, tuple(part.columns.values())):
+            for reason in ev.SKIP_REASONS:
+                parser.skip(reason, *events[events[:, ev.ACTION] == reason, ev.LINE].tolist())
+        return part
 
-    def _first_states(
-        self, resolver: Resolver, events: Events, fragments: NDArray[np.int64]
-    ) -> list[Process]:
+    def _first_states(self, resolver: Resolver, events: Events, fragments: Column) -> list[Process]:
         """Each fragment's process before its first call, with the users that it takes on later."""
-        filled = np.flatnonzero(fragments[:, LENGTH])
-        states = self._states(resolver, events, fragments[filled, FIRST])
-        for at, changes in enumerate(map(resolver.user_changes, fragments[filled, OWNER].tolist())):
-            if changes:
-                is_own = (events[:, ev.EXTRA] >> ev.TAG_BITS == filled[at]) & (
-                    events[:, ev.ACTION] <= ev.BEGUN
-                )
-                rows = np.flatnonzero(is_own) - len(self._waiting_states)
-                users = {bisect_right(rows, row): user for row, user in changes}
-                later = tuple(change for change in users.items() if 0 < change[0] < len(rows))
-                states[at] = replace(states[at], later_users=later)
+        filled = fragments[fragments[:, LENGTH] > 0]
+        states = self._states(resolver, events, filled[:, FIRST])
+        if any(changes := list(map(resolver.user_changes, filled[:, OWNER].tolist()))):
+            calls = np.flatnonzero(events[:, ev.ACTION] <= ev.BEGUN)
+            calls = calls[np.argsort(events[calls, ev.EXTRA] >> ev.TAG_BITS, kind="stable")]
+            for at, rows in enumerate(np.split(calls, offsets_of(filled[:, LENGTH])[1:-1])):
+                users = {
+                    bisect_right(rows, row + len(self._waiting_states)): user for row, user in changes[at]
+                }
+                if later := tuple(change for change in users.items() if 0 < change[0] < len(rows)):
+                    states[at] = replace(states[at], later_users=later)
         return states
 
-    def _states(self, resolver: Resolver, events: Events, rows: NDArray[np.int64]) -> list[Process]:
+    def _states(self, resolver: Resolver, events: Events, rows: Column) -> list[Process]:
         """The processes before the calls in these rows, of which the first were waiting."""
         known = self._waiting_states
         return [
@@ -217,41 +213,37 @@ class Assembler:
             for row, process in zip(rows.tolist(), events[rows, ev.PROCESS].tolist(), strict=True)
         ]
 
-    def _number(self, fragments: NDArray[np.int64]) -> Fragments:
-        batch, gone = Fragments(), []
+    def _number(self, fragments: Column) -> Fragments:
+        part, gone = Fragments(), []
         for process, length, over, waiting, label, _, _ in fragments.tolist():
             serial = self._serials.get(process)
             if serial is None:
                 if length == 0 and waiting < 0:
                     continue
-                serial = self._serials[process] = self.next_serial
-                self._processes[serial] = process
-                self.next_serial += 1
+                serial = self._serials[process] = next(self.parser.context.serials)
+                self.processes[serial] = process
             if length:
-                batch.serials.append(serial)
-                batch.owners.append(process)
-                batch.processes.append(self.parser.process_name(process))
-                batch.lengths.append(length)
-                batch.labels.append(label)
+                part.serials.append(serial)
+                part.owners.append(process)
+                part.processes.append(self.parser.process_name(process))
+                part.lengths.append(length)
+                part.labels.append(label)
             if over:
-                batch.ended.append(serial)
-                del self._serials[process], self._processes[serial]
+                part.ended.append(serial)
+                del self._serials[process], self.processes[serial]
                 gone.append(process)
         for process in gone:
             if process not in self._serials:
                 self.parser.forget(process)
-        return batch
-
-    def live_serials(self) -> list[int]:
-        return list(self._processes)
+        return part
 
     def forget(self, serials: Iterable[int]) -> None:
-        processes = [self._processes.pop(serial) for serial in serials if serial in self._processes]
+        processes = [self.processes.pop(serial) for serial in serials if serial in self.processes]
         for process in processes:
             del self._serials[process]
             self.parser.forget(process)
-        stays = ~np.isin(self.waiting[:, ev.PROCESS], processes)
-        self.waiting = self.waiting[stays]
+        stays = ~np.isin(self._waiting[:, ev.PROCESS], processes)
+        self._waiting = self._waiting[stays]
         if self.resolver:
             self.resolver.set_aside(processes)
             self._waiting_states = list(compress(self._waiting_states, stays))

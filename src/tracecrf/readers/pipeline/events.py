@@ -1,10 +1,16 @@
 """The rows of numbers that every parser gives, and what a scanner remembers between blocks of text."""
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
-from tracecrf.readers.pipeline.scanning import helper
+from tracecrf.readers.objects import MAX_DETAIL
+from tracecrf.readers.pipeline.scanning import NO_TIME, helper, skip_blanks, trim
 
+BLOCK_SIZE = 1 << 20
+"""The most text that a parser gets at once, besides one long line."""
+Column = NDArray[np.int64]
 Events = NDArray[np.int64]
 """A row per thing that happened. CALL and ERROR are word numbers, TIME is in nanoseconds.
 
@@ -40,38 +46,58 @@ SKIP_REASONS = {
 
 State = NDArray[np.int64]
 """What a scanner remembers between blocks. A format's own slots start at OWN_STATE."""
-LINES_READ, LAST_TIME, UNTERMINATED, LAST_DETAIL, EVENTS_LOST, OWN_STATE = range(6)
+LINES_READ, LAST_TIME, UNTERMINATED, LAST_DETAIL, EVENTS_LOST, READS_ARGUMENTS = range(6)
+EVENT_COUNT, SPAN_COUNT, LINE_START, OWN_STATE = range(6, 10)
+
+Spans = NDArray[np.int64]
+"""A row per piece of text that a scanner hands to Python. KIND is for the format's own use."""
+START, STOP, KIND, KEY = range(4)
+
+
+class Workspace(NamedTuple):
+    """What a scanner writes to. `calls` and `errors` are indexes of words."""
+
+    events: Events
+    spans: Spans
+    state: State
+    calls: NDArray[np.int32]
+    errors: NDArray[np.int32]
+
+
+@helper
+def next_line(text: bytes, line_end: int, state: State) -> tuple[int, int]:
+    """Counts the line that ends here, and returns its start and stop, without blanks."""
+    start = skip_blanks(text, state[LINE_START])
+    state[LINE_START], state[LINES_READ] = line_end + 1, state[LINES_READ] + 1
+    return start, trim(text, start, line_end)
 
 
 @helper
 def emit(
-    events: Events, count: int, action: int, process: int, call: int, error: int, line: int, time: int
+    out: Workspace, action: int, process: int = 0, call: int = 0, error: int = 0, time: int = NO_TIME
 ) -> int:
-    events[count, ACTION] = action
-    events[count, PROCESS] = process
-    events[count, CALL] = call
-    events[count, ERROR] = error
-    events[count, LINE] = line
-    events[count, TIME] = time
-    events[count, DETAIL] = 0
-    return count + 1
+    """Adds an event of the current line, and returns its row."""
+    events, row = out.events, out.state[EVENT_COUNT]
+    out.state[EVENT_COUNT] = row + 1
+    events[row, ACTION], events[row, PROCESS], events[row, LINE] = action, process, out.state[LINES_READ]
+    events[row, CALL], events[row, ERROR], events[row, TIME], events[row, DETAIL] = call, error, time, 0
+    return row
 
 
 @helper
-def emit_skip(events: Events, count: int, reason: int, state: State) -> int:
+def emit_skip(out: Workspace, reason: int) -> None:
     """Reports the current line. An unreadable last line with no line end was cut off."""
-    if state[UNTERMINATED] and reason != COMMENT:
-        reason = CUT_OFF
-    return emit(events, count, reason, 0, 0, 0, state[LINES_READ], 0)
+    if reason != IGNORED:
+        emit(out, CUT_OFF if out.state[UNTERMINATED] and reason != COMMENT else reason)
 
 
-def skips(state: State, reasons: dict[int, int]) -> Events:
-    """The same for several lines, each with its reason."""
-    events = np.zeros((len(reasons), COLUMNS), np.int64)
-    events[:, LINE], events[:, ACTION] = list(reasons), list(reasons.values())
-    if state[UNTERMINATED]:
-        events[events[:, ACTION] == DAMAGED, ACTION] = CUT_OFF
-    return events
+@helper
+def add_span(out: Workspace, start: int, stop: int, kind: int = 0) -> int:
+    """Returns the key that the span's detail will have."""
+    span, key = out.spans[out.state[SPAN_COUNT]], out.state[LAST_DETAIL] + 1
+    out.state[SPAN_COUNT], out.state[LAST_DETAIL] = out.state[SPAN_COUNT] + 1, key
+    span[START], span[STOP], span[KIND], span[KEY] = start, min(stop, start + MAX_DETAIL), kind, key
+    return key
 
 
 def follow(events: Events, chosen: NDArray[np.bool_], action: int) -> Events:

@@ -3,13 +3,13 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from tracecrf.readers.objects import FORKS
 from tracecrf.readers.pipeline import events as ev
 from tracecrf.readers.pipeline.events import Events
 from tracecrf.readers.pipeline.parser import Parser
 
 RETURNED_ZERO = -1
 """Stands in the ERROR column of an exit, until `Pairing` has seen it."""
-FORKS = ("clone", "clone3", "fork", "vfork")
 # What a thread may have been doing, for a long time, when the capture began.
 WAITS = (
     *("read", "readv", "recvfrom", "recvmsg", "accept", "accept4", "futex", "nanosleep", "clock_nanosleep"),

@@ -1,23 +1,24 @@
 """What a format implements. `RecordParser` is the easy way to add one."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from functools import partial
-from typing import ClassVar
+from itertools import islice
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tracecrf.errors import TracecrfError
-from tracecrf.readers.calls import architecture_name, call_name, error_name
-from tracecrf.readers.objects import OBJECT_CALLS, Detail, Key, ObjectTable
+from tracecrf.readers.calls import call_name
+from tracecrf.readers.objects import Detail, Simplified
 from tracecrf.readers.pipeline import events as ev
-from tracecrf.readers.pipeline.events import Events, State
-from tracecrf.readers.pipeline.scanning import Scanner, line_ends
-from tracecrf.readers.pipeline.words import MAX_WORDS, Arguments, Words, known_calls, too_many_words
+from tracecrf.readers.pipeline.context import ParserContext
+from tracecrf.readers.pipeline.events import Events, Spans, State
+from tracecrf.readers.pipeline.scanning import NEWLINE, Scanner
+from tracecrf.traces import Skipped
 
-BLOCK_SIZE = 1 << 18
+LINES_SHOWN = 5
 MAX_LINE_LENGTH = 64 << 20
 SIGNATURE = b"# tracecrf recording"
 
@@ -47,42 +48,14 @@ class NoCapture(Unrecognised):
     """Nor does it look like calls in some other form."""
 
 
-class Vocabulary:
-    """The calls, errors and objects of all the files in one reading, and the buffer of their scanners."""
-
-    def __init__(self, architecture: str | None, arguments: bool) -> None:
-        self.arguments = arguments
-        self.objects = ObjectTable()
-        self.architecture = architecture_name(architecture) if architecture else None
-        self.calls: dict[str, int] = {}
-        self.errors: dict[str, int] = {"": 0}
-        self.kinds: dict[str, int] = {}
-        """The names of attacks. As a label, the first is 2."""
-        self.error_words = Words(partial(_identify, self.errors, error_name))
-        self.buffer: Events = np.empty((BLOCK_SIZE + 8, ev.COLUMNS), np.int64)
-        self._call_words: dict[type[Parser], Words] = {}
-        self._verdicts: dict[type[Parser], NDArray[np.int8]] = {}
-
-    def room_for(self, events: int) -> Events:
-        """The buffer, or a larger one for a very long line."""
-        return self.buffer if events <= len(self.buffer) else np.empty((events, ev.COLUMNS), np.int64)
-
-    def call_words(self, parser: type["Parser"]) -> Words:
-        if parser not in self._call_words:
-            name = partial(parser.call_name, architecture=self.architecture)
-            self._call_words[parser] = Words(partial(_identify, self.calls, name))
-        return self._call_words[parser]
-
-    def verdicts(self, parser: type["Parser"]) -> NDArray[np.int8]:
-        if parser not in self._verdicts:
-            self._verdicts[parser] = np.full(MAX_WORDS, 0 if self.arguments else -1, np.int8)
-        return self._verdicts[parser]
+def check_length(size: int, what: str) -> None:
+    if size > MAX_LINE_LENGTH:
+        raise TracecrfError(f"{what} is longer than the limit of {MAX_LINE_LENGTH >> 20} MiB")
 
 
-def _identify(ids: dict[str, int], name: Callable[[str], str], word: str) -> int:
-    if len(ids) >= MAX_WORDS:
-        raise too_many_words()
-    return ids.setdefault(name(word), len(ids))
+def unfollowed(path: str, children: dict[int, int]) -> Skipped:
+    lines = tuple(islice(children.values(), LINES_SHOWN))
+    return Skipped(path, ev.SKIP_REASONS[ev.UNFOLLOWED], len(children), lines, lost_calls=True)
 
 
 class Parser:
@@ -91,18 +64,18 @@ class Parser:
     kind: str
     separators: ClassVar[bytes] = b"\n"
     """The bytes after which a block may end."""
+    block_size = ev.BLOCK_SIZE // 4
+    """Small enough for a block's events to stay in the processor's cache."""
     is_recording = False
     """Whether a file holds innocent processes beside the one that its label is about."""
-    has_details = True
-    """Whether calls can have times and errors."""
-    has_errors = True
+    has_times = has_errors = True
     columns: tuple[str, ...] = ()
     fragment: ClassVar[re.Pattern[bytes]] = re.compile(rb"^\d+(\s|$)|[\x00-\x06]|\) += |\w\(\S|\bres=|evt\.")
     """Tells a damaged record from a title, above the first line that is recognised."""
     stray_results = ev.IGNORED
     """What becomes of a RESULT that follows no BEGUN."""
-    has_labels = False
-    """Whether EXTRA holds a label."""
+    has_labels = has_tags = False
+    """Whether EXTRA holds a trace's label, and that of the call."""
     has_arguments = False
     """Whether the format can name objects and programs."""
     expects_objects = True
@@ -110,88 +83,101 @@ class Parser:
     only_objects = False
     longest_wait = 0
     """If not every BEGUN gets a RESULT: how many nanoseconds one is waited for."""
+    form = ""
+    """How the file was understood, for a format that has several forms."""
+    call_name = staticmethod(call_name)
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self.vocabulary = vocabulary
-        self.calls = vocabulary.call_words(type(self))
-        self.errors = vocabulary.error_words
-        self.state: State = np.zeros(24, np.int64)
-        self.details: dict[int, Detail | Key] = {}
-        """By DETAIL. An object stands for a detail that says no more."""
+    def __init__(self, context: ParserContext) -> None:
+        self.context = context
+        self.calls, self.errors = context.call_words(self.call_name), context.error_words
+        self.state: State = np.zeros(32, np.int64)
+        self.state[ev.READS_ARGUMENTS] = context.arguments
+        self.details: dict[int, Simplified] = {}
+        """By DETAIL."""
         self.continuity = Continuity()
         self.released_at = -1
         """How many lines were read when the input last fell idle."""
+        self._skips: dict[int, tuple[int, list[int]]] = {}
 
     @staticmethod
     def recognises(line: bytes) -> bool:
         """Whether a line, stripped of blanks, is in this format. May raise `Unrecognised` with advice."""
         return False
 
-    @staticmethod
-    def call_name(word: str, architecture: str | None) -> str:
-        return call_name(word, architecture)
-
-    def parse(self, text: bytes) -> Events:
-        """The events of whole lines: one line of any length, and at most BLOCK_SIZE bytes more."""
+    def parse(self, text: bytes) -> Iterator[Events]:
+        """The events of whole lines: one line of any length, and at most `block_size` bytes more."""
         raise NotImplementedError
 
-    def release(self, final: bool) -> Events:
+    def release(self, final: bool) -> Iterator[Events]:
         """Events held back for later lines, now that the input is idle or, if `final`, over."""
-        return ev.NO_EVENTS
-
-    def blocks(self, text: bytes) -> Iterator[Events]:
-        """`parse`, for a format that gives a long line's events a part at a time."""
-        yield self.parse(text)
-
-    def released_blocks(self, final: bool) -> Iterator[Events]:
-        yield self.release(final)
-
-    def restart(self) -> None:
-        """The log goes on in a new file."""
-        self.state[ev.LINES_READ] = 0
+        return iter(())
 
     def forget(self, process: int) -> None:
         """The process has ended, and its name will not be asked for again."""
 
-    def run(self, scanner: Scanner, text: bytes, *own: NDArray) -> tuple[Events, NDArray[np.int64]]:
-        """The events that a log's scanner finds, and the spans that it hands over."""
-        spans = np.empty((len(text) // 4 * self.vocabulary.arguments + 4, 3), np.int64)
-        spans[0] = 0
-        wanted = Arguments(known_calls(OBJECT_CALLS), self.vocabulary.verdicts(type(self)), spans)
-        newlines = line_ends(text)
-        events = self.vocabulary.room_for(len(text) // 2 + 8)
-        block = newlines, events, self.state, self.calls.index, self.errors.index, wanted
-        return events[: scanner(text, block, *own)], spans[1 : 1 + spans[0, 0]]
+    @property
+    def lines_read(self) -> int:
+        return self.state.item(ev.LINES_READ)
 
-    def keys_of(self, spans: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Of the spans that the scanner has just handed over."""
-        return np.arange(1 - len(spans), 1) + self.state[ev.LAST_DETAIL]
+    def number_rows(self, count: int) -> range:
+        """For a parser with no scanner: the line numbers of the next so many lines or rows."""
+        self.state[ev.LINES_READ] += count
+        return range(self.lines_read - count + 1, self.lines_read + 1)
+
+    def numbered_lines(self, text: bytes) -> Iterator[tuple[int, str]]:
+        lines = decode(text).split("\n")[:-1]
+        return zip(self.number_rows(len(lines)), lines, strict=True)
+
+    def scan_lines(self, scanner: Scanner, text: bytes, *own: Any) -> tuple[Events, Spans]:
+        """For a scanner that takes the line ends, and finds no more than 8 events or spans in a line."""
+        ends = np.flatnonzero(np.frombuffer(text, np.uint8) == NEWLINE)  # Far faster than a loop would be.
+        return self.scan(scanner, text, self.state, min(8 * len(ends), len(text)), ends, *own)
+
+    def scan(self, scanner: Scanner, text: bytes, state: State, most: int, *own: Any) -> tuple[Events, Spans]:
+        """What a scanner finds: `most` events at most. The next scan overwrites them."""
+        events, spans = self.context.buffers(most + 8)
+        state[ev.EVENT_COUNT] = state[ev.SPAN_COUNT] = state[ev.LINE_START] = 0
+        scanner(text, ev.Workspace(events, spans, state, self.calls.index, self.errors.index), *own)
+        return events[: state[ev.EVENT_COUNT]], spans[: state[ev.SPAN_COUNT]]
 
     def keep_detail(self, detail: Detail) -> int:
         """Returns its key."""
         key = self.state[ev.LAST_DETAIL] = self.state.item(ev.LAST_DETAIL) + 1
-        self.details[key] = detail
+        self.details[key] = detail.simplified()
         return key
 
-    def form(self) -> str:
-        """How the file was understood, for a format that has several forms."""
-        return ""
+    def skip(self, reason: int, *lines: int) -> None:
+        """Counts lines that are not read. A damaged last line with no line end was cut off."""
+        if reason == ev.DAMAGED and self.state[ev.UNTERMINATED] and lines == (self.lines_read,):
+            reason = ev.CUT_OFF
+        if lines:
+            count, first = self._skips.get(reason, (0, []))
+            self._skips[reason] = count + len(lines), sorted([*first, *lines])[:LINES_SHOWN]
+
+    def skipped(self, path: str) -> list[Skipped]:
+        lost = {ev.DROPPED: self.state.item(ev.EVENTS_LOST)}
+        return [
+            Skipped(
+                path, ev.SKIP_REASONS[reason], count, tuple(lines), reason in ev.LOSSES, lost.get(reason, 0)
+            )
+            for reason, (count, lines) in sorted(self._skips.items())
+        ]
 
     def stayed_idle(self) -> bool:
         """Whether no line has come since the last `release`."""
-        return bool(self.released_at == self.state[ev.LINES_READ])
+        return self.released_at == self.lines_read
 
-    def words_among(self, names: Sequence[str]) -> NDArray[np.bool_]:
+    def words_among(self, names: Collection[str]) -> NDArray[np.bool_]:
         """For each word, whether it is one of these calls."""
         self.calls.catch_up()
-        calls = self.vocabulary.calls
+        calls = self.context.calls
         wanted = np.zeros(len(calls) + 1, np.bool_)
         wanted[[calls[name] for name in names if name in calls]] = True
         words = wanted[self.calls.ids[: len(self.calls.spellings)]]
         words[0] = False
         return words
 
-    def names_one_of(self, events: Events, names: Sequence[str]) -> NDArray[np.bool_]:
+    def names_one_of(self, events: Events, names: Collection[str]) -> NDArray[np.bool_]:
         words = self.words_among(names)
         return words.take(events[:, ev.CALL], mode="clip") if words.any() else np.zeros(len(events), np.bool_)
 
@@ -206,5 +192,5 @@ class Parser:
         return pid
 
     def architectures(self) -> tuple[str, ...]:
-        named = self.vocabulary.architecture
+        named = self.context.architecture
         return (named,) if named and not self.is_recording else ()

@@ -7,7 +7,7 @@ import numpy as np
 
 from tracecrf.readers.pipeline import events as ev
 from tracecrf.readers.pipeline.events import Events
-from tracecrf.readers.pipeline.parser import Parser, decode
+from tracecrf.readers.pipeline.parser import Parser
 from tracecrf.readers.pipeline.scanning import NO_TIME, SECOND
 
 
@@ -28,18 +28,14 @@ class RecordParser(Parser):
         """What a line says. It is not blank, and is stripped of blanks."""
         raise NotImplementedError
 
-    def parse(self, text: bytes) -> Events:
+    def parse(self, text: bytes) -> Iterator[Events]:
         rows = []
-        lines = decode(text).split("\n")[:-1]
-        for number, line in enumerate(lines, int(self.state[ev.LINES_READ]) + 1):
+        for number, line in self.numbered_lines(text):
             for process, call, error, seconds, action in self.records(line.strip()) if line.strip() else ():
-                if action == ev.DAMAGED and self.state[ev.UNTERMINATED]:
-                    action = ev.CUT_OFF
                 time = NO_TIME if seconds is None else round(seconds * SECOND)
                 words = self.calls.number(call), self.errors.number(error)
                 rows.append((action, process, *words, number, time, 0, 0))
-        self.state[ev.LINES_READ] += len(lines)
-        return np.array(rows, np.int64).reshape(-1, ev.COLUMNS)
+        yield np.array(rows, np.int64).reshape(-1, ev.COLUMNS)
 
     def process_name(self, process: int) -> str:
         return str(process or "")

@@ -8,13 +8,9 @@ from collections.abc import Callable
 from functools import cache, cached_property
 from typing import Any, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 BELL, TAB, NEWLINE, SPACE, HASH, OPEN, CLOSE, COMMA, MINUS, DOT, ZERO, COLON, EQUALS = b"\a\t\n #(),-.0:="
-Positions = NDArray[np.int64]
 SECOND = 10**9
 HOUR = 3600 * SECOND
 DAY = 24 * HOUR
@@ -45,11 +41,9 @@ class Scanner:
 
     patience = 100_000
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
-        self.seen = 0
-        self.weight = 1
-        """What an element of the input costs, in bytes of text."""
+    def __init__(self, function: Callable[..., Any], weight: int = 1) -> None:
+        """`weight` is what an element of the input costs to interpret, in bytes of text."""
+        self.function, self.weight, self.seen = function, weight, 0
 
     @cached_property
     def compiled(self) -> Callable[..., Any]:
@@ -60,17 +54,13 @@ class Scanner:
         # Without numba's runtime, passing an array to a helper costs no reference counting.
         return kernel(self.function, _nrt=False)
 
+    @property
+    def is_compiled(self) -> bool:
+        return self.seen >= self.patience
+
     def __call__(self, *arguments: Any) -> Any:
-        if self.seen < self.patience:
-            self.seen += self.weight * (getattr(arguments[0], "size", None) or len(arguments[0]))
-            if self.seen < self.patience:
-                return self.function(*arguments)
-        return self.compiled(*arguments)
-
-
-def line_ends(text: bytes) -> Positions:
-    """NumPy finds them several times faster than a loop over the bytes does."""
-    return np.flatnonzero(np.frombuffer(text, np.uint8) == NEWLINE)
+        self.seen += self.weight * (getattr(arguments[0], "size", None) or len(arguments[0]))
+        return (self.compiled if self.is_compiled else self.function)(*arguments)
 
 
 @helper
@@ -142,6 +132,14 @@ def starts(text: bytes, at: int, literal: bytes) -> bool:
     while matched < len(literal) and lower(byte_at(text, at + matched)) == literal[matched]:
         matched += 1
     return matched == len(literal)
+
+
+@helper
+def starts_any(text: bytes, at: int, literals: tuple[bytes, ...]) -> bool:
+    found = False
+    for literal in literals:
+        found |= starts(text, at, literal)
+    return found
 
 
 @helper

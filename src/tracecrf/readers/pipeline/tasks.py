@@ -1,7 +1,6 @@
 """What is known of a thread at one point of a log, and what its children inherit."""
 
 import posixpath
-from collections import ChainMap
 from dataclasses import dataclass, field, replace
 
 from tracecrf.readers.objects import AT_FDCWD, BESIDE, PROC_LINK, Caller, Detail, Folder, join
@@ -10,15 +9,20 @@ from tracecrf.traces import NO_OBJECT, Object, Process
 MAX_ANCESTORS = 8
 
 
-class Descriptors(ChainMap[int, str]):
-    """The path behind each descriptor, or "". Only the first map changes, so copies share the others."""
+@dataclass(slots=True)
+class Descriptors:
+    """The path behind each descriptor, or "". Only `own` changes, so copies can share `inherited`."""
+
+    own: dict[int, str] = field(default_factory=dict)
+    inherited: dict[int, str] = field(default_factory=dict)
+
+    def get(self, descriptor: int) -> str:
+        return self.own.get(descriptor, self.inherited.get(descriptor, ""))
 
     def copy(self) -> "Descriptors":
-        shared = [files for files in self.maps if files]
-        while len(shared) > 1 and 2 * len(shared[0]) >= len(shared[1]):  # This keeps the chain short.
-            shared[:2] = [{**shared[1], **shared[0]}]
-        self.maps = [{}, *shared]
-        return Descriptors({}, *shared)
+        if len(self.own) ** 2 > len(self.inherited):  # Keeps the part that each child copies small.
+            self.own, self.inherited = {}, self.inherited | self.own
+        return Descriptors(self.own.copy(), self.inherited)
 
 
 @dataclass(slots=True)
@@ -34,8 +38,6 @@ class Task:
     """The call that has not returned, its detail and object, and the process before it."""
     caller: Caller | None = None
     """What the log last said of it."""
-    idle: Detail | None = None
-    """A detail that says only that."""
 
     def child(self, pid: str, own_id: int, shares: str) -> "Task":
         own, parent = self.process, _cut(self.process.leader, MAX_ANCESTORS)
@@ -79,7 +81,7 @@ class Task:
         owner, descriptor, cwd, rest = link.groups("")
         if owner.isdecimal() and owner not in (self.process.pid, self.process.leader.pid):
             return ""
-        start = self.files.get(int(descriptor), "") if descriptor else self.cwd[0] if cwd else "/"
+        start = self.files.get(int(descriptor)) if descriptor else self.cwd[0] if cwd else "/"
         return join("", start + rest) if start.startswith("/") else ""
 
     def _path(self, name: str, folder: Folder) -> str:
@@ -89,7 +91,7 @@ class Task:
             return join(folder, name)
         if folder == AT_FDCWD:
             return join(self.cwd[0], name)
-        folder = self.files.get(folder, "")
+        folder = self.files.get(folder)
         return folder if name == "." else join(folder, name)
 
 
@@ -127,6 +129,7 @@ class Family:
 
 
 def _cut(process: Process, depth: int) -> Process:
+    """With no more than `depth` generations, itself included."""
     if process.parent is None:
         return process
     parent = _cut(process.parent, depth - 1) if depth > 1 else None

@@ -2,34 +2,26 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tracecrf.errors import TracecrfError
 from tracecrf.readers.calls import KNOWN_CALLS
-from tracecrf.readers.objects import MAX_DETAIL
-from tracecrf.readers.pipeline.events import LAST_DETAIL, Events, State
-from tracecrf.readers.pipeline.scanning import (
-    NEWLINE,
-    NON_NEGATIVE,
-    Positions,
-    Scanner,
-    byte_at,
-    helper,
-    lower,
-)
+from tracecrf.readers.objects import OBJECT_CALLS
+from tracecrf.readers.pipeline.scanning import NEWLINE, NON_NEGATIVE, Scanner, byte_at, helper, lower
 
 MAX_WORDS = 65_535
 MAX_WORD_LENGTH = 255
 
-# A hash index in one array: the word count, the size of the entries, a shortcut for small numbers, the
-# slots, and then the entries, each a word's number, length and bytes. Word 0 is the empty word.
+# A hash index in one array: the word count, the size of the entries, a shortcut from small numbers to their
+# words, a cache for `has_arguments`, the slots, and then the entries, each a word's number, length and bytes.
+# Word 0 is the empty word.
 WordIndex = NDArray[np.int32]
 COUNT, USED, FIRST_SMALL = 0, 1, 2
 SMALL_NUMBERS = 1000
-FIRST_SLOT = FIRST_SMALL + SMALL_NUMBERS
+FIRST_CACHED = FIRST_SMALL + SMALL_NUMBERS
+FIRST_SLOT = FIRST_CACHED + MAX_WORDS
 SLOTS = 1 << 17
 FIRST_ENTRY = FIRST_SLOT + SLOTS
 INDEX_SIZE = FIRST_ENTRY + 32 * MAX_WORDS
@@ -88,6 +80,14 @@ def remember_small_number(index: WordIndex, value: int, word: int) -> None:
         index[FIRST_SMALL + value] = word
 
 
+@helper
+def has_arguments(index: WordIndex, word: int, wanted: WordIndex, text: bytes, start: int, stop: int) -> bool:
+    """Whether a call, which stands here and has this word, is one of the `wanted`."""
+    if not index[FIRST_CACHED + word]:
+        index[FIRST_CACHED + word] = 1 if has_word(wanted, text, start, stop) else -1
+    return index[FIRST_CACHED + word] > 0
+
+
 def too_many_words() -> TracecrfError:
     return TracecrfError(f"more than {MAX_WORDS:,} different calls, errors or hosts: this is no call trace")
 
@@ -123,28 +123,13 @@ class Words:
 
 
 @cache
-def known_calls(names: frozenset[str] = KNOWN_CALLS) -> WordIndex:
-    words = Words()
-    for name in names:
-        words.number(name)
-    return words.index
-
-
-class Arguments(NamedTuple):
-    """Tells a scanner the calls whose arguments are read, and takes the spans of their text."""
-
-    names: WordIndex
-    verdicts: NDArray[np.int8]
-    """For each word of the calls: 1 if it is wanted, -1 if not, 0 before it is first met.
-
-    All are -1 when arguments are not read, even that of the empty word.
-    """
-    spans: NDArray[np.int64]
-    """Each span's start, stop and kind, after a row that holds their number."""
-
-
-Block = tuple[Positions, Events, State, WordIndex, WordIndex, Arguments]
-"""For a log's scanner: the line ends, the events to fill, its state, its calls and errors, and its spans."""
+def known_calls() -> tuple[WordIndex, WordIndex]:
+    """All calls, and those whose arguments are read."""
+    every, wanted = Words(), Words()
+    for words, names in (every, KNOWN_CALLS), (wanted, OBJECT_CALLS):
+        for name in names:
+            words.number(name)
+    return every.index, wanted.index
 
 
 @Scanner
@@ -168,24 +153,3 @@ def copy_of(text: bytes, spans: NDArray, as_lines: bool) -> tuple[bytes, NDArray
 
 def texts_of(text: bytes, spans: NDArray[np.int64]) -> list[bytes]:
     return [text[start:stop] for start, stop in zip(spans[:, 0].tolist(), spans[:, 1].tolist(), strict=True)]
-
-
-@helper
-def add_span(wanted: Arguments, start: int, stop: int, kind: int, state: State) -> int:
-    """Hands a span of the text to the parser. Returns the key that its detail will have."""
-    at = wanted.spans[0, 0] = wanted.spans[0, 0] + 1
-    wanted.spans[at, 0], wanted.spans[at, 1], wanted.spans[at, 2] = start, min(stop, start + MAX_DETAIL), kind
-    state[LAST_DETAIL] += 1
-    return int(state[LAST_DETAIL])
-
-
-@helper
-def are_read(wanted: Arguments) -> bool:
-    return wanted.verdicts[0] >= 0
-
-
-@helper
-def is_wanted(wanted: Arguments, word: int, text: bytes, start: int, stop: int) -> bool:
-    if not wanted.verdicts[word]:
-        wanted.verdicts[word] = 1 if has_word(wanted.names, text, start, stop) else -1
-    return wanted.verdicts[word] > 0

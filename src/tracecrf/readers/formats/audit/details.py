@@ -17,7 +17,7 @@ _STRING = (
     rb"|(.*?)(?= (?:inode|nametype|objtype|subj|key)=|\x1d|$))"
 )
 _NAME, _CWD, _EXE = (re.compile(key + _STRING) for key in (rb"\sname", rb"\scwd", rb"\sexe"))
-_NUMBERS = re.compile(r"\b(exit|a[0-3]|items|ppid|uid|oflag)=([^\s\x1d]+)")
+_NUMBERS = re.compile(r"\s(exit|a[0-3]|items|ppid|uid|oflag)=([^\s\x1d]+)")
 _NAME_TYPE = re.compile(rb" (?:name|obj)type=([^\s\x1d]+)")
 _USER = re.compile(rb'(?<![A-Z])UID="([^"]*)"')
 _PACKED = re.compile(rb"\ssaddr=((?:[0-9A-Fa-f]{2})+)")
@@ -111,18 +111,11 @@ class TextEvent:
         return not lacks_address and sum(slot.startswith(b"item") for slot in self.records) >= items
 
     def describe(self, caller: Caller, failed: bool) -> Detail:
-        fields, is_interpreted = (
-            _fields(self.syscall + self.records.get(b"oflag", b"")),
-            b"=0x" in self.syscall,
-        )
-        paths = [
-            (
-                text_of(kind[1]) if (kind := _NAME_TYPE.search(record)) else "",
-                _string(_NAME, record, is_interpreted),
-            )
-            for slot, record in sorted(self.records.items())
-            if slot.startswith(b"item")
-        ]
+        fields, paths = _fields(self.syscall + self.records.get(b"oflag", b"")), []
+        for slot, record in sorted(self.records.items()):
+            if slot.startswith(b"item"):
+                kind = text_of(match[1]) if (match := _NAME_TYPE.search(record)) else ""
+                paths.append((kind, _string(_NAME, record, is_interpreted=b"=0x" in self.syscall)))
         cwd = _string(_CWD, self.records.get(b"cwd", b""))
         return describe_event(self.call, fields, paths, self._peer(), cwd, caller, failed)
 

@@ -1,6 +1,7 @@
 """Audit events as JSON: from laurel, Auditbeat, or `journalctl -o json`."""
 
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 from urllib.parse import unquote, unquote_to_bytes
@@ -15,8 +16,8 @@ from tracecrf.readers.formats.tables.json_records import JsonObject, JsonRecords
 from tracecrf.readers.formats.tables.times import Clock
 from tracecrf.readers.objects import LAYOUTS, NO_DETAIL, Caller, Detail
 from tracecrf.readers.pipeline import events as ev
+from tracecrf.readers.pipeline.context import ParserContext
 from tracecrf.readers.pipeline.events import Events
-from tracecrf.readers.pipeline.parser import Vocabulary
 from tracecrf.readers.pipeline.scanning import NO_TIME
 
 ERROR = re.compile(r"-(\d{1,4})|(E\w+)", re.ASCII)
@@ -40,11 +41,9 @@ class Event(NamedTuple):
 
 
 class AuditJson(Audit):
-    source: str
-
-    def __init__(self, vocabulary: Vocabulary, indented: bool) -> None:
-        super().__init__(vocabulary)
-        self._records = JsonRecords(indented)
+    def __init__(self, context: ParserContext, indented: bool) -> None:
+        super().__init__(context)
+        self._records = JsonRecords(indented, self.skip)
 
     @staticmethod
     def writes(record: JsonObject) -> bool:
@@ -55,24 +54,19 @@ class AuditJson(Audit):
         """None for one that is neither a call nor a boot."""
         raise NotImplementedError
 
-    def form(self) -> str:
-        return f"{self.source}'s JSON"
+    def release(self, final: bool) -> Iterator[Events]:
+        self._records.split([], final)
+        return super().release(final)
 
-    def release(self, final: bool) -> Events:
-        cut_off = ev.skips(self.state, self._records.read(self.state, b"", final)[2])
-        return np.concatenate([super().release(final), cut_off])
-
-    def scan(self, text: bytes) -> Events:
-        records, lines, reasons = self._records.read(self.state, text)
+    def read_records(self, text: bytes) -> Events:
+        records, lines = self._records.split(self.numbered_lines(text))
         rows = []
         for event, line in zip(map(self.event_of, records), lines, strict=True):
             if event and (event.serial is None or event.pid is None or event.pid >> PID_BITS):
-                reasons[line] = ev.DAMAGED
+                self.skip(ev.DAMAGED, line)
             elif event:
                 rows.append(self._row(event, line))
-        return np.concatenate(
-            [np.array(rows, np.int64).reshape(-1, ev.COLUMNS), ev.skips(self.state, reasons)]
-        )
+        return np.array(rows, np.int64).reshape(-1, ev.COLUMNS)
 
     def _row(self, event: Event, line: int) -> tuple[int | None, ...]:
         process = self._hosts.number(event.host) << PID_BITS | (event.pid or 0)
@@ -83,7 +77,7 @@ class AuditJson(Audit):
         word = self.calls.number(f"arch={event.architecture or '?'} syscall={event.call}")
         match = ERROR.fullmatch(event.fields.get("exit", "")) if event.failed else None
         error, key = self.errors.number(match[1] or match[2]) if match else 0, 0
-        if self.vocabulary.arguments:
+        if self.context.arguments:
             call = self.name_of(word)
             self.expects_objects |= bool(event.paths or event.address)
             peer = _peer(call, event.address) if event.address and call in LAYOUTS else None
@@ -115,7 +109,7 @@ def _paths(records: Any) -> Paths:
 
 
 class Laurel(AuditJson):
-    source = "laurel"
+    form = "laurel's JSON"
 
     @staticmethod
     def writes(record: JsonObject) -> bool:
@@ -124,11 +118,8 @@ class Laurel(AuditJson):
 
     def event_of(self, record: JsonObject) -> Event | None:
         time, _, serial = text_at(record, "ID").partition(":")
-        stamp = (
-            text_at(record, "NODE"),
-            time,
-            int(serial) if serial.isdecimal() and len(serial) < 19 else None,
-        )
+        number = int(serial) if serial.isdecimal() and len(serial) < 19 else None
+        stamp = text_at(record, "NODE"), time, number
         if not isinstance(call := record.get("SYSCALL"), dict):
             return Event(*stamp) if "SYSTEM_BOOT" in record else None
         # laurel may drop the numbers that it has translated, and puts a prefix before the names if told to.
@@ -164,7 +155,7 @@ def _translated(address: Any) -> Any:
 
 
 class Auditbeat(AuditJson):
-    source = "Auditbeat"
+    form = "Auditbeat's JSON"
 
     @staticmethod
     def writes(record: JsonObject) -> bool:
@@ -187,27 +178,26 @@ class Auditbeat(AuditJson):
         )
         pid, failed = number_at(process, "pid"), text_at(audit, "result") == "fail"
         cwd, paths = text_at(process, "working_directory", "cwd"), _paths(audit.get("paths"))
-        return Event(
-            *stamp, call, text_at(data, "arch"), pid, failed, fields, caller, cwd, paths, data.get("socket")
-        )
+        architecture = text_at(data, "arch")
+        return Event(*stamp, call, architecture, pid, failed, fields, caller, cwd, paths, data.get("socket"))
 
 
 class Journal(AuditJson):
     """Each object holds one record as text, which is scanned as a line of `journalctl`."""
 
-    source = "journald"
+    form = "journald's JSON"
 
     @staticmethod
     def writes(record: JsonObject) -> bool:
         return "_TRANSPORT" in record or "__CURSOR" in record
 
-    def scan(self, text: bytes) -> Events:
-        records, lines, reasons = self._records.read(self.state, text)
-        lines_read, self.state[ev.LINES_READ] = self.state[ev.LINES_READ], 0
-        events = Audit.scan(self, "".join(map(_journal_line, records)).encode(errors="replace"))
+    def read_records(self, text: bytes) -> Events:
+        records, lines = self._records.split(self.numbered_lines(text))
+        lines_read, self.state[ev.LINES_READ] = self.lines_read, 0
+        events = Audit.read_records(self, "".join(map(_journal_line, records)).encode(errors="replace"))
         events[:, ev.LINE] = np.array(lines, np.int64)[events[:, ev.LINE] - 1]
         self.state[ev.LINES_READ] = lines_read
-        return np.concatenate([events, ev.skips(self.state, reasons)])
+        return events
 
 
 def _journal_line(record: JsonObject) -> str:

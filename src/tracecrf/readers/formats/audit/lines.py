@@ -9,12 +9,15 @@ The second is journald's. In a journal, syslog or dmesg, the records stand among
 from tracecrf.readers.formats.audit.order import PID_BITS
 from tracecrf.readers.pipeline import events as ev
 from tracecrf.readers.pipeline import scanning as sc
-from tracecrf.readers.pipeline.events import Events, State
-from tracecrf.readers.pipeline.scanning import Scanner, ends, find, helper, skip_blanks, starts
-from tracecrf.readers.pipeline.words import Block, WordIndex, add_span, are_read, word_number
+from tracecrf.readers.pipeline.events import Column, Workspace, add_span, emit
+from tracecrf.readers.pipeline.scanning import Scanner, ends, find, helper, skip_blanks, starts, starts_any
+from tracecrf.readers.pipeline.words import WordIndex, word_number
 
 FROM_AUDITD, FROM_JOURNALD = range(ev.OWN_STATE, ev.OWN_STATE + 2)
 """Whether a record has come that only auditd, or only journald, would write."""
+OTHER, SYSCALL, BOOT, PART = range(4)
+"""The types of record. A PART is one of PATH, SOCKADDR, CWD and OPENAT2, which name a call's object."""
+AUDIT_LOSSES = (b"audit_lost=", b" limit exceeded", b" queue overflow", b"dropping event", b"event lost")
 
 
 @helper
@@ -46,14 +49,15 @@ def read_call(text: bytes, at: int, stop: int) -> tuple[int, int]:
 
 
 @helper
-def read_fields(text: bytes, at: int, stop: int, errors: WordIndex) -> tuple[int, int]:
-    """The PID, which is -1 if the record breaks off before it, and the error."""
-    error, failed = 0, False
+def read_fields(text: bytes, at: int, stop: int, errors: WordIndex) -> tuple[int, int, int]:
+    """The PID, which is -1 if the record breaks off before it; the error; and where ` ppid=` stands."""
+    error, failed, caller = 0, False, at
     while at < stop:
         at = skip_blanks(text, at)
+        caller = at - 1 if starts(text, at, b"ppid=") else caller
         if starts(text, at, b"pid="):
             pid, at = sc.read_number(text, at + 4)
-            return (pid if pid >> PID_BITS == 0 and not sc.is_letter(text[at]) else -1), error
+            return (pid if pid >> PID_BITS == 0 and not sc.is_letter(text[at]) else -1), error, caller
         if starts(text, at, b"msg="):
             break
         failed |= starts(text, at, b"success=no")
@@ -63,35 +67,31 @@ def read_fields(text: bytes, at: int, stop: int, errors: WordIndex) -> tuple[int
             if starts(text, start, b"e") or (start > at + 5 and sc.is_digit(text[start]) and end - start < 5):
                 error = word_number(errors, text, start, end)
         at = sc.field_end(text, at + 1) if at < stop else stop
-    return -1, error
+    return -1, error, caller
+
+
+@helper
+def holds(text: bytes, start: int, stop: int, literals: tuple[bytes, ...]) -> bool:
+    found = False
+    for literal in literals:
+        found |= find(text, start, stop, literal) >= 0
+    return found
 
 
 @helper
 def reports_loss(text: bytes, start: int, stop: int, from_journald: bool) -> bool:
     """Whether the kernel, auditd or a logger says that it dropped records. journald gets its own copy."""
     if find(text, start, stop, b"audit") >= 0:
-        if find(text, start, stop, b"suppressed") >= 0 or find(text, start, stop, b"printk limit") >= 0:
+        if holds(text, start, stop, (b"suppressed", b"printk limit")):
             return not (from_journald and find(text, start, stop, b"printk") >= 0)
-        return (
-            find(text, start, stop, b"audit_lost=") >= 0
-            or find(text, start, stop, b" limit exceeded") >= 0
-            or find(text, start, stop, b" queue overflow") >= 0
-            or find(text, start, stop, b"dropping event") >= 0
-            or find(text, start, stop, b"event lost") >= 0
-            or find(text, start, stop, b"suspending logging") >= 0
-        )
-    return find(text, start, stop, b"due to rate-limiting") >= 0 or (
-        not from_journald
-        and (
-            find(text, start, stop, b"printk messages dropped") >= 0
-            or find(text, start, stop, b"kmsg buffer overrun") >= 0
-            or (find(text, start, stop, b": missed ") >= 0 and ends(text, start, stop, b" kernel messages"))
-        )
-    )
+        return holds(text, start, stop, AUDIT_LOSSES) or find(text, start, stop, b"suspending logging") >= 0
+    is_missed = ends(text, start, stop, b" kernel messages") and find(text, start, stop, b": missed ") >= 0
+    by_kernel = is_missed or holds(text, start, stop, (b"printk messages dropped", b"kmsg buffer overrun"))
+    return (by_kernel and not from_journald) or find(text, start, stop, b"due to rate-limiting") >= 0
 
 
 @helper
-def reason_to_skip(text: bytes, start: int, stop: int, state: State) -> int:
+def reason_to_skip(text: bytes, start: int, stop: int, state: Column) -> int:
     if text[start] == sc.HASH:
         return ev.COMMENT
     if reports_loss(text, start, stop, state[FROM_JOURNALD] > 0):
@@ -115,24 +115,18 @@ def find_journald_record(text: bytes, start: int, stop: int) -> int:
 
 
 @helper
-def names_syscall(text: bytes, start: int, stop: int) -> bool:
-    """Whether a record's type is SYSCALL, by its name or its number."""
+def record_type(text: bytes, start: int, stop: int) -> int:
+    """By its name or its number."""
     stop -= text[stop - 1] == ord(">")
-    return ends(text, start, stop, b"syscall") or ends(text, start, stop, b"1300")
-
-
-@helper
-def names_object(text: bytes, start: int, stop: int) -> bool:
-    """Whether a record's type is PATH, SOCKADDR, CWD or OPENAT2."""
-    stop -= text[stop - 1] == ord(">")
-    if sc.is_digit(text[stop - 1]) and sc.number_before(text, start, stop)[0] in (1302, 1306, 1307, 1337):
-        return True
-    return (
-        ends(text, start, stop, b"path")
-        or ends(text, start, stop, b"sockaddr")
-        or ends(text, start, stop, b"cwd")
-        or ends(text, start, stop, b"openat2")
-    )
+    number = sc.number_before(text, start, stop)[0]
+    if number == 1300 or ends(text, start, stop, b"syscall"):
+        return SYSCALL
+    if number == 1127 or ends(text, start, stop, b"system_boot"):
+        return BOOT
+    for name in (b"path", b"sockaddr", b"cwd", b"openat2"):
+        if ends(text, start, stop, name):
+            return PART
+    return PART if number in (1302, 1306, 1307, 1337) else OTHER
 
 
 @helper
@@ -144,78 +138,60 @@ def read_journald_time(text: bytes, start: int, body: int, previous: int) -> int
     return sc.read_time(text, skip_blanks(text, start + (text[start] == ord("["))), previous)[0]
 
 
-@helper
-def emit_record(
-    events: Events, count: int, action: int, process: int, serial: int, time: int, state: State
-) -> int:
-    events[count, ev.EXTRA] = serial
-    return ev.emit(events, count, action, process, 0, 0, state[ev.LINES_READ], time)
-
-
 @Scanner
-def scan_audit(text: bytes, block: Block, hosts: WordIndex) -> int:
-    """EXTRA is the serial number, and an IGNORED event is the record of a boot. NOTED is one of an object."""
-    newlines, events, state, calls, errors, wanted = block
-    count = next_line = 0
-    for line_end in newlines:
-        start = skip_blanks(text, next_line)
-        stop, next_line = sc.trim(text, start, line_end), line_end + 1
-        state[ev.LINES_READ] += 1
-        if start == stop or starts(text, start, b"----") or starts(text, start, b"time->"):
+def scan_audit(text: bytes, out: Workspace, line_ends: Column, hosts: WordIndex) -> None:
+    """EXTRA is the serial number. An IGNORED event is the record of a boot, and a NOTED one is a PART.
+
+    The KIND of a call's span is where the fields of its caller begin.
+    """
+    events, state = out.events, out.state
+    for line_end in line_ends:
+        start, stop = ev.next_line(text, line_end, state)
+        if start == stop or starts_any(text, start, (b"----", b"time->")):
             continue
-        if text[start] == sc.MINUS and (
-            starts(text, start, b"-- boot ") or starts(text, start, b"-- reboot")
-        ):
-            count = emit_record(events, count, ev.IGNORED, 0, -1, sc.NO_TIME, state)
+        if starts_any(text, start, (b"-- boot ", b"-- reboot")):
+            events[emit(out, ev.IGNORED), ev.EXTRA] = -1
             continue
-        from_auditd = starts(text, start, b"type=") or starts(text, start, b"node=")
-        kind = -1 if from_auditd else find_journald_record(text, start, stop)
-        from_journald = kind >= 0
+        from_auditd = starts_any(text, start, (b"type=", b"node="))
+        name = -1 if from_auditd else find_journald_record(text, start, stop)
+        from_journald = name >= 0
         # The first `type=` is the record's own; later ones may be quoted by whoever wrote the message.
         if not from_journald:
-            kind = find(text, start, stop, b"type=")
-        at = sc.field_end(text, max(kind, start))
+            name = find(text, start, stop, b"type=")
+        at = sc.field_end(text, max(name, start))
         stamp = find(text, at, min(stop, at + 16), b"audit(")
-        is_call = kind >= 0 and names_syscall(text, kind, at)
-        is_record = from_journald or is_call or stamp >= 0 or starts(text, at, b" msg=?")
-        if kind < 0 or text[start] == sc.HASH or not is_record:
-            count = ev.emit_skip(events, count, reason_to_skip(text, start, stop, state), state)
+        kind = record_type(text, name, at) if name >= 0 else OTHER
+        is_record = from_journald or kind == SYSCALL or stamp >= 0 or starts(text, at, b" msg=?")
+        if name < 0 or text[start] == sc.HASH or not is_record:
+            ev.emit_skip(out, reason_to_skip(text, start, stop, state))
             continue
         state[FROM_AUDITD] = from_auditd
-        is_boot = stamp >= 0 and (ends(text, kind, at, b"system_boot") or ends(text, kind, at, b"1127"))
-        is_note = are_read(wanted) and names_object(text, kind, at)
-        # Beside journald's own copy of a record stands the kernel's.
-        if not (is_call or is_boot or is_note) or (
-            state[FROM_JOURNALD] and not (from_journald or from_auditd)
-        ):
+        if kind == OTHER or (kind == BOOT and stamp < 0) or (kind == PART and not state[ev.READS_ARGUMENTS]):
             continue
+        if state[FROM_JOURNALD] and not (from_journald or from_auditd):
+            continue  # The kernel's copy of a record that journald has logged too.
 
-        if is_note and from_journald:
-            time, serial = sc.NO_TIME, 0
-        elif from_journald:
-            time, serial = read_journald_time(text, start, kind, state[ev.LAST_TIME]), 0
-            state[FROM_JOURNALD] = 1
-        else:
+        time, serial = sc.NO_TIME, 0
+        if not from_journald:
             time, serial, at = read_stamp(text, max(stamp, start), stop, state[ev.LAST_TIME])
-        host = find(text, start, kind, b"node=")
+        elif kind != PART:
+            time, state[FROM_JOURNALD] = read_journald_time(text, start, name, state[ev.LAST_TIME]), 1
+        host = find(text, start, name, b"node=")
         machine = word_number(hosts, text, host, sc.field_end(text, host)) << PID_BITS if host >= 0 else 0
-        if is_boot:
-            count = emit_record(events, count, ev.IGNORED, machine, serial, time, state)
-            continue
-        if is_note:
-            count = emit_record(events, count, ev.NOTED, machine, serial, time, state)
-            events[count - 1, ev.DETAIL] = add_span(wanted, at, stop, 0, state)
+        if kind != SYSCALL:
+            row = emit(out, ev.IGNORED if kind == BOOT else ev.NOTED, machine, 0, 0, time)
+            events[row, ev.EXTRA], events[row, ev.DETAIL] = (
+                serial,
+                0 if kind == BOOT else add_span(out, at, stop),
+            )
             continue
         word, word_stop = read_call(text, at, stop)
-        pid, error = read_fields(text, word_stop, stop, errors)
+        pid, error, caller = read_fields(text, word_stop, stop, out.errors)
         cut_off = state[ev.UNTERMINATED] and find(text, word_stop, stop, b" comm=") < 0
         if (stamp < 0 and not from_journald) or serial < 0 or word == word_stop or pid < 0 or cut_off:
-            count = ev.emit_skip(events, count, ev.DAMAGED, state)
+            ev.emit_skip(out, ev.DAMAGED)
             continue
-        state[ev.LAST_TIME] = time
-        count = emit_record(events, count, ev.CALLED, machine + pid, serial, time, state)
-        events[count - 1, ev.CALL] = word_number(calls, text, word, word_stop)
-        events[count - 1, ev.ERROR] = error
-        if are_read(wanted):
-            events[count - 1, ev.DETAIL] = add_span(wanted, word_stop, stop, 0, state)
-    return count
+        row = emit(out, ev.CALLED, machine + pid, word_number(out.calls, text, word, word_stop), error, time)
+        events[row, ev.EXTRA], state[ev.LAST_TIME] = serial, time
+        if state[ev.READS_ARGUMENTS]:
+            events[row, ev.DETAIL] = add_span(out, word_stop, stop, caller)

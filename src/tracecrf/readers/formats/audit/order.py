@@ -4,6 +4,8 @@ The kernel numbers a call as it returns, and stamps it with the time when it beg
 numbers, and `ausearch` the times.
 """
 
+from functools import partial
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -68,30 +70,20 @@ def follows_reboot(records: Events, row: int, machine: int) -> bool:
 def find_place(records: Events, row: int, first_held: int) -> int:
     place, process = row, records[row, ev.PROCESS]
     for other in range(row - 1, max(row - REORDER_WINDOW, first_held) - 1, -1):
-        if (
-            records[other, ev.PROCESS] >> PID_BITS != process >> PID_BITS
-            or records[other, ev.ACTION] == ev.IGNORED
-        ):
+        action, owner, time = records[other, ev.ACTION], records[other, ev.PROCESS], records[other, ev.TIME]
+        if owner >> PID_BITS != process >> PID_BITS or action == ev.IGNORED:
             continue
         behind = is_behind(records[row, ev.EXTRA], records[other, ev.EXTRA])
-        if records[other, ev.PROCESS] != process:
-            if (
-                behind
-                and records[other, ev.ACTION] == ev.CALLED
-                and records[other, ev.TIME] < records[row, ev.TIME]
-            ):
-                place = other
-        elif behind or (
-            records[other, ev.ACTION] == ev.ENDED
-            and records[row, ev.TIME] <= records[other, ev.TIME] + EXIT_TIME
-        ):
+        if owner != process:
+            place = other if behind and action == ev.CALLED and time < records[row, ev.TIME] else place
+        elif behind or (action == ev.ENDED and records[row, ev.TIME] <= time + EXIT_TIME):
             place = other
         else:
             break
     return place
 
 
-@Scanner
+@partial(Scanner, weight=30)  # A record may be compared with a whole window of others.
 def restore_order(records: Events, first_held: int, first_new: int, boots: NDArray[np.int64]) -> None:
     """Adds its boot to each new record's process, and moves the record back to its place."""
     for row in range(first_new, len(records)):
@@ -106,9 +98,6 @@ def restore_order(records: Events, first_held: int, first_new: int, boots: NDArr
                     value = records[here, column]
                     records[here, column] = records[here - 1, column]
                     records[here - 1, column] = value
-
-
-restore_order.weight = 30  # A record may be compared with a whole window of others.
 
 
 class ReorderBuffer:

@@ -1,25 +1,22 @@
 """Linux audit logs: raw, enriched, from `ausearch` with or without `-i`, or relayed by syslog or journald."""
 
 import re
-from itertools import compress
+from collections.abc import Iterator
+from typing import cast
 
 import numpy as np
 
 from tracecrf.errors import TracecrfError
 from tracecrf.readers.calls import architecture_name, call_name, numbered_calls
+from tracecrf.readers.formats.audit import order
 from tracecrf.readers.formats.audit.details import OpenEvents, TextEvent, read_caller
 from tracecrf.readers.formats.audit.lines import reports_loss, scan_audit
-from tracecrf.readers.formats.audit.order import (
-    BOOT_SHIFT,
-    PID_BITS,
-    REMEMBERED_EVENTS,
-    ReorderBuffer,
-    mark_repeats,
-)
+from tracecrf.readers.formats.audit.order import BOOT_SHIFT, PID_BITS
 from tracecrf.readers.objects import OBJECT_CALLS, Caller, Detail, Memo
 from tracecrf.readers.pipeline import events as ev
-from tracecrf.readers.pipeline.events import Events
-from tracecrf.readers.pipeline.parser import Parser, Vocabulary
+from tracecrf.readers.pipeline.context import ParserContext
+from tracecrf.readers.pipeline.events import Events, Spans
+from tracecrf.readers.pipeline.parser import Parser
 from tracecrf.readers.pipeline.words import Words, texts_of
 
 X32_BIT = 0x40000000
@@ -71,16 +68,16 @@ def _architecture(word: str) -> str:
 
 class Audit(Parser):
     kind = "audit"
-    is_recording = True
-    has_arguments = True
+    block_size = ev.BLOCK_SIZE
+    is_recording = has_arguments = True
     expects_objects = False
     fragment = re.compile(rb"[\x00-\x06]|\b(syscall|ppid)=")
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        super().__init__(vocabulary)
+    def __init__(self, context: ParserContext) -> None:
+        super().__init__(context)
         self._hosts = Words()
-        self._order = ReorderBuffer()
-        self._seen = np.zeros(REMEMBERED_EVENTS, np.int64)
+        self._order = order.ReorderBuffer()
+        self._seen = np.zeros(order.REMEMBERED_EVENTS, np.int64)
         self._words_used: set[int] = set()
         self._callers = Memo(read_caller)
         self._open = OpenEvents()
@@ -114,80 +111,69 @@ class Audit(Parser):
             self._names[word] = self.call_name(self.calls.spellings[word], None)
         return self._names[word]
 
-    def scan(self, text: bytes) -> Events:
-        events, spans = self.run(scan_audit, text, self._hosts.index)
-        if texts := texts_of(text, spans):
-            self._gather(events[events[:, ev.DETAIL] != 0], texts)
-            events = events[events[:, ev.ACTION] != ev.NOTED]
-        return events
+    def read_records(self, text: bytes) -> Events:
+        events, spans = self.scan_lines(scan_audit, text, self._hosts.index)
+        if len(spans):
+            self._gather(events[events[:, ev.DETAIL] != 0], text, spans)
+        return events[events[:, ev.ACTION] != ev.NOTED]
 
-    def _gather(self, records: Events, texts: list[bytes]) -> None:
-        is_call = records[:, ev.ACTION] == ev.CALLED
-        callers = (
-            self._callers[text[max(0, text.find(b" ppid=")) :]] for text in compress(texts, is_call.tolist())
-        )
-        self.details.update(zip(records[is_call, ev.DETAIL].tolist(), callers, strict=True))
-        for row in np.flatnonzero(self.is_call(records, "close")).tolist():
-            known = self.details[key := records.item(row, ev.DETAIL)]
-            if (descriptor := DESCRIPTOR.search(texts[row])) and isinstance(known, Detail):
-                self.details[key] = Detail("close", folder=int(descriptor[1], 16), caller=known.caller)
+    def _gather(self, records: Events, text: bytes, spans: Spans) -> None:
+        """Notes the caller of each call, and collects the records of those that have objects."""
+        is_call, closes = records[:, ev.ACTION] == ev.CALLED, spans[self.is_call(records, "close")]
+        callers = map(self._callers.__getitem__, texts_of(text, spans[is_call][:, [ev.KIND, ev.STOP]]))
+        self.details.update(zip(spans[is_call, ev.KEY].tolist(), callers, strict=True))
+        for start, stop, _, key in closes.tolist():
+            if descriptor := DESCRIPTOR.search(text, start, stop):
+                self.details[key] = Detail("close", folder=int(descriptor[1], 16), caller=self._caller(key))
         # journald gives no serial numbers, so there a record belongs to the call before it.
         last_calls = np.maximum.accumulate(records[:, ev.DETAIL] * is_call).clip(self._last_call)
         self._last_call = last_calls.item(-1)
         rows = np.flatnonzero(~is_call | self.is_call(records, *OBJECT_CALLS))
         columns = records[rows].T[[ev.ACTION, ev.PROCESS, ev.CALL, ev.TIME, ev.EXTRA, ev.DETAIL]].tolist()
-        for row, action, process, word, time, serial, key in zip(rows.tolist(), *columns, strict=True):
-            stamp = (process >> PID_BITS, serial, time) if serial else (last_calls.item(row),)
+        for record, last_call, action, process, word, time, serial, key in zip(
+            texts_of(text, spans[rows]), last_calls[rows].tolist(), *columns, strict=True
+        ):
+            stamp = (process >> PID_BITS, serial, time) if serial else (last_call,)
             if action == ev.NOTED:
-                self._open.add_record(stamp, texts[row])
+                self._open.add_record(stamp, record)
                 self.expects_objects = True
             else:
-                self._events[key] = self._open.add_call(stamp, self.name_of(word), texts[row])
+                self._events[key] = self._open.add_call(stamp, self.name_of(word), record)
+
+    def _caller(self, key: int) -> Caller:
+        return cast(Caller, self.details[key])
 
     def _with_details(self, events: Events) -> Events:
         """By now, the calls' other records have come."""
-        for row in np.flatnonzero(np.isin(events[:, ev.DETAIL], list(self._events))).tolist():
-            key, failed = events.item(row, ev.DETAIL), events.item(row, ev.ERROR) != 0
-            known = self.details[key]
-            caller = known.caller if isinstance(known, Detail) else None
-            self.details[key] = self._events.pop(key).describe(caller or Caller(), failed)
+        described = events[np.isin(events[:, ev.DETAIL], list(self._events))]
+        for key, error in described[:, [ev.DETAIL, ev.ERROR]].tolist():
+            self.details[key] = self._events.pop(key).describe(self._caller(key), error != 0)
         return events
 
-    def parse(self, text: bytes) -> Events:
-        events = self.scan(text)
+    def parse(self, text: bytes) -> Iterator[Events]:
+        events = self.read_records(text)
         self._hosts.catch_up()
-        mark_repeats(events, self._seen)
-        is_record = events[:, ev.ACTION] <= ev.IGNORED
-        records = events if is_record.all() else events[is_record]
-        is_call = records[:, ev.ACTION] == ev.CALLED
-        calls = records if is_call.all() else records[is_call]
+        order.mark_repeats(events, self._seen)
+        calls, is_record = events[events[:, ev.ACTION] == ev.CALLED], events[:, ev.ACTION] <= ev.IGNORED
         self._words_used.update(np.flatnonzero(np.bincount(calls[:, ev.CALL])).tolist())
+        records = events[is_record]
         # The threads of a process share its PID here, so a thread's `exit` ends nothing.
         ready = self._order.add(ev.follow(records, self.is_call(records, "exit_group"), ev.ENDED))
         self._note_stamps(calls)
-        return self._with_details(np.concatenate([ready, events[~is_record]]))
+        yield self._with_details(np.concatenate([ready, events[~is_record]]))
 
-    def release(self, final: bool) -> Events:
-        is_over = self.stayed_idle() or final
-        incomplete = [
-            key
-            for key, event in self._events.items()
-            if not is_over
-            and (self.expects_objects or key == self._last_call)
-            and not event.is_complete(key == self._last_call)
-        ]
-        return self._with_details(self._order.release(is_over, incomplete))
+    def release(self, final: bool) -> Iterator[Events]:
+        is_over, last = self.stayed_idle() or final, self._last_call
+        awaited = [] if is_over else [key for key in self._events if self.expects_objects or key == last]
+        incomplete = [key for key in awaited if not self._events[key].is_complete(key == last)]
+        yield self._with_details(self._order.release(is_over, incomplete))
 
     def _note_stamps(self, calls: Events) -> None:
         hosts = calls[:, ev.PROCESS] >> PID_BITS
         for host in np.flatnonzero(np.bincount(hosts)).tolist():
-            rows = np.flatnonzero(hosts == host)
-            first, last = (
-                [calls.item(row, ev.EXTRA), calls.item(row, ev.TIME)] for row in (rows[0], rows[-1])
-            )
-            name = self._hosts.spellings[host]
+            name, stamps = self._hosts.spellings[host], calls[np.flatnonzero(hosts == host)[[0, -1]]]
+            first, self.continuity.last_stamps[name] = stamps[:, [ev.EXTRA, ev.TIME]].tolist()
             self.continuity.first_stamps.setdefault(name, first)
-            self.continuity.last_stamps[name] = last
         for host in np.flatnonzero(self._order.boots[: len(self._hosts.spellings)]).tolist():
             self.continuity.reboots[self._hosts.spellings[host]] = int(self._order.boots[host])
 

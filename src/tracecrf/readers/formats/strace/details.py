@@ -120,11 +120,8 @@ def _read_address(call: str, text: bytes) -> Detail:
         if match[1]:
             return objects.inet_detail(call, _text(match[3]), int(match[1]))
         return objects.inet_detail(call, _bytes(match[3]), int.from_bytes(_bytes(match[2])[:2]))
-    return (
-        objects.packed_detail(call, bytes(2) + _bytes(match[1]))
-        if (match := _UNSPEC.match(text))
-        else NO_DETAIL
-    )
+    match = _UNSPEC.match(text)
+    return objects.packed_detail(call, bytes(2) + _bytes(match[1])) if match else NO_DETAIL
 
 
 def _read_messages(call: str, text: bytes) -> Detail:

@@ -9,19 +9,10 @@ output or a message of strace's may also break a line: the call is then *open* u
 from tracecrf.readers.objects import MAX_PATH
 from tracecrf.readers.pipeline import events as ev
 from tracecrf.readers.pipeline import scanning as sc
-from tracecrf.readers.pipeline.events import Events, State
+from tracecrf.readers.pipeline.events import Column, State, Workspace, add_span, emit
 from tracecrf.readers.pipeline.parser import SIGNATURE
-from tracecrf.readers.pipeline.scanning import Scanner, ends, find, helper, skip_blanks, starts
-from tracecrf.readers.pipeline.words import (
-    Arguments,
-    Block,
-    WordIndex,
-    add_span,
-    are_read,
-    has_word,
-    is_wanted,
-    word_number,
-)
+from tracecrf.readers.pipeline.scanning import Scanner, ends, find, helper, skip_blanks, starts, starts_any
+from tracecrf.readers.pipeline.words import WordIndex, has_arguments, has_word, word_number
 
 NO_PID = -1
 MAX_PID = 10**8
@@ -37,6 +28,7 @@ OPEN_DETAIL, OPEN_DESCRIPTOR, ONLY_OBJECTS, FOLLOWS_IO_URING = range(ev.OWN_STAT
 ORDINARY, FORKS, EXITS = range(3)
 TEXT, READ, WRITE = range(3)
 """The kinds of span: a call's text, or the path that it opens."""
+REMARKS = (b"???", b"<... ???", b"<detached ...>", b"<unfinished ...>", b"process ", b"[ process ")
 
 
 @helper
@@ -83,9 +75,7 @@ def read_error(text: bytes, value: int, errors: WordIndex) -> int:
     if value < 0 or sc.is_digit(text[value]):
         return 0
     start = skip_blanks(text, sc.field_end(text, value))
-    return (
-        word_number(errors, text, start, sc.word_end(text, start)) if sc.lower(text[start]) == ord("e") else 0
-    )
+    return word_number(errors, text, start, sc.word_end(text, start)) if starts(text, start, b"e") else 0
 
 
 @helper
@@ -114,15 +104,7 @@ def is_remark(text: bytes, at: int, stop: int) -> bool:
         return sc.is_blank(text[at + 1])
     if starts(text, at, b"--- "):
         return ends(text, at, stop, b" ---")
-    return (
-        starts(text, at, b"???")
-        or starts(text, at, b"<... ???")
-        or starts(text, at, b"<detached ...>")
-        or starts(text, at, b"<unfinished ...>")
-        or starts(text, at, b"process ")
-        or starts(text, at, b"[ process ")
-        or ends(text, at, sc.field_end(text, at), b"strace:")
-    )
+    return starts_any(text, at, REMARKS) or ends(text, at, sc.field_end(text, at), b"strace:")
 
 
 @helper
@@ -164,10 +146,8 @@ def reason_to_skip(text: bytes, start: int, body: int, stop: int, finished: bool
         return ev.DAMAGED
     name_end = sc.word_end(text, body)
     if state[PID_COLUMN] == 1:
-        is_stump = sc.is_digit(text[start]) and (
-            name_end == stop or text[name_end] == sc.OPEN or text[body] == LESS
-        )
-        return ev.DAMAGED if finished or is_stump else ev.OUTPUT
+        begins_call = name_end == stop or text[name_end] == sc.OPEN or text[body] == LESS
+        return ev.DAMAGED if finished or (sc.is_digit(text[start]) and begins_call) else ev.OUTPUT
     if text[start] == sc.CLOSE:  # The end of a call, which the program's output seemed to end before.
         return ev.DAMAGED if finished and state[HAS_EXITED] else ev.OUTPUT
     is_formula = body == start and sc.is_letter(text[start]) and text[name_end] == sc.OPEN
@@ -183,13 +163,11 @@ def is_interrupted(text: bytes, start: int, stop: int) -> bool:
 
 
 @Scanner
-def scan_strace(text: bytes, block: Block, known: WordIndex) -> int:
-    newlines, events, state, calls, errors, wanted = block
-    count, next_line = 0, 0
-    for line_end in newlines:
-        start = skip_blanks(text, next_line)
-        stop, next_line = sc.trim(text, start, line_end), line_end + 1
-        state[ev.LINES_READ] += 1
+def scan_strace(text: bytes, out: Workspace, line_ends: Column, known: WordIndex, wanted: WordIndex) -> None:
+    """An IGNORED event announces a child. Its line is 0 if the news is strace's own, and no fork's result."""
+    state = out.state
+    for line_end in line_ends:
+        start, stop = ev.next_line(text, line_end, state)
         line = state[ev.LINES_READ]
         while starts(text, start, b"^c") and not state[OPEN_LINE]:
             start = min(stop, skip_blanks(text, start + 2))
@@ -200,92 +178,92 @@ def scan_strace(text: bytes, block: Block, known: WordIndex) -> int:
         suspended = interrupted or ends(text, start, stop, b" ...>")
         finished = value >= 0 or suspended
 
+        first = start
         while True:
             pid, time, body, bare = read_prefix(text, start, stop, state)
             prefixed = pid != NO_PID or time != sc.NO_TIME
             is_call = names_call(text, body, known, prefixed and finished)
-            is_exit = starts(text, body, b"+++ ") and ends(text, body, stop, b" +++")
-            is_known = is_call or is_exit or is_remark(text, body, stop)
+            is_notice = starts(text, body, b"+++ ") and ends(text, body, stop, b" +++")
+            is_known = is_call or is_notice or is_remark(text, body, stop)
             if is_known or state[PID_COLUMN] == 1:
                 break
             glued = find_glued(text, start, stop, known)
             if glued == start or not (text[glued] == BRACKET or (finished and not state[OPEN_LINE])):
                 break
-            count = ev.emit(events, count, ev.OUTPUT, 0, 0, 0, line, 0)
             start = glued
+        if start != first:
+            emit(out, ev.OUTPUT)
 
-        if state[PID_COLUMN] == 0 and (is_call or is_exit):
+        if state[PID_COLUMN] == 0 and (is_call or is_notice):
             state[PID_COLUMN] = 1 if bare else -1
             state[WHOLE_SECONDS] = starts(text, start, b"0 ")
         lacks_prefix = state[PID_COLUMN] == 1 and not bare
         if not (prefixed or finished or starts(text, body, b"+++ superseded")):
             lacks_prefix |= state[OPEN_LINE] > 0 or state[EXPECTS_PID] > 0 or state[ev.LAST_TIME] > 0
         # strace ends a call's line before it writes of an exit.
-        is_quoted = is_exit and state[OPEN_LINE] > 0 and state[PID_COLUMN] != 1
-        if is_quoted or (lacks_prefix and (is_call or is_exit)):
-            is_call = is_exit = is_known = False
+        is_quoted = is_notice and state[OPEN_LINE] > 0 and state[PID_COLUMN] != 1
+        if is_quoted or (lacks_prefix and (is_call or is_notice)):
+            is_call = is_notice = is_known = False
         if is_known and time != sc.NO_TIME:
             state[ev.LAST_TIME] = time
-        if state[OPEN_LINE] and (is_call or is_exit or (bare and finished and state[PID_COLUMN] == 1)):
-            count = ev.emit(events, count, ev.DAMAGED, 0, 0, 0, state[OPEN_LINE], 0)
-            events[count - 1, ev.DETAIL] = max(0, state[OPEN_DETAIL])
+        if state[OPEN_LINE] and (is_call or is_notice or (bare and finished and state[PID_COLUMN] == 1)):
+            row = emit(out, ev.DAMAGED)
+            out.events[row, ev.LINE], out.events[row, ev.DETAIL] = (
+                state[OPEN_LINE],
+                max(0, state[OPEN_DETAIL]),
+            )
             state[OPEN_LINE] = 0
         if state[PID_COLUMN] != 1 and ends(text, start, stop, b" attached"):
             child, before = sc.number_before(text, start, stop - 9)
             if 0 <= child < MAX_PID and ends(text, start, before, b"process "):
-                count = ev.emit(events, count, ev.IGNORED, child, 0, 0, 0, 0)
+                out.events[emit(out, ev.IGNORED, child), ev.LINE] = 0
 
         if is_call:
-            open_call(text, body, stop, value, pid, time, state, calls, wanted)
-            if state[OPEN_ROLE] == FORKS and find(text, body, stop, b"clone_untraced") >= 0:
-                count = ev.emit(events, count, ev.UNFOLLOWED, 0, 0, 0, line, 0)
-        elif is_exit and starts(text, body, b"+++ lost "):
-            state[ev.EVENTS_LOST] += min(max(0, sc.read_number(text, body + 9)[0]), 2**40)
-            count = ev.emit(events, count, ev.DROPPED, 0, 0, 0, line, 0)
-        elif is_exit and starts(text, body, b"+++ only "):
-            state[ONLY_OBJECTS] = 1
-        elif is_exit and starts(text, body, b"+++ io_uring followed"):
-            state[FOLLOWS_IO_URING] = bare  # On stderr, the program itself could say so.
-        elif is_exit and starts(text, body, b"+++ attached"):
-            if pid != NO_PID:
-                count = emit_note(events, count, pid, NO_PID, body, stop, state, wanted)
-        elif is_exit:
-            if starts(text, body, b"+++ superseded"):
-                # A thread ran execve: it is gone, and its call returns under the leader's PID.
-                leader = pid
-                pid = sc.number_before(text, body, stop - 4)[0]
-                state[SUPERSEDED] = 1
-                if pid >= 0:
-                    count = emit_note(events, count, pid, leader, body, stop, state, wanted)
-            state[EXPECTS_PID] = 0
-            state[HAS_EXITED] |= pid == NO_PID
-            count = ev.emit(events, count, ev.ENDED, pid, 0, 0, line, time)
+            open_call(text, body, stop, value, pid, time, out, wanted)
+        elif is_notice:
+            read_notice(text, body, stop, pid, time, bare, out)
         elif is_known and find(text, body, stop, b"attach: ptrace(") >= 0:
-            count = ev.emit(events, count, ev.DROPPED, 0, 0, 0, line, 0)
+            emit(out, ev.DROPPED)
         elif starts(text, start, b"% time") or (starts(text, start, b"-----") and text[stop - 1] == sc.MINUS):
             state[IN_SUMMARY] = 1
         elif value >= 0 and not prefixed and state[SUSPENDED_LINE] == line - 1 > 0:
             # Under -z and -Z, the second half of a split call follows at once, and is not marked.
             state[OPEN_LINE], state[OPEN_CALL] = line, -abs(state[OPEN_CALL])
         elif not (is_known or (state[OPEN_LINE] if finished else state[IN_SUMMARY])):
-            reason = reason_to_skip(text, start, body, stop, finished and not interrupted, state)
-            if reason != ev.IGNORED:
-                count = ev.emit_skip(events, count, reason, state)
+            ev.emit_skip(out, reason_to_skip(text, start, body, stop, finished and not interrupted, state))
 
         if state[OPEN_LINE] and finished:
-            count = finish_call(text, value, suspended, events, count, state, errors)
-    return count
+            finish_call(text, -1 if suspended else value, out)
 
 
 @helper
-def emit_note(
-    events: Events, count: int, pid: int, leader: int, body: int, stop: int, state: State, wanted: Arguments
-) -> int:
-    if not are_read(wanted):
-        return count
-    ev.emit(events, count, ev.NOTED, pid, 0, 0, state[ev.LINES_READ], sc.NO_TIME)
-    events[count, ev.EXTRA], events[count, ev.DETAIL] = leader, add_span(wanted, body, stop, TEXT, state)
-    return count + 1
+def read_notice(text: bytes, body: int, stop: int, pid: int, time: int, bare: bool, out: Workspace) -> None:
+    """A line between `+++`: the end of a process, or a note that `tracecrf record` has added."""
+    state = out.state
+    if starts(text, body, b"+++ lost "):
+        state[ev.EVENTS_LOST] += min(max(0, sc.read_number(text, body + 9)[0]), 2**40)
+        emit(out, ev.DROPPED)
+    elif starts(text, body, b"+++ only "):
+        state[ONLY_OBJECTS] = 1
+    elif starts(text, body, b"+++ io_uring followed"):
+        state[FOLLOWS_IO_URING] = bare  # On stderr, the program itself could say so.
+    elif starts(text, body, b"+++ attached"):
+        emit_note(out, pid, NO_PID, body, stop)
+    else:
+        if starts(text, body, b"+++ superseded"):
+            # A thread ran execve: it is gone, and its call returns under the leader's PID.
+            leader, pid, state[SUPERSEDED] = pid, sc.number_before(text, body, stop - 4)[0], 1
+            emit_note(out, pid, leader, body, stop)
+        state[EXPECTS_PID] = 0
+        state[HAS_EXITED] |= pid == NO_PID
+        emit(out, ev.ENDED, pid, 0, 0, time)
+
+
+@helper
+def emit_note(out: Workspace, pid: int, leader: int, body: int, stop: int) -> None:
+    if out.state[ev.READS_ARGUMENTS] and pid != NO_PID:
+        row = emit(out, ev.NOTED, pid)
+        out.events[row, ev.EXTRA], out.events[row, ev.DETAIL] = leader, add_span(out, body, stop, TEXT)
 
 
 @helper
@@ -294,10 +272,8 @@ def has_no_object(text: bytes, name: int, start: int, stop: int, state: State) -
     if starts(text, name, b"fcntl"):
         return text[start] == sc.OPEN and find(text, start, stop, b"f_dupfd") < 0
     if starts(text, name, b"sendto"):
-        return (
-            find(text, max(start, stop - 64), stop, b"}, ") < 0
-            and find(text, max(start, stop - 40), stop, b", 0x") < 0
-        )
+        has_address = find(text, max(start, stop - 64), stop, b"}, ") >= 0
+        return not has_address and find(text, max(start, stop - 40), stop, b", 0x") < 0
     if starts(text, name, b"sendmsg"):
         return starts(text, max(start, find(text, start, stop, b"{")), b"msg_name=null")
     return state[FOLLOWS_IO_URING] > 0 and starts(text, name, b"io_uring")
@@ -317,72 +293,62 @@ def plain_path_end(text: bytes, at: int) -> int:
 
 
 @helper
-def add_arguments(text: bytes, body: int, value: int, stop: int, state: State, wanted: Arguments) -> int:
+def add_arguments(text: bytes, body: int, value: int, stop: int, out: Workspace) -> int:
     """Hands over the text of a call; or of the commonest call, only the path and whether it is written."""
     annotation = sc.read_number(text, value)[1] if value >= 0 else stop
     if text[annotation] == LESS:
-        return add_span(wanted, body, max(value, find(text, annotation, stop, b">") - 1), TEXT, state)
+        return add_span(out, body, max(value, find(text, annotation, stop, b">") - 1), TEXT)
     stop, path = value if value >= 0 else stop, body + 18
     end = plain_path_end(text, path) if starts(text, body, b'openat(at_fdcwd, "') else -1
     if end < 0 or not starts(text, end, b'", o_'):
-        return add_span(wanted, body, stop, TEXT, state)
+        return add_span(out, body, stop, TEXT)
     writes = not starts(text, end + 5, b"rdonly")
     for at in range(end + 11, stop):
         if sc.byte_at(text, at) == BAR:
             writes |= starts(text, at, b"|o_creat") or starts(text, at, b"|o_trunc")
-    return add_span(wanted, path, end, WRITE if writes else READ, state)
+    return add_span(out, path, end, WRITE if writes else READ)
 
 
 @helper
 def open_call(
-    text: bytes,
-    body: int,
-    stop: int,
-    value: int,
-    pid: int,
-    time: int,
-    state: State,
-    calls: WordIndex,
-    wanted: Arguments,
+    text: bytes, body: int, stop: int, value: int, pid: int, time: int, out: Workspace, wanted: WordIndex
 ) -> None:
     """OPEN_CALL is negative for the second half of a split call."""
-    resumed = text[body] == LESS
+    state, resumed = out.state, text[body] == LESS
     name = body + 5 if resumed else body
     state[OPEN_LINE], state[OPEN_PID], state[OPEN_TIME] = state[ev.LINES_READ], pid, time
     name_end = sc.word_end(text, name)
-    word = word_number(calls, text, name, name_end)
-    state[OPEN_CALL], state[OPEN_DETAIL] = -word if resumed else word, 0
+    word = word_number(out.calls, text, name, name_end)
+    state[OPEN_CALL], state[OPEN_DETAIL], state[IN_SUMMARY] = -word if resumed else word, 0, 0
     state[OPEN_ROLE] = role_of(text, name)
     state[EXPECTS_PID] = pid != NO_PID and state[OPEN_ROLE] != EXITS
-    state[IN_SUMMARY] = 0
+    if state[OPEN_ROLE] == FORKS and find(text, body, stop, b"clone_untraced") >= 0:
+        emit(out, ev.UNFOLLOWED)
     if resumed and state[SUPERSEDED] and starts(text, name, b"execve"):
         state[OPEN_LINE] = state[SUPERSEDED] = 0
-    elif is_wanted(wanted, word, text, name, name_end):
+    elif state[ev.READS_ARGUMENTS] and has_arguments(out.calls, word, wanted, text, name, name_end):
         if not has_no_object(text, name, name_end, value if value >= 0 else stop, state):
-            state[OPEN_DETAIL] = add_arguments(text, body, value, stop, state, wanted)
-    elif starts(text, body, b"close(") and are_read(wanted) and sc.is_digit(text[name_end + 1]):
+            state[OPEN_DETAIL] = add_arguments(text, body, value, stop, out)
+    elif state[ev.READS_ARGUMENTS] and starts(text, body, b"close(") and sc.is_digit(text[name_end + 1]):
         state[OPEN_DETAIL], state[OPEN_DESCRIPTOR] = ev.CLOSES, sc.read_number(text, name_end + 1)[0]
 
 
 @helper
-def finish_call(
-    text: bytes, value: int, suspended: bool, events: Events, count: int, state: State, errors: WordIndex
-) -> int:
+def finish_call(text: bytes, value: int, out: Workspace) -> None:
+    """`value` is -1 if the call has not returned."""
+    events, state = out.events, out.state
     pid, line, role = state[OPEN_PID], state[OPEN_LINE], state[OPEN_ROLE]
-    value = -1 if suspended else value
-    action = ev.RESULT if state[OPEN_CALL] < 0 else ev.BEGUN if suspended else ev.CALLED
-    error = read_error(text, value, errors)
-    count = ev.emit(events, count, action, pid, abs(state[OPEN_CALL]), error, line, state[OPEN_TIME])
+    action = ev.RESULT if state[OPEN_CALL] < 0 else ev.BEGUN if value < 0 else ev.CALLED
+    row = emit(out, action, pid, abs(state[OPEN_CALL]), read_error(text, value, out.errors), state[OPEN_TIME])
+    events[row, ev.LINE] = line
     if state[OPEN_DETAIL]:
         result = state[OPEN_DESCRIPTOR] if state[OPEN_DETAIL] == ev.CLOSES else read_value(text, value)
-        events[count - 1, ev.DETAIL], events[count - 1, ev.EXTRA] = state[OPEN_DETAIL], result
-    state[OPEN_LINE] = 0
-    state[SUSPENDED_LINE] = state[ev.LINES_READ] if suspended else 0
+        events[row, ev.DETAIL], events[row, ev.EXTRA] = state[OPEN_DETAIL], result
+    state[OPEN_LINE], state[SUSPENDED_LINE] = 0, state[ev.LINES_READ] if value < 0 else 0
     if value >= 0 and role == EXITS and text[value] == QUESTION:
         state[HAS_EXITED] |= pid == NO_PID
-        return ev.emit(events, count, ev.ENDED, pid, 0, 0, line, sc.NO_TIME)
-    if value >= 0 and role == FORKS and state[PID_COLUMN] != 1:
+        events[emit(out, ev.ENDED, pid), ev.LINE] = line
+    elif value >= 0 and role == FORKS and state[PID_COLUMN] != 1:
         child = sc.read_number(text, value)[0]
         if 0 < child < MAX_PID:
-            return ev.emit(events, count, ev.IGNORED, child, 0, 0, line, sc.NO_TIME)
-    return count
+            events[emit(out, ev.IGNORED, child), ev.LINE] = line

@@ -8,25 +8,23 @@ Releases that have only exit events print no direction. Under -A, -x and -X, dat
 """
 
 import re
+from collections.abc import Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tracecrf.readers.formats.sysdig.details import read_caller, read_event
 from tracecrf.readers.objects import Memo
 from tracecrf.readers.pipeline import events as ev
 from tracecrf.readers.pipeline import scanning as sc
-from tracecrf.readers.pipeline.events import Events, State
+from tracecrf.readers.pipeline.context import ParserContext
+from tracecrf.readers.pipeline.events import Column, Events, State, Workspace, add_span, emit
 from tracecrf.readers.pipeline.pairing import RETURNED_ZERO, Pairing
-from tracecrf.readers.pipeline.parser import Parser, Vocabulary
-from tracecrf.readers.pipeline.scanning import Scanner, ends, find, helper, skip_blanks, starts
+from tracecrf.readers.pipeline.parser import Parser
+from tracecrf.readers.pipeline.scanning import Scanner, ends, find, helper, skip_blanks, starts, starts_any
 from tracecrf.readers.pipeline.words import (
-    Block,
     WordIndex,
-    add_span,
-    are_read,
+    has_arguments,
     has_word,
-    is_wanted,
     known_calls,
     texts_of,
     word_number,
@@ -107,52 +105,32 @@ def reason_to_skip(text: bytes, start: int, stop: int, state: State) -> int:
     """IGNORED is for data, and for the figures that -v adds at the end."""
     if starts(text, start, b"driver drops:"):
         return ev.DROPPED if sc.read_number(text, skip_blanks(text, start + 13))[0] > 0 else ev.IGNORED
-    if (
-        starts(text, start, b"driver events:")
-        or starts(text, start, b"suppressed by comm:")
-        or starts(text, start, b"elapsed time:")
-        or (starts(text, start, b"^c") and stop == start + 2)
-    ):
+    is_figure = starts_any(text, start, (b"driver events:", b"suppressed by comm:", b"elapsed time:"))
+    if is_figure or (starts(text, start, b"^c") and stop == start + 2):
         return ev.IGNORED
     number, at = sc.read_number(text, start)
     after_time = sc.read_number(text, skip_blanks(text, at))[1]
-    is_stump = (
-        number >= 0 and after_time > at + 1 and (text[after_time] == sc.COLON or text[after_time] == sc.DOT)
-    )
-    if state[IN_DATA] and not is_stump and not sc.has_control_bytes(text, start, stop):
+    begins_event = number >= 0 and after_time > at + 1 and text[after_time] in (sc.COLON, sc.DOT)
+    if state[IN_DATA] and not begins_event and not sc.has_control_bytes(text, start, stop):
         return ev.IGNORED
     return ev.COMMENT if text[start] == sc.HASH else ev.DAMAGED
 
 
 @helper
-def makes_process(text: bytes, name: int) -> bool:
-    return (
-        starts(text, name, b"exec")
-        or starts(text, name, b"clone")
-        or starts(text, name, b"fork")
-        or starts(text, name, b"vfork")
-    )
-
-
-@helper
 def has_no_object(text: bytes, name: int, action: int) -> bool:
     """sysdig follows descriptors itself, and a send's entry has its peer, if there are entries."""
-    is_copy = starts(text, name, b"fcntl") or starts(text, name, b"dup")
-    return is_copy or (
-        starts(text, name, b"send") and action == ev.RESULT and not starts(text, name, b"sendmm")
-    )
+    is_sent = action == ev.RESULT and starts(text, name, b"send") and not starts(text, name, b"sendmm")
+    return is_sent or starts_any(text, name, (b"fcntl", b"dup"))
 
 
 @Scanner
-def scan_sysdig(text: bytes, block: Block, known: WordIndex, threads: NDArray[np.int64]) -> int:
+def scan_sysdig(
+    text: bytes, out: Workspace, line_ends: Column, known: WordIndex, wanted: WordIndex, threads: Column
+) -> None:
     """An event with a DETAIL gives two spans: its head, if that is of use, and the rest."""
-    newlines, events, state, calls, errors, wanted = block
-    count = next_line = 0
-    for line_end in newlines:
-        start = skip_blanks(text, next_line)
-        stop, next_line = sc.trim(text, start, line_end), line_end + 1
-        state[ev.LINES_READ] += 1
-        line = state[ev.LINES_READ]
+    events, state = out.events, out.state
+    for line_end in line_ends:
+        start, stop = ev.next_line(text, line_end, state)
         if start == stop:
             continue
         number, at = sc.read_number(text, start + 2 if starts(text, start, b"^c") else start)
@@ -163,9 +141,7 @@ def scan_sysdig(text: bytes, block: Block, known: WordIndex, threads: NDArray[np
         cut_off = state[ev.UNTERMINATED] and text[name_end] == sc.NEWLINE and not is_call
         is_quoted = state[IN_DATA] and number <= state[LAST_NUMBER]  # Data that looks like an event.
         if number < 0 or thread < 0 or cut_off or is_quoted:
-            reason = reason_to_skip(text, start, stop, state)
-            if reason != ev.IGNORED:
-                count = ev.emit_skip(events, count, reason, state)
+            ev.emit_skip(out, reason_to_skip(text, start, stop, state))
             continue
         state[LAST_NUMBER] = number
         state[IN_DATA] = not time_first and ends(text, name_end, stop, b" data=")
@@ -176,44 +152,44 @@ def scan_sysdig(text: bytes, block: Block, known: WordIndex, threads: NDArray[np
         slot = thread % THREAD_SLOTS
         if starts(text, name, b"procexit"):
             threads[slot] = -1
-            count = ev.emit(events, count, ev.ENDED, thread, 0, 0, line, sc.NO_TIME)
+            emit(out, ev.ENDED, thread)
         elif name_end == name + 4 and starts(text, name, b"drop"):
-            count = ev.emit(events, count, ev.DROPPED, 0, 0, 0, line, sc.NO_TIME)
+            emit(out, ev.DROPPED)
         elif is_call:
             at = skip_blanks(text, at)
             if text[sc.read_number(text, at)[1]] == sc.MINUS:  # A date.
                 at = skip_blanks(text, sc.field_end(text, at))
-            time = state[ev.LAST_TIME] = (
-                number if time_first else sc.read_time(text, at, state[ev.LAST_TIME])[0]
-            )
+            state[ev.LAST_TIME] = number if time_first else sc.read_time(text, at, state[ev.LAST_TIME])[0]
             action = ev.CALLED if direction < 0 else ev.BEGUN if text[direction] == ENTRY else ev.RESULT
-            error = 0 if action == ev.BEGUN else read_error(text, max(name_end, direction + 1), errors)
-            word = word_number(calls, text, name, name_end)
-            count = ev.emit(events, count, action, thread, word, error, line, time)
-            if not are_read(wanted):
+            error = 0 if action == ev.BEGUN else read_error(text, max(name_end, direction + 1), out.errors)
+            word = word_number(out.calls, text, name, name_end)
+            row = emit(out, action, thread, word, error, state[ev.LAST_TIME])
+            if not state[ev.READS_ARGUMENTS]:
                 continue
-            has_head = threads[slot] != thread or makes_process(text, name)
+            has_head = threads[slot] != thread or starts_any(
+                text, name, (b"exec", b"clone", b"fork", b"vfork")
+            )
             threads[slot] = -1 if starts(text, name, b"exit") else thread
-            has_rest = is_wanted(wanted, word, text, name, name_end) and not has_no_object(text, name, action)
+            is_wanted = has_arguments(out.calls, word, wanted, text, name, name_end)
+            has_rest = is_wanted and not has_no_object(text, name, action)
             if has_head or has_rest:
-                add_span(wanted, start, name if has_head else start, 0, state)
-                events[count - 1, ev.DETAIL] = add_span(wanted, name, stop if has_rest else name, 0, state)
+                add_span(out, start, name if has_head else start)
+                events[row, ev.DETAIL] = add_span(out, name, stop if has_rest else name)
             elif name_end == name + 5 and starts(text, name, b"close"):
-                events[count - 1, ev.DETAIL] = ev.CLOSES
-            if events[count - 1, ev.DETAIL]:
+                events[row, ev.DETAIL] = ev.CLOSES
+            if events[row, ev.DETAIL]:
                 descriptor = find(text, name_end, min(stop, name_end + 32), b" fd=")
-                events[count - 1, ev.EXTRA] = sc.read_number(text, descriptor)[0] if descriptor >= 0 else -1
-    return count
+                events[row, ev.EXTRA] = sc.read_number(text, descriptor)[0] if descriptor >= 0 else -1
 
 
 class Sysdig(Parser):
     kind = "sysdig"
-    is_recording = True
-    has_arguments = True
+    block_size = ev.BLOCK_SIZE
+    is_recording = has_arguments = True
     stray_results = ev.CALLED
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        super().__init__(vocabulary)
+    def __init__(self, context: ParserContext) -> None:
+        super().__init__(context)
         self._pairing = Pairing(self)
         self._threads = np.full(THREAD_SLOTS, -1, np.int64)
         self._details = Memo(read_event)
@@ -222,19 +198,19 @@ class Sysdig(Parser):
     def recognises(line: bytes) -> bool:
         return (b">" in line or b"<" in line or b")" in line) and TEXT_LINE.match(line) is not None
 
-    def parse(self, text: bytes) -> Events:
-        events, spans = self.run(scan_sysdig, text, known_calls(), self._threads)
+    def parse(self, text: bytes) -> Iterator[Events]:
+        events, spans = self.scan_lines(scan_sysdig, text, *known_calls(), self._threads)
         texts = texts_of(text, spans)
-        for key, head, rest in zip(self.keys_of(spans)[1::2].tolist(), texts[::2], texts[1::2], strict=True):
+        for key, head, rest in zip(spans[1::2, ev.KEY].tolist(), texts[::2], texts[1::2], strict=True):
             self.details[key] = read_event(rest, read_caller(head)) if head else self._details[rest]
         events = self._pairing.pair(ev.follow(events, self.is_call(events, "exit", "exit_group"), ev.ENDED))
         # LID-DS filtered nothing, and counts entries: a lone exit is of a call before the log.
         if self.state[IS_LID_DS] and self._pairing.has_entries:
             self.stray_results = ev.IGNORED
-        return events
+        yield events
 
     def forget(self, process: int) -> None:
         self._threads[process % THREAD_SLOTS] = -1
 
-    def release(self, final: bool) -> Events:
-        return self._pairing.release() if final else ev.NO_EVENTS
+    def release(self, final: bool) -> Iterator[Events]:
+        yield self._pairing.release() if final else ev.NO_EVENTS

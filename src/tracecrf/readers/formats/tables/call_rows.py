@@ -24,9 +24,8 @@ NO_PROCESS = -1
 
 
 class CallRows(Rows):
-    def __init__(self, parser: Parser, schema: Schema, positions: bool) -> None:
+    def __init__(self, parser: Parser, schema: Schema) -> None:
         super().__init__(parser, schema)
-        self._positions = positions
         self._clock = Clock(schema.cells("time"))
         self._order = RowOrder(schema.key("time") in headers.MAYBE_DURATIONS)
         if "time" not in schema.columns:
@@ -46,7 +45,7 @@ class CallRows(Rows):
         return ", ".join(filter(None, ["a call per row", self._order.found]))
 
     def wanted(self) -> dict[str, int]:
-        needs_time = self._positions or self._order.found != AS_LISTED
+        needs_time = self.parser.context.positions or self._order.found != AS_LISTED
         return {role: at for role, at in self.schema.columns.items() if role != "time" or needs_time}
 
     def convert(self, cells: dict[str, Cells], lines: Lines) -> Iterator[Events]:
@@ -111,8 +110,6 @@ class CallRows(Rows):
             for role in cells.keys() - {"time"}:
                 is_blank &= Column(cells[role]).map(lambda text: text.lower() in MISSING, np.bool_)
             actions[is_blank] = ev.IGNORED
-        if self.parser.state[ev.UNTERMINATED]:
-            actions[actions == ev.DAMAGED] = ev.CUT_OFF
 
     def _read_event(self, text: str) -> tuple[int, int]:
         """The action and the call."""

@@ -39,6 +39,13 @@ def is_comment(line: str) -> bool:
     return line.startswith("#") and line[1:2] not in (",", ";", "\t") and not SPREADSHEET_ERROR.match(line)
 
 
+def trimmed(row: Row) -> Row:
+    """Takes the empty cells off its end."""
+    while row and not row[-1]:
+        row.pop()
+    return row
+
+
 def column_of(rows: list[Row], index: int) -> list[str]:
     """The cells that are there."""
     cells = [row[index] for row in rows if -len(row) <= index < len(row)]

@@ -12,14 +12,13 @@ from tracecrf.readers.formats.tables.parser import TableParser
 from tracecrf.readers.formats.tables.schema import Schema
 from tracecrf.readers.pipeline import events as ev
 from tracecrf.readers.pipeline import scanning as sc
+from tracecrf.readers.pipeline.context import ParserContext
 from tracecrf.readers.pipeline.events import Events
-from tracecrf.readers.pipeline.parser import MAX_LINE_LENGTH, Vocabulary, decode
+from tracecrf.readers.pipeline.parser import MAX_LINE_LENGTH, decode
 from tracecrf.readers.pipeline.words import copy_of, texts_of
 
 DELIMITERS = {"\t": "TSV", ",": "CSV", ";": "CSV", "|": "CSV", " ": "text"}
 MAX_ROW_LINES = 100
-MANY_ROWS = 500
-"""From this many on, a column is held in an Arrow array and not in a list."""
 QUOTE = ord('"')
 # What is known of a row: its first cell, how many it has, how many up to the last that is not empty, its
 # line, and where it starts. A row that a stray quote has damaged has no cells.
@@ -100,8 +99,9 @@ def split_sample(lines: list[str], delimiter: str, width: int = 0) -> list[Row]:
 
 
 class Delimited(TableParser):
-    def __init__(self, vocabulary: Vocabulary, schema: Schema, positions: bool) -> None:
-        super().__init__(vocabulary, schema, DELIMITERS[schema.delimiter], positions)
+    def __init__(self, context: ParserContext, schema: Schema, delimiter: str) -> None:
+        super().__init__(context, schema, DELIMITERS[delimiter])
+        self.delimiter = delimiter
         widths = list(map(len, schema.sample))
         self._width = len(schema.names) or max(set(widths), key=widths.count)
         self._header: bytes | None = None if schema.names else b"\0"
@@ -110,24 +110,26 @@ class Delimited(TableParser):
         arguments = headers.find(list(map(headers.key_of, schema.names)), headers.ARGUMENTS)
         self._runs_on = next((index for index in arguments if index not in schema.columns.values()), None)
 
-    def blocks(self, text: bytes, final: bool = False) -> Iterator[Events]:
+    def parse(self, text: bytes, final: bool = False) -> Iterator[Events]:
         if self._header is None:
             self._header, text = text[: text.index(b"\n") + 1], text.partition(b"\n")[2]
             self.state[ev.LINES_READ] += 1
         text, final = self._rest + text, final or len(self._rest) > MAX_LINE_LENGTH
-        cells, rows = split(text, self.schema.delimiter, self._width, final)
-        self._rest, lines = text[rows[-1, START] :], rows[:-1, LINE] + self.state[ev.LINES_READ] + 1
-        self.state[ev.LINES_READ] += rows[-1, LINE]
+        cells, rows = split(text, self.delimiter, self._width, final)
+        self._rest, lines = (
+            text[rows[-1, START] :],
+            rows[:-1, LINE] + self.number_rows(rows.item(-1, LINE)).start,
+        )
         first, size, filled, _, starts = rows[:-1].T
         size, extra, fits = self._fit(size, filled)
         is_row = (filled > 0) | (rows[:-1, SIZE] == 0)
         if self.schema.span:
             is_row &= np.array([not text.startswith(self._header, start) for start in starts.tolist()], bool)
-        reasons = dict.fromkeys(lines[is_row & ~fits].tolist(), ev.DAMAGED)
         for row in np.flatnonzero(is_row & (np.frombuffer(text, np.uint8)[starts] == sc.HASH)).tolist():
             if is_comment(decode(text[starts[row] : starts[row] + 16])):
-                reasons[lines.item(row)], is_row[row] = ev.COMMENT, False
-        yield ev.skips(self.state, reasons)
+                self.skip(ev.COMMENT, lines.item(row))
+                is_row[row] = False
+        self.skip(ev.DAMAGED, *lines[is_row & ~fits].tolist())
         if not (kept := is_row & fits).any():
             return
         first, size, extra = first[kept], size[kept], extra[kept]
@@ -144,9 +146,8 @@ class Delimited(TableParser):
         if span := self.schema.span:
             start, stop = place(span.start).clip(0), np.minimum(place(span.stop) if span.stop else size, size)
             columns["call"] = np.column_stack([column(start)[:, 0], column(stop - 1)[:, 1] * (start < stop)])
-        yield from self.rows.convert(
-            {role: self._copy(text, spans) for role, spans in columns.items()}, lines[kept]
-        )
+        copies = {role: self._copy(text, spans) for role, spans in columns.items()}
+        yield from self.rows.convert(copies, lines[kept])
 
     def _fit(self, size: Table, filled: Table) -> tuple[Table, Table, NDArray[np.bool_]]:
         """Each row's size, the cells that its arguments add, and whether those that matter are in place."""
@@ -160,7 +161,8 @@ class Delimited(TableParser):
         return size, extra, is_whole & (filled - extra <= width)
 
     def _copy(self, text: bytes, spans: Table) -> Cells:
-        if len(spans) < MANY_ROWS or self.schema.trace_per_row:
+        """A list; or an Arrow array, once there has been enough input to repay loading pyarrow."""
+        if not find_cells.is_compiled or self.schema.trace_per_row:
             return [cell.replace(b'""', b'"') for cell in texts_of(text, spans)]
         import pyarrow as pa
         import pyarrow.compute as pc
@@ -169,7 +171,7 @@ class Delimited(TableParser):
         cells = pa.Array.from_buffers(pa.binary(), len(spans), [None, *map(pa.py_buffer, (offsets, content))])
         return pc.replace_substring(cells, '""', '"') if b'"' in content else cells
 
-    def released_blocks(self, final: bool) -> Iterator[Events]:
+    def release(self, final: bool) -> Iterator[Events]:
         if final and self._rest:
-            yield from self.blocks(b"", final=True)
-        yield from super().released_blocks(final)
+            yield from self.parse(b"", final=True)
+        yield from super().release(final)

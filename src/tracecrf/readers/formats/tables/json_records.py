@@ -2,27 +2,28 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from tracecrf.errors import TracecrfError
 from tracecrf.readers.calls import KNOWN_CALLS
 from tracecrf.readers.formats.tables.cells import Cells
 from tracecrf.readers.formats.tables.parser import TableParser
 from tracecrf.readers.formats.tables.schema import Schema
 from tracecrf.readers.objects import MAX_PATH, Detail
 from tracecrf.readers.pipeline import events as ev
-from tracecrf.readers.pipeline.events import Events, State
-from tracecrf.readers.pipeline.parser import MAX_LINE_LENGTH, Vocabulary, decode
+from tracecrf.readers.pipeline.context import ParserContext
+from tracecrf.readers.pipeline.events import Events
+from tracecrf.readers.pipeline.parser import check_length
 
 JsonObject = dict[str, Any]
 FieldPath = tuple[str, ...]
-Split = tuple[list[JsonObject], list[int], dict[int, int]]
-"""The objects, their line numbers, and the reason to skip each other line."""
+Lines = Iterable[tuple[int, str]]
 LAUREL_PREFIX = re.compile(r'[^{"#]{1,200}(?=\{"ID":)')
+WRAPPERS = {"value"}, {"seconds", "nanos"}
+"""The fields in which protocol buffers wrap a number or a time."""
 MAX_DEPTH = 4
 MAX_FIELDS = 1000
 LOST_EVENTS = re.compile(r"lost \d+ .*events", re.IGNORECASE)
@@ -30,83 +31,60 @@ _DECODER = json.JSONDecoder(strict=False)
 
 
 class JsonRecords:
-    def __init__(self, indented: bool) -> None:
-        self.indented = indented
+    def __init__(self, indented: bool, skip: Callable[[int, int], None] = lambda reason, line: None) -> None:
+        self._indented, self._skip = indented, skip
         self._open: list[str] = []
         """The lines so far of an indented object."""
         self._size = self._first = 0
 
-    def split(self, lines: list[str], first: int, final: bool = False) -> Split:
-        records: list[JsonObject] = []
-        numbers: list[int] = []
-        reasons: dict[int, int] = {}
-        scan = _DECODER.raw_decode
-        for number, line in self._join(lines, first, final) if self.indented else enumerate(lines, first):
-            try:
-                record, end = scan(line)
-                if end == len(line) and type(record) is dict:
-                    records.append(record)
-                    numbers.append(number)
-                    continue
-            except (ValueError, RecursionError):
-                pass
-            if (several := _load_several(line)) is None:
-                reasons[number] = ev.COMMENT if line.startswith(("#", "//")) else ev.DAMAGED
-            else:
-                records += several
-                numbers += [number] * len(several)
-        return records, numbers, reasons
+    def split(self, lines: Lines, final: bool = False) -> tuple[list[JsonObject], list[int]]:
+        """The objects, and their line numbers."""
+        records, numbers = [], []
+        for number, line in self._join(lines, final) if self._indented else lines:
+            if (found := _load(line)) is None:
+                is_comment = line.startswith(("#", "//"))
+                self._skip(ev.CUT_OFF if final else ev.COMMENT if is_comment else ev.DAMAGED, number)
+            for record in found or ():
+                records.append(record)
+                numbers.append(number)
+        return records, numbers
 
-    def _join(self, lines: list[str], first: int, final: bool) -> Iterator[tuple[int, str]]:
+    def _join(self, lines: Lines, final: bool) -> Lines:
         """Each object as one line. It ends at a brace that is indented like its first."""
-        for number, line in enumerate(lines, first):
+        for number, line in lines:
             if not self._open and line.strip("[, \t") != "{":
                 yield number, line
                 continue
-            self._first = self._first if self._open else number
+            self._first, self._size = self._first if self._open else number, self._size + len(line)
+            check_length(self._size, "an object")
             self._open.append(line)
-            self._size += len(line)
-            if self._size > MAX_LINE_LENGTH:
-                raise TracecrfError(f"an object is longer than the limit of {MAX_LINE_LENGTH >> 20} MiB")
             if 0 <= (depth := line.find("}")) <= self._open[0].find("{") and not line[:depth].strip():
-                self._open[-1] = "}"
-                yield self._first, "".join(self._open)
-                self._open, self._size, self._first = (
-                    [line[:depth] + "{"] * line.rstrip().endswith("{"),
-                    0,
-                    number,
-                )
+                yield self._first, "".join([*self._open[:-1], "}"])
+                self._open = [line[:depth] + "{"] if line.rstrip().endswith("{") else []
+                self._first, self._size = number, 0
         if final and self._open:
             yield self._first, "".join(self._open)
             self._open = []
 
-    def read(self, state: State, text: bytes, final: bool = False) -> Split:
-        lines = decode(text).split("\n")[:-1]
-        state[ev.LINES_READ] += len(lines)
-        return self.split(lines, int(state[ev.LINES_READ]) - len(lines) + 1, final)
 
-
-def _load_several(line: str) -> list[JsonObject] | None:
-    """The objects on a line of an array."""
+def _load(line: str) -> list[JsonObject] | None:
+    """The object on a line, or those on a line of an array."""
+    try:
+        record, end = _DECODER.raw_decode(line)
+        if end == len(line) and type(record) is dict:
+            return [record]
+    except (ValueError, RecursionError):
+        pass
+    items = (line[prefix.end() :] if (prefix := LAUREL_PREFIX.match(line)) else line).strip("[], \t\x1e")
     with suppress(ValueError, RecursionError):
-        records = _DECODER.decode(
-            "["
-            + (line[prefix.end() :] if (prefix := LAUREL_PREFIX.match(line)) else line).strip("[], \t\x1e")
-            + "]"
-        )
-        if all(isinstance(record, dict) for record in records):
-            return records
+        records = _DECODER.decode(f"[{items}]")
+        return records if all(isinstance(record, dict) for record in records) else None
     return None
 
 
 def field_paths(value: Any, path: FieldPath = ()) -> Iterator[FieldPath]:
     """The way to each field that could be a column. In a list of named values, only the result is one."""
-    is_wrapper = (
-        isinstance(value, dict)
-        and bool(path)
-        and (value.keys() <= {"value"} or value.keys() <= {"seconds", "nanos"})
-    )
-    if isinstance(value, dict) and not is_wrapper:
+    if isinstance(value, dict) and not (path and any(value.keys() <= keys for keys in WRAPPERS)):
         for key in value if len(path) < MAX_DEPTH else ():
             yield from field_paths(value[key], (*path, key))
     elif isinstance(value, list) and any(isinstance(item, dict) for item in value):
@@ -120,9 +98,8 @@ def look_up(value: Any, path: FieldPath) -> Any:
     for key in path:
         if isinstance(value, list):  # Tracee's [{"name": NAME, TYPE: VALUE}, ...]
             items = (item for item in value if isinstance(item, dict) and item.get("name") == key)
-            value = next(
-                (item[field] for item in items for field in item if field not in ("name", "type")), None
-            )
+            fields = (item[field] for item in items for field in item if field not in ("name", "type"))
+            value = next(fields, None)
         elif isinstance(value, dict):
             value = value.get(key)
         else:
@@ -155,26 +132,22 @@ def number_at(record: Any, *paths: str | FieldPath) -> int | None:
 
 class JsonTable(TableParser):
     def __init__(
-        self, vocabulary: Vocabulary, schema: Schema, paths: list[FieldPath], indented: bool, positions: bool
+        self, context: ParserContext, schema: Schema, paths: list[FieldPath], indented: bool
     ) -> None:
-        super().__init__(vocabulary, schema, "JSON", positions)
-        self._paths = paths
-        self._records = JsonRecords(indented)
+        super().__init__(context, schema, "JSON")
+        self._paths, self._records = paths, JsonRecords(indented, self.skip)
+        self.is_recording = self.has_arguments and not self.has_labels
 
-    def blocks(self, text: bytes, final: bool = False) -> Iterator[Events]:
-        records, lines, reasons = self._records.read(self.state, text, final)
+    def parse(self, text: bytes, final: bool = False) -> Iterator[Events]:
+        records, lines = self._records.split(self.numbered_lines(text), final)
         cells = {role: _column(records, self._paths[index]) for role, index in self.rows.wanted().items()}
         if self.schema.span:
             columns = [_column(records, path) for path in self._paths[self.schema.span]]
             cells["call"] = list(map(list, zip(*columns, strict=True)))
         if None in cells["call"]:  # Tracee's own log, if stderr went to the same file.
-            reasons |= {
-                line: ev.DROPPED
-                for record, line in zip(records, lines, strict=True)
-                if "level" in record and LOST_EVENTS.search(str(record.get("msg"))[:200])
-            }
-        if reasons:
-            yield ev.skips(self.state, reasons)
+            for record, line in zip(records, lines, strict=True):
+                if "level" in record and LOST_EVENTS.search(str(record.get("msg"))[:200]):
+                    self.skip(ev.DROPPED, line)
         if records:
             self.add_cells(cells, records)
             yield from self.rows.convert(cells, np.array(lines, np.int64))
@@ -182,20 +155,16 @@ class JsonTable(TableParser):
     def add_cells(self, cells: dict[str, Cells], records: list[JsonObject]) -> None:
         """What a sensor's records say beyond their columns."""
 
-    def released_blocks(self, final: bool) -> Iterator[Events]:
+    def release(self, final: bool) -> Iterator[Events]:
         if final:
-            yield from self.blocks(b"", final=True)
-        yield from super().released_blocks(final)
+            yield from self.parse(b"", final=True)
+        yield from super().release(final)
 
 
 class SensorTable(JsonTable):
     """A sensor's JSON, whose records also name objects and processes."""
 
     has_arguments = True
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self.is_recording = not self.has_labels
 
     def identify(self, event: str, record: JsonObject) -> tuple[str, int]:
         """The call that an event stands for, and its action."""
@@ -206,11 +175,9 @@ class SensorTable(JsonTable):
 
     def add_cells(self, cells: dict[str, Cells], records: list[JsonObject]) -> None:
         events = zip(cells["call"], records, strict=True)
-        calls = [
-            self.identify(*event) if isinstance(event[0], str) else (event[0], ev.CALLED) for event in events
-        ]
+        calls = [self.identify(name, row) if type(name) is str else (name, ev.CALLED) for name, row in events]
         cells["call"], cells["action"] = map(list, zip(*calls, strict=True))
-        if self.vocabulary.arguments:
+        if self.context.arguments:
             cells["detail"] = [
                 self.keep_detail(self.describe(call, record)) if str(call) in KNOWN_CALLS else 0
                 for call, record in zip(cells["call"], records, strict=True)

@@ -1,8 +1,8 @@
 """Parquet files. Only the columns that are used are unpacked."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,13 +10,12 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tracecrf.errors import TracecrfError
+from tracecrf.readers.files.unpacking import Stream
 from tracecrf.readers.formats.tables.cells import Cells, text_of
 from tracecrf.readers.formats.tables.parser import TableParser
 from tracecrf.readers.formats.tables.schema import find_schema
-from tracecrf.readers.options import Options
-from tracecrf.readers.pipeline import events as ev
+from tracecrf.readers.pipeline.context import ParserContext
 from tracecrf.readers.pipeline.events import Events
-from tracecrf.readers.pipeline.parser import Vocabulary
 
 SAMPLE_ROWS = 100
 BATCH_ROWS = 1 << 16
@@ -42,21 +41,15 @@ def _flatten(batch: Any) -> Any:
 
 def _as_text(cells: Any) -> Any:
     """Lists as words with blanks between, and anything else that Arrow can spell as a string."""
+    kind = cells.type
     if (
-        pa.types.is_list(cells.type)
-        or pa.types.is_large_list(cells.type)
-        or pa.types.is_fixed_size_list(cells.type)
+        isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+        and not kind.value_type.num_fields
     ):
-        if cells.type.value_type.num_fields:
-            return pa.nulls(len(cells), pa.string())
         return pc.binary_join(cells.cast(pa.list_(pa.string())), " ")
-    if cells.type.num_fields or isinstance(cells.type, pa.BaseExtensionType):
+    if kind.num_fields or isinstance(kind, pa.BaseExtensionType):
         return pa.nulls(len(cells), pa.string())
-    return (
-        cells
-        if pa.types.is_dictionary(cells.type) or pa.types.is_binary(cells.type)
-        else cells.cast(pa.string())
-    )
+    return cells if pa.types.is_dictionary(kind) or pa.types.is_binary(kind) else cells.cast(pa.string())
 
 
 def _each(cells: Any) -> Iterator[Any]:
@@ -65,49 +58,35 @@ def _each(cells: Any) -> Iterator[Any]:
 
 
 class Parquet(TableParser):
-    def __init__(
-        self, vocabulary: Vocabulary, file: IO[bytes], charge: Callable[[int], None], options: Options
-    ) -> None:
-        self._charge = charge
+    def __init__(self, context: ParserContext, stream: Stream) -> None:
+        self._charge = stream.charge
         with _blaming_parquet():
-            metadata = pq.read_metadata(file)
+            metadata = pq.read_metadata(stream.file)
             groups = [metadata.row_group(group) for group in range(metadata.num_row_groups)]
-            charge(sum(max(0, group.total_byte_size) for group in groups))
             leaves = [metadata.schema.column(index) for index in range(metadata.num_columns)]
             values = [sum(group.column(index).num_values for group in groups) for index in range(len(leaves))]
             self._prepaid = max([metadata.num_rows, 0, *values])
-            charge(CALL_SIZE * self._prepaid)
-            words = [
-                leaf.path
-                for leaf in leaves
-                if leaf.physical_type == "BYTE_ARRAY" and not leaf.max_repetition_level
-            ]
-            self._file = pq.ParquetFile(file, metadata=metadata, read_dictionary=words, pre_buffer=False)
+            self._charge(CALL_SIZE * self._prepaid + sum(max(0, group.total_byte_size) for group in groups))
+            flat = [leaf for leaf in leaves if not leaf.max_repetition_level]
+            words = [leaf.path for leaf in flat if leaf.physical_type == "BYTE_ARRAY"]
+            self._file = pq.ParquetFile(
+                stream.file, metadata=metadata, read_dictionary=words, pre_buffer=False
+            )
             empty = pa.RecordBatch.from_pylist([], self._file.schema_arrow)
             head = _flatten(next(self._file.iter_batches(SAMPLE_ROWS, use_threads=False), empty))
-            columns = [
-                [text_of(cell)[:4096] for cell in _each(_as_text(cells.combine_chunks()))]
-                for cells in head.columns
-            ]
-        rows = list(map(list, zip(*columns, strict=True)))
-        super().__init__(
-            vocabulary, find_schema(head.column_names, rows, options.columns), "Parquet", options.positions
-        )
+            columns = [_each(_as_text(cells.combine_chunks())) for cells in head.columns]
+            rows = [[text_of(cell)[:4096] for cell in row] for row in zip(*columns, strict=True)]
+        super().__init__(context, find_schema(head.column_names, rows, context.columns), "Parquet")
 
     def read(self) -> Iterator[Events]:
         """A row's number is its line."""
         names, span = self.schema.names, self.schema.span
         used = [*(names[index] for index in self.schema.columns.values()), *names[span or slice(0)]]
-        batches = self._file.iter_batches(
-            BATCH_ROWS // max(1, len(used) // 8), columns=list(dict.fromkeys(used)), use_threads=False
-        )
+        size, columns = BATCH_ROWS // max(1, len(used) // 8), list(dict.fromkeys(used))
         with _blaming_parquet():
-            for batch in filter(len, batches):
-                first = self.state[ev.LINES_READ] + 1
-                self.state[ev.LINES_READ] += len(batch)
-                for events in self.rows.convert(
-                    self._cells(_flatten(batch)), np.arange(first, first + len(batch))
-                ):
+            for batch in filter(len, self._file.iter_batches(size, columns=columns, use_threads=False)):
+                lines = self.number_rows(len(batch)).start + np.arange(len(batch))
+                for events in self.rows.convert(self._cells(_flatten(batch)), lines):
                     self._prepaid -= len(events)
                     self._charge(CALL_SIZE * max(0, -self._prepaid))
                     self._prepaid = max(0, self._prepaid)

@@ -6,8 +6,9 @@ from tracecrf.readers.formats.tables.call_rows import CallRows
 from tracecrf.readers.formats.tables.schema import Schema
 from tracecrf.readers.formats.tables.trace_rows import TraceRows
 from tracecrf.readers.pipeline import events as ev
+from tracecrf.readers.pipeline.context import ParserContext
 from tracecrf.readers.pipeline.events import Events
-from tracecrf.readers.pipeline.parser import Parser, Vocabulary
+from tracecrf.readers.pipeline.parser import Parser
 
 
 class TableParser(Parser):
@@ -16,20 +17,20 @@ class TableParser(Parser):
     kind = "table"
     stray_results = ev.CALLED
 
-    def __init__(self, vocabulary: Vocabulary, schema: Schema, container: str, positions: bool) -> None:
-        super().__init__(vocabulary)
-        self.schema = schema
-        self.rows = TraceRows(self, schema) if schema.trace_per_row else CallRows(self, schema, positions)
+    def __init__(self, context: ParserContext, schema: Schema, container: str) -> None:
+        super().__init__(context)
+        self.schema, self.columns, self._container = schema, schema.describe(), container
+        self.rows = TraceRows(self, schema) if schema.trace_per_row else CallRows(self, schema)
+        self.has_times = not schema.trace_per_row
+        self.has_errors = self.has_times and not schema.columns.keys().isdisjoint(["error", "result"])
         self.has_labels = not schema.columns.keys().isdisjoint(["label", "kind", "tag"])
-        self.has_details = not schema.trace_per_row
-        self.has_errors = "error" in schema.columns or "result" in schema.columns
-        self.columns = schema.describe()
-        self._container = container
+        self.has_tags = self.has_times and self.has_labels
 
-    def form(self) -> str:
+    @property
+    def form(self) -> str:  # type: ignore[override]
         return f"{self._container}, {self.rows.form}"
 
-    def released_blocks(self, final: bool) -> Iterator[Events]:
+    def release(self, final: bool) -> Iterator[Events]:
         return self.rows.release(final)
 
     def process_name(self, process: int) -> str:

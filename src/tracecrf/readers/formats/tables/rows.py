@@ -51,7 +51,7 @@ class Rows:
         label = NO_LABEL if text.lower() in MISSING else label_of(text)
         if isinstance(label, int):
             return label
-        kinds = self.parser.vocabulary.kinds
+        kinds = self.parser.context.kinds
         if len(kinds) >= MAX_WORDS:
             raise TracecrfError(
                 f"more than {MAX_WORDS:,} different labels; name the right column with --columns"

@@ -26,7 +26,6 @@ class Schema:
     """The columns that hold the calls, if there are several."""
     trace_per_row: bool = False
     sensor: str = ""
-    delimiter: str = ""
 
     def key(self, role: str) -> str:
         return key_of(self.names[self.columns[role]]) if self.names and role in self.columns else ""

@@ -1,16 +1,18 @@
 """The sheets of a workbook."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from itertools import islice
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import openpyxl
 
 from tracecrf.errors import TracecrfError
-from tracecrf.readers.formats.tables.cells import Row, is_comment
+from tracecrf.escaping import printable
+from tracecrf.readers.files.unpacking import Broken, Stream
+from tracecrf.readers.formats.tables.cells import Row, is_comment, trimmed
 from tracecrf.readers.formats.tables.parser import TableParser
 from tracecrf.readers.pipeline import events as ev
 from tracecrf.readers.pipeline.events import Events
@@ -20,12 +22,8 @@ MAX_ROWS = 1 << 20
 """No spreadsheet has more."""
 
 
-class Damaged(TracecrfError):
-    pass
-
-
 @contextmanager
-def _as_damage() -> Iterator[None]:
+def _as_damage(path: str) -> Iterator[None]:
     """openpyxl lets through whatever its parts raise, and warns of each feature that it leaves out."""
     with warnings.catch_warnings(action="ignore"):
         try:
@@ -33,54 +31,51 @@ def _as_damage() -> Iterator[None]:
         except TracecrfError:
             raise
         except Exception:
-            raise Damaged("the workbook is damaged or cut off") from None
+            raise Broken(f"{printable(path)}: the workbook is damaged or cut off") from None
 
 
-def read_sheets(file: IO[bytes], charge: Callable[[int], None]) -> Iterator[tuple[str, Iterator[list[Row]]]]:
+def read_sheets(stream: Stream) -> Iterator[tuple[str, Iterator[list[Row]]]]:
     """Each sheet's name, or "" if it is the only one, and its rows in batches."""
-    with _as_damage():
-        book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
+    with _as_damage(stream.path):
+        book = openpyxl.load_workbook(stream.file, read_only=True, data_only=True, keep_links=False)
     with closing(book):
-        with _as_damage():
-            for sheet in book.worksheets:
-                sheet.reset_dimensions()  # Some programs write wrong ones.
-            sheets = [sheet for sheet in book.worksheets if any(_rows(sheet, charge))]
+        sheets = [sheet for sheet in book.worksheets if any(map(any, _batches(sheet, stream)))]
         for sheet in sheets or book.worksheets[:1]:
-            yield sheet.title if len(sheets) > 1 else "", _batches(_rows(sheet, charge))
+            yield sheet.title if len(sheets) > 1 else "", _batches(sheet, stream)
 
 
-def _rows(sheet: Any, charge: Callable[[int], None]) -> Iterator[Row]:
-    """Without the empty cells at their ends."""
-    for number, values in enumerate(sheet.iter_rows(values_only=True)):
-        if number >= MAX_ROWS:
-            raise ValueError("too many rows")
+def _batches(sheet: Any, stream: Stream) -> Iterator[list[Row]]:
+    def tidy(values: tuple[Any, ...]) -> Row:
         row = ["" if value is None else " ".join(str(value).split()) for value in values]
-        charge(sum(map(len, row), len(row)))
-        while row and not row[-1]:
-            row.pop()
-        yield row
+        stream.charge(sum(map(len, row), len(row)))
+        return trimmed(row)
 
-
-def _batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
-    while True:
-        with _as_damage():
-            batch = list(islice(rows, ROWS_AT_ONCE))
+    sheet.reset_dimensions()  # Some programs write wrong ones.
+    rows = map(tidy, sheet.iter_rows(values_only=True))
+    for count in range(0, MAX_ROWS + 1, ROWS_AT_ONCE):
+        with _as_damage(stream.path):
+            if (batch := list(islice(rows, ROWS_AT_ONCE))) and count == MAX_ROWS:
+                raise ValueError("too many rows")
         if not batch:
             return
         yield batch
 
 
+def as_lines(rows: list[Row], width: int) -> bytes:
+    return "".join("\t".join(row + [""] * (width - len(row))) + "\n" for row in rows).encode(errors="replace")
+
+
 class Sheet(TableParser):
     def convert(self, rows: list[Row]) -> Iterator[Events]:
         """A row's number is its line."""
-        first = self.state.item(ev.LINES_READ) + 1
-        self.state[ev.LINES_READ] += len(rows)
-        names = "".join(self.schema.names)
-        kept = {line: row for line, row in enumerate(rows, first) if row and "".join(row) != names}
-        comments = [line for line, row in kept.items() if is_comment("\t".join(row[:2]))]
-        yield ev.skips(self.state, dict.fromkeys(comments, ev.COMMENT))
-        for line in comments:
-            del kept[line]
+        names, kept = "".join(self.schema.names), {}
+        for line, row in zip(self.number_rows(len(rows)), rows, strict=True):
+            if "".join(row) in ("", names):
+                continue
+            if is_comment("\t".join(row[:2])):
+                self.skip(ev.COMMENT, line)
+            else:
+                kept[line] = row
         cells = {
             role: [row[at] if -len(row) <= at < len(row) else "" for row in kept.values()]
             for role, at in self.rows.wanted().items()
