@@ -22,7 +22,7 @@ from servers.base import HOST, Server
 from benchmarks.harness import TRACECRF, Row, require
 from benchmarks.targets import cpu_seconds, entering, own_cgroup, tracing
 
-ROUNDS, SATURATED_SECONDS, PACED_SECONDS = 5, 2, 1
+ROUNDS, SATURATED_SECONDS, PACED_SECONDS = 3, 2, 1
 NGINX = """
 user nobody nogroup; daemon off; worker_processes auto;
 pid {home}/run/nginx.pid; error_log stderr; events {{}}
@@ -135,7 +135,7 @@ def measure(server: Redis | Nginx, folder: Path, cgroup: Path) -> Iterator[Row]:
     ]:
         with tracing("watch", *arguments) if arguments else nullcontext() as watch:
             if watch:
-                caught_up_at(watch)  # It loads its kernels once tracing has begun.
+                caught_up_at(watch)  # It loads its detector once tracing has begun.
             runs[name].append(saturated(server, watch) | {"latency": median_latency(server, rate)})
     medians = {
         name: {key: median(run[key] for run in done) for key in done[0]} for name, done in runs.items()

@@ -17,7 +17,7 @@ from benchmarks.harness import TRACECRF, Row, require
 from tracecrf.capture.targets import cgroup_root
 from tracecrf.capture.tree import status, threads
 
-STARTS, SECONDS = 3, 10
+STARTS, SECONDS = 3, 5
 SERVICE = "import time\nwhile True: open('/etc/passwd').close(); time.sleep(0.01)"
 
 

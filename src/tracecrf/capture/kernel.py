@@ -24,7 +24,7 @@ from tracecrf.errors import TracecrfError
 _TRACEFS = "/sys/kernel/tracing"
 _MOST_THREADS = 1 << 16
 _BUFFER_PAGES, _LEAST_PAGES = 1 << 13, 1 << 8
-"""For all CPUs together, and for each."""
+"""For all CPUs together, and for each. From 0.18 they share one ring, whose pages are mapped twice."""
 _PIDFD_GETFD, _PERF_DISABLE, _PERF_QUERY_BPF = 438, 0x2401, 0xC008240A
 _SEARCHES = 3
 """For the threads of a process tree."""
@@ -184,10 +184,10 @@ def _settings(cpus: int) -> dict[str, str]:
     version = re.findall(
         r"\d+", subprocess.run(["bpftrace", "--version"], capture_output=True, text=True).stdout
     )
-    rings = 1 if tuple(map(int, version[:2])) >= (0, 18) else cpus
+    mappings = 2 if tuple(map(int, version[:2])) >= (0, 18) else cpus
     keys = str(max(_MOST_THREADS, cpus * (probes.LOG_WORDS + probes.SLOTS)))
     return {
-        "BPFTRACE_PERF_RB_PAGES": str(max(_LEAST_PAGES, _BUFFER_PAGES >> (rings - 1).bit_length())),
+        "BPFTRACE_PERF_RB_PAGES": str(max(_LEAST_PAGES, _BUFFER_PAGES >> (mappings - 1).bit_length())),
         "BPFTRACE_MAP_KEYS_MAX": keys,
         "BPFTRACE_MAX_MAP_KEYS": keys,  # Its name since 0.20.
     }

@@ -21,6 +21,7 @@ from tracecrf.readers.streaming import Piece, StreamReader
 from tracecrf.terminal import tell
 
 _SAMPLE = b'1 1.0 execve("/sample") = 0\n1 1.0 openat(AT_FDCWD, "/sample", O_RDONLY) = -1 ENOENT\n'
+_SAMPLE += b"1 1.0 read(0) = 0\n" * 8
 
 
 class Reloader:
@@ -54,18 +55,19 @@ class Reloader:
 def load(path: Path, feed: Feed) -> Detector:
     """Refuses one that could not judge what we trace. Loads its kernels too, so no alert waits for them."""
     detector = Detector.load(path)
+    # So many lines make the reader compile its scanners. Under a margin of -inf, the few raise alerts.
+    _read(detector, _SAMPLE * (Scanner.patience // 100))
+    piece, monitor = _read(detector, _SAMPLE, feed.name), Monitor(replace(detector, alert_margin=-np.inf))
     if feed.targets:
         if selection_for(detector.only_objects, detector.first_format) != feed.selected:
             raise TracecrfError("the new one needs other calls than are being traced: restart watch for it")
-        for reason in detector.incompatibilities(_sample(detector, 1, feed.name).traces).values():
+        for reason in detector.incompatibilities(piece.traces).values():
             raise TracecrfError(reason)
-    monitor = Monitor(replace(detector, alert_margin=-np.inf))
-    piece = _sample(detector, Scanner.patience // 10)
     monitor.advance(piece.traces, piece.ids)
     monitor.end(piece.ids.tolist())
     return detector
 
 
-def _sample(detector: Detector, reads: int, name: str = "") -> Piece:
-    text = note(1, ONLY_OBJECTS, 1.0) * detector.only_objects + _SAMPLE + b"1 1.0 read(0) = 0\n" * reads
-    return StreamReader(name, format="strace", arguments=detector.arguments).feed(text)
+def _read(detector: Detector, text: bytes, name: str = "") -> Piece:
+    reader = StreamReader(name, format="strace", arguments=detector.arguments)
+    return reader.feed(note(1, ONLY_OBJECTS, 1.0) * detector.only_objects + text)
