@@ -1,7 +1,10 @@
 import ast
+import re
 import subprocess
 import sys
+from collections import defaultdict
 from graphlib import TopologicalSorter
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -10,26 +13,22 @@ import tracecrf
 
 PACKAGE = Path(tracecrf.__file__).parent
 PLUMBING = {"errors", "escaping", "terminal", "atomic", "jit", "hashing", "packaged", "schemas"}
-MAY_IMPORT = {
-    **dict.fromkeys(PLUMBING, frozenset()),
-    "traces": set(),
-    "crf": set(),
-    "readers": {"traces"},
-    "datasets": {"traces", "readers"},
-    "features": {"traces"},
-    "models": {"traces", "features", "crf"},
-    "rules": {"traces"},
-    "detection": {"traces", "readers", "features", "models", "rules"},
-    "capture": {"readers"},
-    "live": {"capture", "rules", "traces", "readers", "models", "detection"},
-    "evaluation": {"traces", "datasets", "detection"},
-    "training": {"traces", "datasets", "features", "models", "rules", "detection", "evaluation"},
-    "runs": {"traces", "features", "readers", "datasets", "models", "detection", "training", "evaluation"},
-    "cli": {"capture", "readers", "detection", "live", "evaluation", "runs"},
-}
+ARCHITECTURE = Path(__file__).parents[1] / "docs/architecture.md"
 
 
-def test_imports_run_one_way():
+def upstream_in_the_diagram():
+    """For each package, those from which arrows lead to it."""
+    sources = defaultdict(set)
+    for chain in re.findall(r"^\w+(?: -> \w+)+$", ARCHITECTURE.read_text(), re.MULTILINE):
+        for source, target in pairwise(chain.split(" -> ")):
+            sources[target].add(source)
+    for package in list(TopologicalSorter(sources).static_order()):
+        sources[package] |= {further for source in sources[package] for further in sources[source]}
+    return sources
+
+
+def test_imports_follow_the_diagram():
+    may_import = upstream_in_the_diagram()
     for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
         layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         for node in ast.walk(ast.parse(path.read_text())):
@@ -37,7 +36,7 @@ def test_imports_run_one_way():
                 for alias in node.names:
                     top, *below = f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split(".")
                     if top == "tracecrf" and below:
-                        assert below[0] in {layer, *PLUMBING, *MAY_IMPORT[layer]}, f"{path}:{node.lineno}"
+                        assert below[0] in {layer, *PLUMBING, *may_import[layer]}, f"{path}:{node.lineno}"
 
 
 @pytest.mark.parametrize(

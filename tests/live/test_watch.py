@@ -1,6 +1,7 @@
 import signal
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -52,13 +53,17 @@ def test_each_episode_alerts_once_however_the_stream_is_cut(detector, tmp_path, 
     assert alerts[0]["time"].startswith("2023-11-14T22:13:2")
 
 
-def test_the_state_of_an_ended_process_is_reused():
-    monitor, reader = Monitor(fitted("crf")), StreamReader("log")
-    for _ in range(50):
+def test_ended_processes_take_no_memory():
+    monitor, reader, sizes = Monitor(fitted("crf")), StreamReader("log"), []
+    for turn in range(50):
+        if turn == 5:  # The kernels are loaded by now.
+            tracemalloc.start()
         piece = reader.feed(strace_log([["read", "close"]] * 10).encode())
         monitor.advance(piece.traces, piece.ids)
         assert len(monitor.end(piece.ended.tolist()).scores) == 10
-    assert (len(monitor), len(monitor._states)) == (0, 10)
+        sizes.append(tracemalloc.get_traced_memory()[0])
+    tracemalloc.stop()
+    assert (len(monitor), sizes[-1] < sizes[10] + 100_000) == (0, True)
 
 
 def test_idle_processes_are_closed_with_a_verdict(detector, tmp_path, capfd):
@@ -100,7 +105,7 @@ def test_a_quiet_spell_ends_an_episode(tmp_path):
 def test_a_log_without_times_is_timed_by_its_arrival(monkeypatch):
     monitor, reader, alerts = Monitor(fitted("stide")), StreamReader("log"), []
     for now in (100, 101, 106):
-        monkeypatch.setattr("tracecrf.detection.monitor.monotonic", lambda now=now: now)
+        monkeypatch.setattr("tracecrf.detection.episodes.monotonic", lambda now=now: now)
         piece = reader.feed("".join(f"7 {call}() = 0\n" for call in ATTACK).encode())
         alerts.append(len(monitor.advance(piece.traces, piece.ids).alerts))
     assert alerts == [1, 0, 1]

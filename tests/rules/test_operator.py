@@ -1,15 +1,28 @@
 """`learn`, `profile` and `accept`, and the workloads and incidents of a learned detector."""
 
 import json
+import pickle
 import stat
 import subprocess
 import sys
 
 import pytest
 import yaml
-from services import DATE, INTRUSIONS, MISSING, SHELL, connects, normal_logs, opens, service_log, writes
+from services import (
+    DATE,
+    INTRUSIONS,
+    MISSING,
+    SHELL,
+    connects,
+    normal_logs,
+    opens,
+    service_log,
+    writes,
+)
 
-from tracecrf import Detector, TracecrfError
+from tracecrf import Detector, TracecrfError, read_traces
+from tracecrf.capture.selection import ONLY_OBJECTS, Selection
+from tracecrf.capture.syntax import note
 
 
 @pytest.fixture
@@ -149,6 +162,52 @@ def test_an_unknown_object_is_no_all_clear(log, operator):
     assert operator.status(log.replace('execve("./web", [], NULL) = -1 EACCES (x)', "close(3) = 0")) == 2
 
 
+def test_python_reports_a_hidden_object_as_the_commands_do(operator):
+    operator.learn(*normal_logs("web"))
+    pointer = ["openat(AT_FDCWD, 0x7ffd1000, O_RDONLY) = 3"]
+    logs = operator.files(web(), web(pointer), web(pointer, opens("/etc/shadow")))
+    findings = Detector.load(operator.detector).scan(read_traces(*logs))
+    why = "the log does not show what it tried to read"
+    assert [(found["verdict"], found.get("not_judged")) for found in findings] == [
+        ("normal", None),
+        ("not judged", why),
+        ("intrusion", why),
+    ]
+
+
+@pytest.mark.parametrize("unit", ["", "shop.service"])
+def test_a_program_that_was_learned_under_a_shell_may_be_launched_directly(unit, operator):
+    shell = ['execve("/bin/sh", ["sh"], NULL) = 0', "clone(child_stack=NULL, flags=SIGCHLD) = 100"]
+    start = [f'+++ attached exe="" workload="{unit}" +++'] * bool(unit) + shell
+    operator.learn("".join(f"99 1600000000.0 {line}\n" for line in start) + web())
+    assert f"workload: {unit}" in operator.profile() or not unit
+    assert [operator.status(log) for log in (web(), service_log("store", 7))] == [0, 1]
+
+
+def test_a_detector_from_selected_calls_judges_a_full_recording(operator):
+    def selected(log):
+        return (note(100, ONLY_OBJECTS, 1.7e9) + Selection()(log.encode())).decode()
+
+    unselected = ["sethostname(0) = 0", "mprotect(0x1000, 4096, PROT_READ) = 0"]
+    operator.learn(*map(selected, normal_logs("web")))
+    assert [operator.status(web(unselected)), operator.status(selected(web()))] == [0, 0]
+    assert [operator.status(web(calls)) for calls, _ in INTRUSIONS.values()] == [1] * len(INTRUSIONS)
+    operator.learn(*normal_logs("web"))
+    assert operator.status(selected(web())) == 2
+
+
+@pytest.mark.parametrize(("learned", "accepted", "later"), [("root", "0", "root"), ("root", "root", "0")])
+def test_an_exception_holds_for_a_user_by_name_and_by_number(learned, accepted, later, operator):
+    operator.learn(attached(web(), user=learned))
+    new = opens("/srv/terms.pdf")
+    operator.change("accept", *operator.files(attached(web(new), user=accepted)))
+    assert operator.status(attached(web(new), user=later)) == 0
+    ban = {"rule": "new_object", "user": accepted, "never": True, "patterns": ["/srv/www/**"]}
+    edited = yaml.safe_dump(yaml.safe_load(operator.profile()) | {"exceptions": [ban]})
+    operator.change("profile", "--set", *operator.files(edited))
+    assert operator.status(attached(web(), user=later)) == 1
+
+
 def test_a_log_of_nothing_but_execve_can_be_learned_and_accepted(operator):
     operator.learn('7 execve("/bin/date", [], NULL) = 0\n7 execve("/bin/date", [], NULL) = 0\n')
     assert operator.status(other := '7 execve("/bin/id", [], NULL) = 0\n') == 1
@@ -236,6 +295,12 @@ def test_accepting_a_scan_or_an_unnamed_log_allows_no_reading(operator):
     assert operator.change("accept", *operator.files(scan, unnamed))[0] == 0
     logs = [scan, unnamed, web(opens("/srv/x/1.bak")), web(opens("/etc/shadow"))]
     assert list(map(operator.status, logs)) == [0, 0, 1, 1]
+
+
+def test_a_detector_that_has_scored_can_be_sent_to_another_process(operator):
+    operator.learn(*normal_logs("web"))
+    detector, traces = Detector.load(operator.detector), read_traces(*operator.files(web(SHELL)))
+    assert detector.scan(traces) == pickle.loads(pickle.dumps(detector)).scan(traces)
 
 
 def test_saving_replaces_no_other_file(operator):

@@ -3,6 +3,7 @@
 import json
 import re
 import stat
+import subprocess
 import sys
 from itertools import pairwise
 
@@ -185,6 +186,12 @@ def test_a_detector_holds_no_readable_name_and_a_page_is_private_text(both, comm
     assert tree.index("/usr/sbin/web") < tree.index("/tmp/&lt;script&gt;\\x1b[2J") < tree.index("/bin/id")
     assert "<script>" not in page.read_text()
     assert "web started /tmp/<script>\\x1b[2J" in command("scan", both, tmp_path / "log")[1]
+
+
+def test_a_trained_detector_whose_rules_judge_alone_scans_without_torch(both, tmp_path):
+    (tmp_path / "log").write_text(service_log("web", 7, SHELL))
+    program = "import sys; sys.modules['torch'] = None; from tracecrf.cli import main; main()"
+    assert subprocess.run([sys.executable, "-c", program, "scan", both, tmp_path / "log"]).returncode == 1
 
 
 def test_marginals_are_high_at_the_intrusion_alone(both, tmp_path):

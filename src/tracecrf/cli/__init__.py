@@ -47,6 +47,8 @@ def run(arguments: list[str] | None = None) -> int:
         return stop.code if isinstance(stop.code, int) and stop.code != 1 else FAILED
     except TracecrfError as error:
         tell(f"error: {error}")
+    except BrokenPipeError:
+        pass  # The reader has seen enough, as `head` has.
     except OSError as error:
         tell(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
     except Exception:

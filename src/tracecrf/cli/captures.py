@@ -36,14 +36,5 @@ def scan(
     """
     from tracecrf.detection.scanning import scan
 
-    raise Finished(
-        scan(
-            detector,
-            paths,
-            architecture=architecture,
-            format=format,
-            columns=columns,
-            as_json=as_json,
-            html=html,
-        )
-    )
+    reading = {"architecture": architecture, "format": format, "columns": columns}
+    raise Finished(scan(detector, paths, as_json, html, **reading))

@@ -1,20 +1,22 @@
 """The `accept` command: adds exceptions for some alerts or captures, and for nothing else."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from tracecrf.detection.alert_files import Accusation, accusations_in, is_alert_file
+from tracecrf.detection.alert_files import is_alert_file, names_in
 from tracecrf.detection.detector import Detector
 from tracecrf.detection.learning import check_output, read_normal
+from tracecrf.detection.no_model import NO_MODEL
 from tracecrf.errors import TracecrfError
 from tracecrf.escaping import printable
 from tracecrf.rules.arrivals import Arrivals
-from tracecrf.rules.exceptions import Action, RuleException, RuleName
+from tracecrf.rules.exceptions import RuleException, Scope
 from tracecrf.rules.judge import Observation
 from tracecrf.rules.keys import as_text
 from tracecrf.rules.patterns import literal
@@ -34,23 +36,22 @@ _WORDING = {
     "model_verdict": "make the very same calls again ({pattern}), which the model flagged as a whole",
 }
 
-Allowed = dict[tuple[Workload, RuleName, Action | None], set[str]]
-"""Patterns."""
+Allowed = dict[Scope, set[str]]
+"""The patterns of the exceptions to be added."""
 
 
 def accept(
-    detector_path: Path,
-    paths: Sequence[str],
-    output: Path | None,
-    incidents: Sequence[int],
-    **reading: str | None,
+    detector_path: Path, paths: Sequence[str], output: Path | None, incidents: Sequence[int], **reading: Any
 ) -> None:
     """With no `output`, it only prints."""
     if output:
         check_output(output, [detector_path, *paths])
     detector, are_alerts = Detector.load(detector_path), list(map(is_alert_file, paths))
     if all(are_alerts):
-        allowed = _of_alerts(detector, accusations_in(paths, incidents, detector.checksum))
+        allowed: Allowed = defaultdict(set)
+        for scope, name in names_in(paths, incidents, detector.checksum):
+            if _is_unsettled(detector, scope, name):
+                allowed[scope].add(literal(name))  # A name in an alert is data, and never a pattern.
         taught = _allowing(detector, allowed)
     elif any(are_alerts) or incidents:
         raise TracecrfError(f"{paths[are_alerts.index(False)]} holds no alerts of watch --json")
@@ -72,6 +73,8 @@ def accepted(detector: Detector, traces: Traces) -> tuple[Detector, Allowed]:
         _add_evidence(allowed, detector, seen)
     calls = {traces.vocabulary[call] for call in np.unique(traces.calls)} - detector.vocabulary.calls
     detector = replace(detector, accepted_calls=(*detector.accepted_calls, *sorted(calls)))
+    if detector.rules_alone or detector.name == NO_MODEL:
+        return _allowing(detector, allowed), allowed
     # Near misses too, since the next run will differ a little.
     strictest = replace(detector, threshold=min(detector.threshold, 0.0))
     for _ in range(_ROUNDS):
@@ -79,31 +82,17 @@ def accepted(detector: Detector, traces: Traces) -> tuple[Detector, Allowed]:
             break
     verdicts = _allowing(detector, allowed).judge(traces)
     assert verdicts.seen
-    for key in as_text(verdicts.seen.calls.cursors["whole"][verdicts.by_model > 0]):
-        allowed[Workload(), "model_verdict", None].add(key)
+    for key in as_text(verdicts.seen.calls.states["whole"][verdicts.by_model > 0]):
+        allowed[Scope(Workload(), "model_verdict")].add(key)
     detector = _allowing(detector, allowed)
     detector.alert_margin = max(detector.alert_margin, detector.highest_on_the_way(traces))
     return detector, allowed
 
 
-def _of_alerts(detector: Detector, accusations: Iterable[Accusation]) -> Allowed:
-    """Alerts are data, so each name becomes a pattern for that name alone."""
-    allowed: Allowed = defaultdict(set)
-    for one in accusations:
-        workload = (
-            Workload() if one.rule == "model_verdict" else Workload(one.workload, one.program, one.user)
-        )
-        for name in one.names:
-            if _is_open(detector, workload, one.rule, one.action, name):
-                allowed[workload, one.rule, one.action].add(literal(name))
-    return allowed
-
-
-def _is_open(
-    detector: Detector, workload: Workload, rule: RuleName, action: Action | None, name: str
-) -> bool:
-    """Whether no exception settles it yet."""
-    exceptions = (detector.profile or Profile()).normal_for(Actor(workload)).exceptions(rule, action)
+def _is_unsettled(detector: Detector, scope: Scope, name: str) -> bool:
+    """Whether no exception allows or forbids it yet."""
+    workload, rule, action = scope
+    exceptions = (detector.profile or Profile()).baseline_for(Actor(workload)).exceptions(rule, action)
     if is_forbidden := exceptions.forbid(name):
         tell(f"warning: {workload} may still not {action} {name}, which the profile marks as never allowed")
     return not is_forbidden and not exceptions.excuse(name)
@@ -112,43 +101,37 @@ def _is_open(
 def _add_evidence(allowed: Allowed, detector: Detector, seen: Observation) -> None:
     """New objects become patterns as they do in training, so that the next such run passes too."""
     calls, traces = seen.calls, seen.calls.traces
-    moments = np.arange(len(traces.calls)) if traces.lines is None else traces.lines
-    spans = dict.fromkeys(range(len(traces.sources)), (0.0, float(moments.max())))
-    objects: dict[tuple[Workload, Action], Arrivals] = {}
+    ranges = dict.fromkeys(range(len(traces.sources)), (0.0, float(calls.lines.max(initial=0))))
+    objects: dict[Scope, Arrivals] = {}
     for evidence in seen.evidence:
         sources = traces.source_ids[calls.owners(evidence.positions)].tolist()
         for position, name, source in zip(evidence.positions.tolist(), evidence.names, sources, strict=True):
-            workload, action = calls.workload_at(position), evidence.action
-            if evidence.rule != "new_object" or not action:
-                allowed[workload, evidence.rule, action].update(
-                    map(literal, evidence.names_at(position, name))
-                )
-            elif _is_open(detector, workload, evidence.rule, action, name):
-                if (workload, action) not in objects:
-                    objects[workload, action] = Arrivals(action, spans)
-                objects[workload, action].add(name, source, float(moments[position]))
-    for (workload, action), arrivals in objects.items():
-        allowed[workload, "new_object", action].update(arrivals.patterns(with_folders=True))
+            scope = Scope(calls.workload_at(position), evidence.rule, evidence.action)
+            if scope.rule != "new_object" or not scope.action:
+                allowed[scope].update(map(literal, evidence.names_at(position, name)))
+            elif _is_unsettled(detector, scope, name):
+                arrivals = objects.setdefault(scope, Arrivals(scope.action, ranges))
+                arrivals.add(name, source, float(calls.lines[position]))
+    for scope, arrivals in objects.items():
+        allowed[scope].update(arrivals.patterns(with_folders=True))
 
 
 def _add_blamed_windows(allowed: Allowed, detector: Detector, traces: Traces) -> bool:
-    """Says whether there were any. A call that the model does not know is excused wherever it comes."""
+    """Says whether there were any."""
     verdicts, found = detector.judge(traces), False
     assert verdicts.seen
     calls, known = verdicts.seen.calls, detector.model.vocabulary.calls
-    is_known = np.array([name in known for name in traces.vocabulary])[traces.calls]
-    keys = np.where(is_known, calls.window_keys, calls.call_keys)
-    for judged in verdicts.details(np.flatnonzero(verdicts.by_model > 0)):
-        blamed = judged.positions[judged.model_tags & (judged.model_evidence > 0)]
-        for position, key in zip(blamed.tolist(), as_text(keys[blamed]), strict=True):
-            allowed[calls.workload_at(position), "model", None].add(key)
+    for details in verdicts.details(np.flatnonzero(verdicts.by_model > 0)):
+        blamed = details.positions[details.model_tags & (details.model_evidence > 0)]
+        for position, key in zip(blamed.tolist(), as_text(calls.keys_to_accept(blamed, known)), strict=True):
+            allowed[Scope(calls.workload_at(position), "model")].add(key)
             found = True
     return found
 
 
 def _allowing(detector: Detector, allowed: Allowed) -> Detector:
     now = f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC"
-    added = [RuleException.of(*key, patterns=sorted(own), accepted=now) for key, own in allowed.items()]
+    added = [RuleException.of(scope, patterns=sorted(own), accepted=now) for scope, own in allowed.items()]
     return replace(detector, profile=(detector.profile or Profile()).with_exceptions(added))
 
 

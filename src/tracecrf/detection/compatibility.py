@@ -1,18 +1,27 @@
 """Input that a detector cannot judge. Calling it normal would be a false all-clear."""
 
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Collection
+from dataclasses import replace
 from functools import cache
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tracecrf.capture.selection import SELECTED_CALLS
 from tracecrf.errors import TracecrfError
-from tracecrf.features.vocabulary import Vocabulary
-from tracecrf.rules.calls import INWARD
-from tracecrf.traces import GAP, Source, Traces
+from tracecrf.rules.calls import HOUSEKEEPING
+from tracecrf.traces import GAP, Source, Traces, offsets_of
 
+if TYPE_CHECKING:
+    from tracecrf.detection.detector import Detector
+
+MOSTLY_UNKNOWN = "the detector has never seen most of its calls"
 _ARCHITECTURES = ("x86_64", "i386", "arm64", "arm", "riscv64", "powerpc64", "s390x", "loongarch64")
 _STRAY_SHARE = 0.1
+_SELECTED_BY_ARGUMENTS = re.compile(r"fcntl(64)?|send(to|m?msg)|mmap|(pkey_)?mprotect")
+"""`--only-objects` keeps these only with certain arguments, of which a full recording shows just a peer."""
 
 
 def recorded_alike(sources: Collection[Source]) -> tuple[tuple[str, ...], bool]:
@@ -23,54 +32,67 @@ def recorded_alike(sources: Collection[Source]) -> tuple[tuple[str, ...], bool]:
     return tuple(sorted(names)) if all(source.architectures for source in sources) else (), modes.pop()
 
 
-def incompatibilities(
-    traces: Traces,
-    vocabulary: Vocabulary,
-    architectures: Sequence[str],
-    error_names: bool,
-    only_objects: bool,
-) -> dict[int, str]:
+def with_selected_calls(traces: Traces) -> Traces:
+    """Of full recordings, leaves the calls that `record --only-objects` would have kept."""
+    is_full = np.array([not source.only_objects for source in traces.sources])[traces.source_ids]
+    if not is_full.any():
+        return traces
+    always = {call for call in (*SELECTED_CALLS, GAP) if not _SELECTED_BY_ARGUMENTS.fullmatch(call)}
+    kept = np.array([call in always for call in traces.vocabulary], bool)[traces.calls]
+    kept |= np.repeat(~is_full, traces.lengths) | (False if traces.objects is None else traces.objects != 0)
+    before = offsets_of(kept)
+    processes = traces.process_table and [
+        replace(one, later_users=tuple((before[at + n] - before[at], user) for n, user in one.later_users))
+        for one, at in zip(traces.process_table, traces.offsets, strict=False)
+    ]
+    columns = {name: vars(traces)[name] for name in ("calls", "lines", "times", "errors", "objects", "tags")}
+    columns = {name: values[kept] for name, values in columns.items() if values is not None}
+    return replace(traces, offsets=before[traces.offsets], process_table=processes, **columns)
+
+
+def incompatibilities(detector: "Detector", traces: Traces) -> dict[int, str]:
     """The reason for each source that does not suit a detector, by the source's number."""
-    reasons = {}
-    if unseen := set(traces.vocabulary) - vocabulary.calls - {GAP}:
-        reasons = _other_spelling(traces, set(vocabulary.calls), unseen)
-    for number in np.unique(traces.source_ids).tolist() if error_names else ():
-        if traces.errors is None or not traces.sources[number].has_errors:
-            reasons[number] = "it has no error names, and the detector was trained with them"
+    reasons = _other_spelling(traces, detector.vocabulary.calls)
     for number in np.unique(traces.source_ids).tolist():
-        if traces.sources[number].only_objects != only_objects:
-            with_option, without = ("the detector's recordings", "it")[:: 1 if only_objects else -1]
-            reasons[number] = f"record --only-objects made {with_option}, but not {without}"
-    reasons |= other_architectures(traces, vocabulary, architectures)
+        source = traces.sources[number]
+        if source.only_objects and not detector.only_objects:
+            reasons[number] = "record --only-objects made it, but not the detector's recordings"
+        elif detector.only_objects and not source.only_objects and not detector.selects_calls:
+            reasons[number] = "record --only-objects made the detector's recordings, but not it"
+        elif detector.error_names and (traces.errors is None or not source.has_errors):
+            reasons[number] = "it has no error names, and the detector was trained with them"
+    reasons |= other_architectures(detector, traces)
     return {number: f"cannot judge {traces.sources[number].path}: {why}" for number, why in reasons.items()}
 
 
-def other_architectures(
-    traces: Traces, vocabulary: Vocabulary, architectures: Sequence[str]
-) -> dict[int, str]:
+def other_architectures(detector: "Detector", traces: Traces) -> dict[int, str]:
     """The sources that are wholly from another architecture, by their calls or their own account."""
-    reasons = _alien_calls(traces, set(vocabulary.calls), set(traces.vocabulary) - vocabulary.calls - {GAP})
-    for number in np.unique(traces.source_ids).tolist() if architectures else ():
-        if (named := traces.sources[number].architectures) and not set(architectures) & set(named):
-            theirs, ours = ", ".join(named), ", ".join(architectures)
-            reasons[number] = f"its architecture is {theirs}, and the detector was trained on {ours}"
+    reasons, ours = _alien_calls(traces, detector.vocabulary.calls), detector.architectures
+    for number in np.unique(traces.source_ids).tolist() if ours else ():
+        if (theirs := traces.sources[number].architectures) and not set(ours) & set(theirs):
+            reasons[number] = (
+                f"its architecture is {', '.join(theirs)}, and the detector was trained on {', '.join(ours)}"
+            )
     return reasons
 
 
-def unknown_calls(traces: Traces, vocabulary: Vocabulary) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """How many calls of each trace the detector has never seen, and how many of those act on the system."""
+def unknown_calls(detector: "Detector", traces: Traces) -> NDArray[np.int64]:
+    """Two counts per trace: the calls that nothing can judge, and those of them that are no housekeeping."""
+    profile, vocabulary = detector.profile, detector.vocabulary
+    if profile and profile.workloads and profile.unknown_programs == "judged":  # By the rule new_call.
+        return np.zeros((len(traces), 2), np.int64)
     unknown = set(traces.vocabulary) - vocabulary.calls - {GAP, *vocabulary.incidental}
-    outward = {call for call in unknown if not INWARD.fullmatch(call)}
-    return _occurrences(traces, unknown), _occurrences(traces, outward)
+    active = {call for call in unknown if not HOUSEKEEPING.fullmatch(call)}
+    return np.stack([_occurrences(traces, unknown), _occurrences(traces, active)], axis=1)
 
 
-def is_blind(unknown: NDArray, outward: NDArray, calls: NDArray) -> NDArray[np.bool_]:
+def is_mostly_unknown(unknown: NDArray, calls: NDArray) -> NDArray[np.bool_]:
     """Whether a normal verdict would rest on less than half of a trace that is more than an idle thread."""
-    return (2 * unknown > calls) & (outward > 0)
+    return (2 * unknown[:, 0] > calls) & (unknown[:, 1] > 0)
 
 
 def blind_reason(trace: str) -> str:
-    return f"cannot judge {trace}: the detector has never seen most of its calls"
+    return f"cannot judge {trace}: {MOSTLY_UNKNOWN}"
 
 
 def _occurrences(traces: Traces, calls: set[str]) -> NDArray[np.int64]:
@@ -80,9 +102,10 @@ def _occurrences(traces: Traces, calls: set[str]) -> NDArray[np.int64]:
     return np.diff(np.searchsorted(np.flatnonzero(wanted[traces.calls]), traces.offsets))
 
 
-def _other_spelling(traces: Traces, known: set[str], unseen: set[str]) -> dict[int, str]:
+def _other_spelling(traces: Traces, known: frozenset[str]) -> dict[int, str]:
+    unseen = set(traces.vocabulary) - known - {GAP}
     numbers = sum(call.isdecimal() for call in known) / max(len(known), 1)
-    if _STRAY_SHARE <= numbers <= 1 - _STRAY_SHARE:
+    if not unseen or _STRAY_SHARE <= numbers <= 1 - _STRAY_SHARE:
         return {}
     foreign = _occurrences(traces, {call for call in unseen if call.isdecimal() == (numbers < _STRAY_SHARE)})
     mostly = 2 * np.bincount(traces.source_ids, foreign) > np.bincount(traces.source_ids, traces.lengths)
@@ -94,8 +117,9 @@ def _other_spelling(traces: Traces, known: set[str], unseen: set[str]) -> dict[i
     return dict.fromkeys(np.flatnonzero(mostly).tolist(), reason)
 
 
-def _alien_calls(traces: Traces, known: set[str], unseen: set[str]) -> dict[int, str]:
+def _alien_calls(traces: Traces, known: frozenset[str]) -> dict[int, str]:
     """Most logs do not name their architecture, but some calls exist on a few only."""
+    unseen = set(traces.vocabulary) - known - {GAP}
     if all(call.isdecimal() for call in unseen):
         return {}
     ours = _fitting(known)
@@ -111,7 +135,7 @@ def _alien_calls(traces: Traces, known: set[str], unseen: set[str]) -> dict[int,
     return reasons
 
 
-def _fitting(calls: set[str]) -> set[str]:
+def _fitting(calls: Collection[str]) -> set[str]:
     """The architectures that have all of these calls, leaving aside those that none has."""
     tables = _call_tables()
     listed = {call for call in calls if any(call in table for table in tables.values())}

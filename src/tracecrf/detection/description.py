@@ -1,40 +1,43 @@
 """What a detector file says of itself, beside its arrays."""
 
+from dataclasses import dataclass, field, fields
 from typing import Annotated, Any
 
-from numpy.typing import NDArray
-from pydantic import Field
+from pydantic import ConfigDict, Field, with_config
 
-from tracecrf.detection.legacy.profile import Format3Profile
-from tracecrf.features.vocabulary import Vocabulary
-from tracecrf.rules.exceptions import Schema
-from tracecrf.rules.profile import Profile
-
-Small = Annotated[int, Field(ge=0, lt=1 << 31)]
+FORMAT_VERSION = 4
+_Small = Annotated[int, Field(ge=0, lt=1 << 31)]
 
 
-class Description(Schema):
+@dataclass(eq=False, kw_only=True)
+class Settings:
+    """The fields of a `Detector` that its file holds as they are."""
+
+    options: dict[str, Any] = field(default_factory=dict)
+    threshold: float = 0.0
+    alert_margin: float = 0.0
+    """How far above the threshold a running process must get for an alert before it ends."""
+    error_names: bool = False
+    architectures: tuple[str, ...] = ()
+    only_objects: bool = False
+    """Whether it learned from recordings without the calls that have no object."""
+    accepted_calls: tuple[str, ...] = ()
+    """Those that `accept` has added to the model's."""
+    rules_alone: bool = False
+    """Whether the model stays out of the verdicts: it knows no attacks, and the rules judge what is new."""
+    first_format: int = FORMAT_VERSION
+    """The one in which it was first saved."""
+
+    def settings(self) -> dict[str, Any]:
+        return {one.name: getattr(self, one.name) for one in fields(Settings)}
+
+
+@with_config(ConfigDict(extra="forbid", allow_inf_nan=False))
+@dataclass(kw_only=True)
+class Description(Settings):
     model: str
-    options: dict[str, Any]
-    ngram: Small
+    ngram: _Small
     vocabulary: tuple[str, ...]
     incidental: tuple[str, ...]
-    longest_skip: Small
-    threshold: float
-    alert_margin: float
-    error_names: bool
-    architectures: tuple[str, ...]
-    only_objects: bool
-    accepted_calls: tuple[str, ...]
-    profile: dict[str, Any] | None
-    first_format: int
-    rules_alone: bool = False
-
-    def read_vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.vocabulary, self.ngram, self.incidental, self.longest_skip)
-
-    def read_profile(self, arrays: dict[str, NDArray]) -> Profile | None:
-        if self.profile is None:
-            return None
-        kind = Format3Profile if "format" in self.profile else Profile
-        return kind.model_validate(self.profile | {name: arrays[f"profile.{name}"] for name in kind.arrays})
+    longest_skip: _Small
+    profile: dict[str, Any] | None = None

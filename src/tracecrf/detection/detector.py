@@ -1,24 +1,26 @@
 """A trained model, a profile or both, with all that scoring needs."""
 
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import TypeAdapter
 
 from tracecrf.atomic import require_ours
-from tracecrf.detection import storage
-from tracecrf.detection.compatibility import incompatibilities, unknown_calls
-from tracecrf.detection.description import Description
+from tracecrf.detection import compatibility, storage
+from tracecrf.detection.description import Description, Settings
 from tracecrf.detection.findings import Finding, Verdicts
-from tracecrf.detection.no_model import NO_MODEL, NoModel
+from tracecrf.detection.legacy.profile import Format3Profile
+from tracecrf.detection.legacy.rules import Format3Judge
+from tracecrf.detection.no_model import NO_MODEL, no_model
 from tracecrf.errors import TracecrfError
 from tracecrf.features.vocabulary import Vocabulary, with_error_names
 from tracecrf.hashing import hash_file
-from tracecrf.rules.judge import Judge
+from tracecrf.rules.judge import Judge, Observation
 from tracecrf.rules.profile import Profile
 from tracecrf.traces import Traces, batches
 
@@ -28,72 +30,12 @@ if TYPE_CHECKING:
     from tracecrf.models.base import Model
 
 
-_PLAIN_FIELDS = (
-    "options",
-    "threshold",
-    "alert_margin",
-    "error_names",
-    "architectures",
-    "only_objects",
-    "accepted_calls",
-    "first_format",
-    "rules_alone",
-)
-"""Of a detector, which its description holds as they are."""
-
-
-def _load_model(description: Description, arrays: dict[str, NDArray]) -> "Model":
-    """Only a detector with a model loads torch."""
-    if description.model == NO_MODEL:
-        return cast("Model", NoModel(description.read_vocabulary()))
-    import torch
-
-    from tracecrf.models.registry import find_model
-
-    features = {key: arrays[key] for key in arrays if not key.startswith(("model.", "profile."))}
-    model = find_model(description.model).for_saved(
-        description.read_vocabulary(), features, **description.options
-    )
-    weights = {
-        key.removeprefix("model."): torch.tensor(arrays[key]) for key in arrays if key.startswith("model.")
-    }
-    model.load_state_dict(weights)
-    return model.eval().requires_grad_(False)
-
-
-def _without_nan(verdicts: Verdicts) -> Verdicts:
-    if np.isnan(verdicts.scores).any():  # Never above 0, so it would pass for normal.
-        raise TracecrfError("the model scored some traces as NaN")
-    return verdicts
-
-
-def _compact(array: NDArray) -> NDArray:
-    """In 32 bits where that loses nothing, as with weights that were trained in them."""
-    with np.errstate(over="ignore"):
-        narrow = array.astype(np.float32) if array.dtype == np.float64 else array
-    return narrow if np.array_equal(narrow, array) else array
-
-
 @dataclass(eq=False)
-class Detector:
+class Detector(Settings):
     model: "Model"
     name: str
     """The model's entry point."""
-    options: dict[str, Any] = field(default_factory=dict)
-    threshold: float = 0.0
-    alert_margin: float = 0.0
-    """How far above the threshold a running process must get for an alert before it ends."""
-    error_names: bool = False
-    architectures: tuple[str, ...] = ()
-    only_objects: bool = False
-    """Whether it learned from recordings without the calls that have no object."""
     profile: Profile | None = None
-    accepted_calls: tuple[str, ...] = ()
-    """Those that `accept` has added to the model's."""
-    rules_alone: bool = False
-    """Whether the model stays out of the verdicts: it knows no attacks, and the rules judge what is new."""
-    first_format: int = storage.FORMAT_VERSION
-    """The one in which it was first saved."""
     checksum: str = ""
     """The SHA-256 of the file that it was loaded from."""
 
@@ -105,7 +47,7 @@ class Detector:
     @property
     def scorer(self) -> "Model":
         """The model, if it has a part in the verdicts."""
-        return cast("Model", NoModel(self.model.vocabulary)) if self.rules_alone else self.model
+        return no_model(self.model.vocabulary) if self.rules_alone else self.model
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -113,125 +55,157 @@ class Detector:
         return replace(self.model.vocabulary, names=self.model.vocabulary.names + self.accepted_calls)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], device: "torch.device | str" = "cpu") -> Self:
-        """`device` is where the model scores, if it can use a GPU for that."""
-        path = Path(path).expanduser()
-        fields, arrays = storage.read(path)
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        device: "torch.device | str" = "cpu",
+        *,
+        only_to_judge: bool = False,
+    ) -> Self:
+        """`device` is where the model scores, if it can use a GPU for that.
+
+        `only_to_judge` leaves out a model that has no part in the verdicts, which spares loading torch.
+        """
+        fields, arrays = storage.read(path := Path(path).expanduser())
         try:
-            description = Description.model_validate(fields)
+            saved = TypeAdapter(Description).validate_python(fields)
             if not all(np.isfinite(array).all() for array in arrays.values()):
                 raise ValueError("it holds a number that is not finite")
-            detector = cls(
-                model := _load_model(description, arrays),
-                description.model,
-                profile=description.read_profile(arrays),
-                checksum=hash_file(path),
-                **{name: getattr(description, name) for name in _PLAIN_FIELDS},
-            )
-            # Models prepare their tables on first use, and that is when a wrong shape shows.
-            detector.score(Traces.from_calls([description.vocabulary[:8]]), check=False)
+            vocabulary = Vocabulary(saved.vocabulary, saved.ngram, saved.incidental, saved.longest_skip)
+            has_model = saved.model != NO_MODEL and not (only_to_judge and saved.rules_alone)
+            model = _load_model(saved, vocabulary, arrays) if has_model else no_model(vocabulary)
+            profile = None if saved.profile is None else _load_profile(saved.profile, arrays)
         except (KeyError, ValueError, TypeError, IndexError, RuntimeError, OverflowError) as error:
             raise storage.DamagedError(path, repr(error)) from error
         if model.scores_on_device:
             model.to(device)
-        return detector
+        return cls(model, saved.model, profile, hash_file(path), **saved.settings())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Replaces no file but another detector. One that holds readable names is for its owner alone."""
         require_ours(path := Path(path).expanduser(), storage.SIGNATURE)
         vocabulary, profile = self.model.vocabulary, self.profile
-        description = {
-            "model": self.name,
-            "ngram": vocabulary.ngram,
-            "vocabulary": vocabulary.names,
-            "incidental": vocabulary.incidental,
-            "longest_skip": vocabulary.longest_skip,
-            "profile": profile and profile.model_dump(exclude_defaults=True),
-            **{name: getattr(self, name) for name in _PLAIN_FIELDS},
-        }
+        description = Description(
+            model=self.name,
+            ngram=vocabulary.ngram,
+            vocabulary=vocabulary.names,
+            incidental=vocabulary.incidental,
+            longest_skip=vocabulary.longest_skip,
+            profile=profile.model_dump(exclude_defaults=True) if profile else None,
+            **self.settings(),
+        )
         keys = {f"profile.{name}": getattr(profile, name) for name in profile.arrays} if profile else {}
         weights = {
             f"model.{key}": _compact(tensor.contiguous().numpy(force=True))
             for key, tensor in self.model.state_dict().items()
         }
         is_private = bool(profile and profile.workloads and not profile.salt)
-        storage.write(path, description, weights | self.model.saved_features() | keys, is_private)
+        storage.write(path, vars(description), weights | self.model.saved_features() | keys, is_private)
 
     def score(self, traces: Traces, *, check: bool = True) -> NDArray[np.float64]:
         """One margin per trace; above 0 is an intrusion.
 
         With `check`, input that the detector cannot judge, such as names for a model of numbers, is an error.
         """
-        if check:
-            self.require_fit(traces)
-        return _without_nan(self.judge(traces)).scores
+        return self._checked_verdicts(traces, check).scores
 
     def scan(self, traces: Traces) -> list[Finding]:
         """A finding per trace, in their order."""
-        self.require_fit(traces)
-        return _without_nan(self.judge(traces)).findings()
+        return self._checked_verdicts(traces).findings()
 
     def marginals(self, traces: Traces) -> list[NDArray[np.float64]]:
         """For each trace, each call's chance of being intrusive; 1 where a rule blames the call."""
-        self.require_fit(traces)
         chances = []
-        for details in self.judge(traces).details(np.arange(len(traces))):
-            joined = np.maximum(
-                self.model.marginals(details.tokens, self.threshold), details.rule_weights > 0
-            )
-            chances += np.split(joined, details.tokens.offsets[1:-1])
+        for details in self._checked_verdicts(traces).details(np.arange(len(traces))):
+            by_model = self.model.marginals(details.tokens, self.threshold)
+            chances += np.split(np.maximum(by_model, details.rule_weights > 0), details.tokens.offsets[1:-1])
         return chances
 
     def judge(self, traces: Traces) -> Verdicts:
-        judge, ids = Judge(self.profile) if self.profile else None, list(range(len(traces)))
-        seen = judge.advance(traces, ids) if judge and len(traces) else None
-        shown = seen.shown if seen else traces
-        scores = [
-            self.scorer.score_whole(self.tokenised(shown.part(part))) for part in batches(traces.offsets)
-        ]
-        margins = self.margins(np.concatenate([[], *scores]), judge, ids)
-        return Verdicts(self.scorer, self.threshold, self.tokenised, traces, *margins, seen)
+        traces = self.selected(traces)
+        judge, seen = self._observe(traces)
+        shown, margins = seen.for_model if seen else traces, np.empty(len(traces))
+        for part in batches(traces.offsets):
+            margins[part] = self.scorer.score_whole(self.tokenised(shown.part(part))) - self.threshold
+        by_model, scores = judge.scores(margins, seen.calls.ids) if seen else (margins, margins)
+        return Verdicts(self, traces, by_model, scores, seen)
 
-    def margins(
-        self, scores: NDArray[np.float64], judge: Judge | None, ids: list[int]
-    ) -> tuple[NDArray, NDArray]:
-        """From the model's scores of some processes: its own margins, and those with the rules."""
-        margins = scores - self.threshold
-        if not judge:
-            return margins, margins
-        margins = np.where(judge.overrules(ids), np.minimum(margins, 0.0), margins)
-        return margins, np.maximum(margins, judge.scores(ids))
+    def new_judge(self) -> Judge:
+        kind = Format3Judge if isinstance(self.profile, Format3Profile) else Judge
+        return kind(self.profile or Profile.model_construct())
 
     def highest_on_the_way(self, traces: Traces) -> float:
         """A running sum may pass the threshold and fall back: how far traces get that end normal."""
         if self.scorer.monotone:
             return 0.0
         traces = traces if traces.lengths.all() else traces.take(traces.lengths > 0)
-        judge, ids = Judge(self.profile) if self.profile else None, list(range(len(traces)))
-        shown = judge.advance(traces, ids).shown if judge and ids else traces
-        peaks, scores = np.zeros((2, len(traces)))
+        judge, seen = self._observe(traces)
+        shown, (peaks, margins) = seen.for_model if seen else traces, np.zeros((2, len(traces)))
         for part in batches(traces.offsets):  # One pass gives both.
-            tokens, states = self.tokenised(shown.part(part)), np.zeros(len(ids[part]), self.model.state_type)
+            tokens = self.tokenised(shown.part(part))
+            states = np.zeros(len(tokens), self.model.state_type)
             peaks[part] = np.maximum.reduceat(self.model.advance(states, tokens), tokens.offsets[:-1])
-            scores[part] = self.model.score(states)
-        return float(np.max(peaks[self.margins(scores, judge, ids)[0] <= 0] - self.threshold, initial=0.0))
+            margins[part] = self.model.score(states) - self.threshold
+        by_model = judge.scores(margins, seen.calls.ids)[0] if seen else margins
+        return float(np.max(peaks[by_model <= 0] - self.threshold, initial=0.0))
 
     def tokenised(self, traces: Traces) -> Traces:
         return with_error_names(traces) if self.error_names else traces
 
+    @property
+    def selects_calls(self) -> bool:
+        """Whether it judges a full recording by the calls that `--only-objects` would have kept."""
+        return self.only_objects and self.name == NO_MODEL
+
+    def selected(self, traces: Traces) -> Traces:
+        return compatibility.with_selected_calls(traces) if self.selects_calls else traces
+
     def incompatibilities(self, traces: Traces) -> dict[int, str]:
         """Why the detector cannot judge a source, by its number."""
-        return incompatibilities(
-            traces, self.vocabulary, self.architectures, self.error_names, self.only_objects
-        )
-
-    def unknown_calls(self, traces: Traces) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Per trace: the calls that nothing can judge, and those of them that act on the system."""
-        profile = self.profile
-        if profile and profile.workloads and profile.unknown_programs == "judged":  # By the rule new_call.
-            return np.zeros(len(traces), np.int64), np.zeros(len(traces), np.int64)
-        return unknown_calls(traces, self.vocabulary)
+        return compatibility.incompatibilities(self, traces)
 
     def require_fit(self, traces: Traces) -> None:
         for reason in self.incompatibilities(traces).values():
             raise TracecrfError(reason)
+
+    def _observe(self, traces: Traces) -> tuple[Judge, Observation | None]:
+        judge = self.new_judge()
+        return judge, judge.advance(traces, list(range(len(traces)))) if self.profile and len(
+            traces
+        ) else None
+
+    def _checked_verdicts(self, traces: Traces, check_fit: bool = True) -> Verdicts:
+        if check_fit:
+            self.require_fit(traces)
+        verdicts = self.judge(traces)
+        if np.isnan(verdicts.scores).any():  # Never above 0, so it would pass for normal.
+            raise TracecrfError("the model scored some traces as NaN")
+        return verdicts
+
+
+def _load_model(saved: Description, vocabulary: Vocabulary, arrays: dict[str, NDArray]) -> "Model":
+    import torch
+
+    from tracecrf.models.registry import find_model
+
+    features = {key: arrays[key] for key in arrays if not key.startswith(("model.", "profile."))}
+    weights = {key.removeprefix("model."): arrays[key] for key in arrays if key.startswith("model.")}
+    model = find_model(saved.model).for_saved(vocabulary, features, **saved.options)
+    model.load_state_dict({key: torch.tensor(array) for key, array in weights.items()})
+    model.eval().requires_grad_(False)
+    # Models prepare their tables on first use, and that is when a wrong shape shows.
+    if np.isnan(model.score_whole(Traces.from_calls([saved.vocabulary[:8]]))).any():
+        raise ValueError("its model gives no score")
+    return model
+
+
+def _load_profile(fields: dict[str, Any], arrays: dict[str, NDArray]) -> Profile:
+    kind = Format3Profile if "format" in fields else Profile
+    return kind.model_validate(fields | {name: arrays[f"profile.{name}"] for name in kind.arrays})
+
+
+def _compact(array: NDArray) -> NDArray:
+    """In 32 bits where that loses nothing, as with weights that were trained in them."""
+    with np.errstate(over="ignore"):
+        narrow = array.astype(np.float32) if array.dtype == np.float64 else array
+    return narrow if np.array_equal(narrow, array) else array

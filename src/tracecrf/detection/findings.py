@@ -1,21 +1,23 @@
 """What `scan` says of whole traces."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import TYPE_CHECKING, Literal, NotRequired, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tracecrf.detection.compatibility import MOSTLY_UNKNOWN, is_mostly_unknown, unknown_calls
 from tracecrf.detection.reasons import KINDS, Reason
 from tracecrf.detection.spans import Span, SpanReason, find_spans, place
 from tracecrf.rules.judge import Observation
 from tracecrf.rules.workloads import ancestors
-from tracecrf.traces import Process, Traces, batches, offsets_of
+from tracecrf.traces import Traces, batches, offsets_of
 
 if TYPE_CHECKING:
-    from tracecrf.models.base import Model
+    from tracecrf.detection.detector import Detector
 
 _REASONS_SHOWN = 10
 _RULE_WEIGHT = 10.0
@@ -34,8 +36,10 @@ class Finding(TypedDict):
     trace: str
     calls: int
     score: float
-    verdict: Literal["normal", "intrusion"]
+    verdict: Literal["normal", "intrusion", "not judged"]
     spans: list[Span]
+    not_judged: NotRequired[str]
+    """Why some of its calls could not be judged."""
     kind: NotRequired[str]
     workload: NotRequired[str]
     program: NotRequired[str]
@@ -44,29 +48,20 @@ class Finding(TypedDict):
 
 
 def finding(trace: str, calls: int, score: float) -> Finding:
-    return Finding(
-        trace=trace, calls=calls, score=score, verdict="intrusion" if score > 0 else "normal", spans=[]
-    )
-
-
-def name_process(found: Finding, process: Process) -> None:
-    found["program"], found["user"] = process.program, process.user
-    found["parents"] = [Parent(pid=older.pid, program=older.program) for older in ancestors(process)]
-    if process.workload:
-        found["workload"] = process.workload
+    verdict: Literal["normal", "intrusion"] = "intrusion" if score > 0 else "normal"
+    return Finding(trace=trace, calls=calls, score=score, verdict=verdict, spans=[])
 
 
 @dataclass(frozen=True, eq=False)
 class Verdicts:
     """The rules see all the traces together, since a workload's threads count together."""
 
-    model: "Model"
-    threshold: float
-    tokenised: Callable[[Traces], Traces]
+    detector: "Detector"
     traces: Traces
     by_model: NDArray[np.float64]
     scores: NDArray[np.float64]
     seen: Observation | None
+    """None if the detector has no profile."""
 
     def details(self, chosen: NDArray[np.int64]) -> Iterator["Details"]:
         for part in batches(offsets_of(self.traces.lengths[chosen])):
@@ -87,14 +82,22 @@ class Verdicts:
         findings = list(map(finding, traces.names, traces.lengths.tolist(), self.scores.tolist()))
         if self.seen and traces.process_table is not None:
             for found, process in zip(findings, self.seen.calls.segments.latest(), strict=True):
-                name_process(found, process)
+                found["program"], found["user"] = process.program, process.user
+                found["parents"] = [Parent(pid=one.pid, program=one.program) for one in ancestors(process)]
+                if process.workload:
+                    found["workload"] = process.workload
         for details in self.details(np.flatnonzero((self.scores > 0) & (traces.lengths > 0))):
-            for trace, spans in zip(details.chosen.tolist(), details.spans(), strict=True):
-                findings[trace]["spans"] = spans
-            for trace, kind in zip(
-                details.chosen.tolist(), self.model.kinds(details.tokens) or (), strict=False
-            ):
-                findings[trace]["kind"] = kind
+            kinds = self.detector.scorer.kinds(details.tokens)
+            for at, spans in enumerate(details.spans(with_kinds=bool(kinds))):
+                findings[details.chosen[at]]["spans"] = spans
+                if kinds:
+                    findings[details.chosen[at]]["kind"] = kinds[at]
+        unknown = (self.scores <= 0) & is_mostly_unknown(unknown_calls(self.detector, traces), traces.lengths)
+        unjudged = dict.fromkeys(np.flatnonzero(unknown).tolist(), MOSTLY_UNKNOWN)
+        for trace, why in ((self.seen.unjudged if self.seen else {}) | unjudged).items():
+            findings[trace]["not_judged"] = why
+            if self.scores[trace] <= 0:  # An intrusion is one whatever else the process did.
+                findings[trace]["verdict"] = "not judged"
         return findings
 
 
@@ -108,8 +111,8 @@ class Details:
     @cached_property
     def tokens(self) -> Traces:
         """What the model was shown."""
-        seen = self.verdicts.seen
-        return self.verdicts.tokenised((seen.shown if seen else self.verdicts.traces).take(self.chosen))
+        shown = self.verdicts.seen.for_model if self.verdicts.seen else self.verdicts.traces
+        return self.verdicts.detector.tokenised(shown.take(self.chosen))
 
     @cached_property
     def positions(self) -> NDArray[np.int64]:
@@ -119,12 +122,13 @@ class Details:
 
     @cached_property
     def model_evidence(self) -> NDArray[np.float64]:
-        return self.verdicts.model.evidence(self.tokens)
+        return self.verdicts.detector.scorer.evidence(self.tokens)
 
     @cached_property
     def model_tags(self) -> NDArray[np.bool_]:
+        detector = self.verdicts.detector
         is_flagged = np.repeat(self.verdicts.by_model[self.chosen] > 0, self.tokens.lengths)
-        return self.verdicts.model.tags(self.tokens, self.verdicts.threshold) & is_flagged
+        return detector.scorer.tags(self.tokens, detector.threshold) & is_flagged
 
     @cached_property
     def rule_weights(self) -> NDArray[np.float64]:
@@ -134,46 +138,40 @@ class Details:
         by_model = self.model_evidence
         return np.where(self.rule_weights > 0, by_model.clip(min=0) + self.rule_weights, by_model)
 
-    def spans(self) -> list[list[Span]]:
-        verdicts, tags = self.verdicts, self.model_tags | (self.rule_weights > 0)
-        named = verdicts.tokenised(
-            verdicts.traces.take(self.chosen)
-        )  # With the calls that were excused, too.
-        spans = list(find_spans(named, self.evidence(), tags, verdicts.model.vocabulary))
-        has_kinds = verdicts.model.kinds(named.part(slice(0, 1))) is not None
-        for number, own in enumerate(spans):
-            for span in own:
-                if verdicts.seen:
-                    span["reasons"] = _reasons(
-                        verdicts.seen, int(verdicts.traces.offsets[self.chosen[number]]), span
-                    )
-                if has_kinds:
-                    around = span["first_call"] - _KIND_CONTEXT, span["last_call"] + 1 + _KIND_CONTEXT
-                    [span["kind"]] = verdicts.model.kinds(stretch_of(self.tokens, number, *around)) or [""]
-        return spans
+    def spans(self, with_kinds: bool) -> Iterator[list[Span]]:
+        """For each trace."""
+        detector, seen = self.verdicts.detector, self.verdicts.seen
+        weights, tags = self.evidence(), self.model_tags | (self.rule_weights > 0)
+        named = detector.tokenised(self.verdicts.traces.take(self.chosen))  # With the accepted calls, too.
+        for at, (start, stop) in enumerate(pairwise(named.offsets.tolist())):
+            own = slice(start, stop)
+            spans = find_spans(named.part(slice(at, at + 1)), weights[own], tags[own], detector.vocabulary)
+            for span in spans:
+                if seen:
+                    span["reasons"] = _reasons(seen, int(self.positions[start]), span)
+                if with_kinds:
+                    around = [span["first_call"] - _KIND_CONTEXT, span["last_call"] + 1 + _KIND_CONTEXT]
+                    [span["kind"]] = detector.scorer.kinds(_stretch(self.tokens, at, around)) or [""]
+            yield spans
 
 
-def stretch_of(traces: Traces, trace: int, first: int, stop: int) -> Traces:
+def _stretch(traces: Traces, trace: int, bounds: list[int]) -> Traces:
     """Some calls of one trace, as a trace of their own."""
     own = traces.part(slice(trace, trace + 1))
-    return replace(own, offsets=np.array([first, stop]).clip(0, len(own.calls))).part(slice(0, 1))
+    return replace(own, offsets=np.clip(bounds, 0, len(own.calls))).part(slice(0, 1))
 
 
 def _reasons(seen: Observation, start: int, span: Span) -> list[SpanReason]:
     """The first of each kind and object in a span, best first."""
-    found = []
+    found, bounds = [], [start + span["first_call"], start + span["last_call"] + 1]
     for evidence in seen.evidence:
-        first, stop = evidence.positions.searchsorted(
-            [start + span["first_call"], start + span["last_call"] + 1]
-        )
         firsts: dict[str, int] = {}
-        for at in range(first, stop):
+        for at in range(*evidence.positions.searchsorted(bounds)):
             firsts.setdefault(evidence.names[at] if evidence.action else "", int(evidence.positions[at]))
             if len(firsts) == _REASONS_SHOWN:
                 break
-        found += [
-            (Reason.at(seen.calls, position, evidence, name), position) for name, position in firsts.items()
-        ]
+        found += [(Reason.at(seen.calls, at, evidence, name), at) for name, at in firsts.items()]
+    best = sorted(dict.fromkeys(found), key=lambda pair: (-pair[0].rank, pair[1]))[:_REASONS_SHOWN]
     return [
         SpanReason(
             kind=reason.kind,
@@ -182,7 +180,5 @@ def _reasons(seen: Observation, start: int, span: Span) -> list[SpanReason]:
             call=position - start,
             line=place(seen.calls.traces, position)[0],
         )
-        for reason, position in sorted(dict.fromkeys(found), key=lambda pair: (-pair[0].rank, pair[1]))[
-            :_REASONS_SHOWN
-        ]
+        for reason, position in best
     ]

@@ -1,22 +1,21 @@
 """Joins the evidence of one intrusion, across a process and its children, into one incident."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any
 
-from tracecrf.detection.reasons import Reason
+from tracecrf.detection.episodes import QUIET_CALLS, QUIET_SECONDS
+from tracecrf.detection.reasons import KINDS, Reason
 from tracecrf.detection.spans import WeightedNgram
-from tracecrf.rules.code import is_code
-from tracecrf.rules.workloads import Workload, ancestors, workload_of
+from tracecrf.rules.exceptions import Scope
+from tracecrf.rules.folders import is_code
+from tracecrf.rules.workloads import ancestors, workload_of
 from tracecrf.traces import Object, Process
 
-QUIET_CALLS = 256
-"""An episode is over once the level has stayed below the threshold for this many calls."""
-QUIET_SECONDS = 2.0
-"""Or once it has not risen for this long: a quiet process makes no calls that would bring it down."""
 _ONE_ACT = 64
 """After so many calls, a new program or another kind of object is an incident of its own."""
 _LONGEST_SECONDS = 60.0
@@ -62,17 +61,22 @@ class Alert:
         return workload.name or str(workload)
 
 
-class Charge(NamedTuple):
-    """What a rule, or the model, holds against a workload."""
+@dataclass(frozen=True)
+class Signal:
+    """One piece of evidence against a process, from a rule or from the model."""
 
-    workload: Workload
-    rule: str
-    action: str | None
+    scope: Scope
     names: list[str]
-
-    def as_json(self) -> dict[str, Any]:
-        who = dict(zip(("workload", "program", "user"), self.workload, strict=True))
-        return who | {"rule": self.rule, "action": self.action, "names": self.names}
+    """What an exception would have to match. The last is that of the call itself."""
+    reason: Reason | None
+    """None if the detector knows nothing of programs."""
+    time: float
+    """NaN if the log has none."""
+    alert: Callable[[], Alert]
+    """That takes a while, so it is called only for the best signal of an alert."""
+    calls_of: Callable[[str], int]
+    """How many calls the process with some PID had made by then."""
+    uses: int = 1
 
 
 @dataclass(eq=False)
@@ -81,10 +85,11 @@ class _Draft:
 
     due: float
     began: float
-    rank: float = -1.0
-    alert: Alert | Callable[[], Alert] | None = None
+    reason: Reason
+    alert: Callable[[], Alert]
     objects: dict[str, tuple[bool, float]] = field(default_factory=dict)
-    charges: dict[tuple[Workload, str, str | None], dict[str, None]] = field(default_factory=dict)
+    """For each name, whether a foreign program used it, and the rank of that use."""
+    evidence: dict[Scope, dict[str, None]] = field(default_factory=dict)
     size: int = 0
 
 
@@ -104,70 +109,41 @@ class _Incident:
 class Incidents:
     """Each new object is named in one alert. Its repeats are counted, and told at ever longer intervals."""
 
-    def __init__(self, first_number: int = 1) -> None:
-        self.next_number = first_number
+    def __init__(self, first_number: int, judges_files: bool) -> None:
+        self.next_number, self._judges_files = first_number, judges_files
         self._links: OrderedDict[str, tuple[_Incident, int]] = OrderedDict()
         """By PID: its incident, and how many calls it had made at its last part in that."""
         self._foreign: OrderedDict[tuple[str, ...], _Incident] = OrderedDict()
-        """The programs that should never have been started. All that they and their children do belongs."""
+        """The programs that should never have been started. What they and their children do joins in."""
         self._named: OrderedDict[tuple, tuple[_Incident, str]] = OrderedDict()
-        """By workload, kind and name: its incident, and the instance of the service that last used it."""
+        """By a name that was reported: its incident, and the instance of the service that last used it."""
         self.held: dict[_Incident, _Draft] = {}
         self._ready: list[Alert] = []
 
-    def alone(self, alert: Alert, charge: Charge) -> Alert:
-        return replace(alert, incident=self._new(0.0).number, evidence=[charge.as_json()])
-
-    def add(
-        self,
-        reason: Reason,
-        charge: Charge,
-        time: float,
-        uses: int,
-        calls_of: Callable[[str], int],
-        alert: Callable[[], Alert],
-    ) -> None:
-        """`calls_of` gives how many calls a process had made by then."""
-        for overdue in list(
-            takewhile(lambda one: abs(time - self.held[one].began) > _HOLD_SECONDS, self.held)
-        ):
-            self._ready.append(self._finished(overdue))
-        foreign, instance = self._foreign_incident(reason.process, time), _instance(reason.process)
-        has_name = charge.rule in ("new_object", "new_call", "bulk")
-        key = (charge.workload, charge.rule, charge.action, charge.names[-1], foreign) if has_name else ()
-        # Each start of a program is an act of its own.
-        if key in self._named and (foreign or reason.kind != "run"):
-            incident, earlier = self._named[key]
-            incident.repeats += uses
-            is_news = not foreign and (instance != earlier or abs(time - incident.told_at) >= incident.pause)
-            if is_news and instance == earlier:
-                incident.pause = min(4 * incident.pause, _LAST_REMINDER)
-        else:
-            incident = foreign or self._joined(reason, time, calls_of)
-            incident.repeats += (uses - 1) * has_name
-            is_news = has_name or (reason.kind not in incident.kinds and not foreign)
-            if not foreign:
-                incident.kinds.add(reason.kind)
-            if reason.kind == "run" and not reason.failed:
-                _remember(self._foreign, _identity(reason.outcome), incident)
-        if key:
-            _remember(self._named, key, (incident, instance))
+    def add(self, signal: Signal) -> None:
+        if not (reason := signal.reason):
+            evidence = [_as_json(signal.scope, signal.names)]
+            self._ready.append(replace(signal.alert(), incident=self._new(0.0).number, evidence=evidence))
+            return
+        time = monotonic() if math.isnan(signal.time) else signal.time
+        overdue = list(takewhile(lambda one: abs(time - self.held[one].began) > _HOLD_SECONDS, self.held))
+        self._ready += map(self._finished, overdue)
+        foreign = self._foreign_incident(reason.process, time)
+        incident, is_news = self._incident_of(signal, reason, time, foreign)
         if incident in self.held and self.held[incident].size >= _NAMES_PER_ALERT:
             self._ready.append(self._finished(incident))
         if is_news and incident not in self.held:
-            self.held[incident], incident.told_at = _Draft(monotonic() + _HOLD_SECONDS, time), time
+            self.held[incident] = _Draft(monotonic() + _HOLD_SECONDS, time, reason, signal.alert)
+            incident.told_at = time
         if draft := self.held.get(incident):
-            if reason.rank > draft.rank:
-                draft.rank, draft.alert = reason.rank, alert
+            if reason.rank > draft.reason.rank:
+                draft.reason, draft.alert = reason, signal.alert
             if reason.rank >= 1:
                 draft.objects.setdefault(reason.object.name, (bool(foreign), reason.rank))
-            draft.charges.setdefault(charge[:3], {}).update(dict.fromkeys(charge.names))
+            draft.evidence.setdefault(signal.scope, {}).update(dict.fromkeys(signal.names))
             draft.size += is_news
 
     def release(self, everything: bool) -> list[Alert]:
-        """Call it after each batch of `add`, while the calls are still at hand."""
-        for draft in self.held.values():
-            draft.alert = draft.alert() if callable(draft.alert) else draft.alert
         due = [incident for incident, draft in self.held.items() if everything or draft.due <= monotonic()]
         ready, self._ready = self._ready + [self._finished(incident) for incident in due], []
         return ready
@@ -184,13 +160,37 @@ class Incidents:
         self.next_number += 1
         return _Incident(self.next_number - 1, time, time)
 
+    def _incident_of(
+        self, signal: Signal, reason: Reason, time: float, foreign: _Incident | None
+    ) -> tuple[_Incident, bool]:
+        """And whether the signal is worth an alert: it has a new name or kind, or a reminder is due."""
+        key, instance = (signal.scope, signal.names[-1], foreign), _instance(reason.process)
+        has_name = signal.scope.rule in ("new_object", "new_call", "bulk")
+        # Each start of a program is an act of its own.
+        if key in self._named and (foreign or reason.kind != "run"):
+            incident, earlier = self._named[key]
+            incident.repeats += signal.uses
+            is_news = not foreign and (instance != earlier or abs(time - incident.told_at) >= incident.pause)
+            if is_news and instance == earlier:
+                incident.pause = min(4 * incident.pause, _LAST_REMINDER)
+        else:
+            incident = foreign or self._joined(reason, time, signal.calls_of)
+            incident.repeats += signal.uses - 1
+            is_news = has_name or (reason.kind not in incident.kinds and not foreign)
+            if not foreign:
+                incident.kinds.add(reason.kind)
+            if reason.kind == "run" and not reason.failed:
+                _remember(self._foreign, _identity(reason.outcome), incident)
+        if has_name:
+            _remember(self._named, key, (incident, instance))
+        return incident, is_news
+
     def _joined(self, reason: Reason, time: float, calls_of: Callable[[str], int]) -> _Incident:
         # A child's first steps belong with its parent's, and one scan may be shared among workers.
         process, is_shared = reason.process, reason.kind in ("run", "probing", "failures", "bulk")
-        pids = [
-            process.pid,
-            *([process.parent.pid] if process.parent and (is_shared or reason.rank < 1) else []),
-        ]
+        pids = [process.pid]
+        if process.parent and (is_shared or reason.rank < 1):
+            pids.append(process.parent.pid)
         found = (self._open(pid, reason, time, calls_of) for pid in pids)
         incident = next(filter(None, found), None) or self._new(time)
         # Weak evidence may be the start of the next act, which it must not tie to the last.
@@ -205,11 +205,14 @@ class Incidents:
         # A foreign program's every library is unfamiliar, so only the evidence lists those.
         ranked = sorted(draft.objects, key=lambda name: (draft.objects[name][0], -draft.objects[name][1]))
         names = [name for name in ranked if draft.objects[name] != (True, 1) or not is_code(name)] or ranked
-        evidence = [Charge(*key, list(own)).as_json() for key, own in draft.charges.items()]
-        alert = draft.alert() if callable(draft.alert) else draft.alert
-        assert alert
         return replace(
-            alert, incident=incident.number, objects=tuple(names), repeats=incident.repeats, evidence=evidence
+            draft.alert(),
+            reason=draft.reason,
+            priority=KINDS[draft.reason.kind].priority if self._judges_files else "Critical",
+            incident=incident.number,
+            objects=tuple(names),
+            repeats=incident.repeats,
+            evidence=[_as_json(scope, list(own)) for scope, own in draft.evidence.items()],
         )
 
     def _foreign_incident(self, process: Process, time: float) -> _Incident | None:
@@ -226,6 +229,11 @@ class Incidents:
         if calls_of(pid) - calls > (_ONE_ACT if is_another_act else QUIET_CALLS):
             return None
         return incident if abs(time - incident.began) <= _LONGEST_SECONDS else None
+
+
+def _as_json(scope: Scope, names: list[str]) -> dict[str, Any]:
+    who = dict(zip(("workload", "program", "user"), scope.workload, strict=True))
+    return who | {"rule": scope.rule, "action": scope.action, "names": names}
 
 
 def _identity(process: Process) -> tuple[str, ...]:

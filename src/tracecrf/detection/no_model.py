@@ -1,7 +1,7 @@
 """Takes the model's place in a detector of rules alone, which then needs no torch."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,12 +10,19 @@ from tracecrf.errors import TracecrfError
 from tracecrf.features.vocabulary import Vocabulary
 from tracecrf.traces import Traces
 
+if TYPE_CHECKING:
+    from tracecrf.models.base import Model
+
 NO_MODEL = "rules"
 _NORMAL = -1.0
 
 
+def no_model(vocabulary: Vocabulary) -> "Model":
+    return cast("Model", _NoModel(vocabulary))
+
+
 @dataclass(frozen=True)
-class NoModel:
+class _NoModel:
     """It finds every trace normal. The methods are those of `Model`."""
 
     vocabulary: Vocabulary

@@ -7,11 +7,11 @@ from itertools import pairwise
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from tracecrf.detection.detector import Detector
 from tracecrf.detection.findings import Finding, Verdicts
 from tracecrf.detection.outcome import Outcome
 from tracecrf.detection.wording import describe_evidence, describe_span, strongest_span
 from tracecrf.escaping import printable
+from tracecrf.rules.calls import recording_of
 from tracecrf.traces import Traces
 
 _BARS = 160
@@ -29,9 +29,7 @@ class _Node:
     children: dict[str, "_Node"] = field(default_factory=dict)
 
 
-def render_page(
-    detector: Detector, verdicts: Verdicts, chosen: np.ndarray, findings: list[Finding], outcome: Outcome
-) -> str:
+def render_page(verdicts: Verdicts, chosen: np.ndarray, findings: list[Finding], outcome: Outcome) -> str:
     """`findings` come worst first, so the first of them are those of the `chosen` traces."""
     flagged = verdicts.traces.take(chosen)
     environment = Environment(
@@ -42,7 +40,7 @@ def render_page(
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     return environment.get_template("page.html.jinja").render(
-        detector=detector,
+        detector=verdicts.detector,
         outcome=outcome,
         flagged=zip(findings, _timelines(verdicts, chosen), strict=False),
         normal=findings[len(flagged) :],
@@ -59,7 +57,7 @@ def _trees(flagged: Traces, findings: list[Finding]) -> list[_Node]:
     captures: dict[str, _Node] = {}
     for trace, process in enumerate(flagged.process_table or ()):
         found, source = findings[trace], flagged.sources[flagged.source_ids[trace]]
-        capture = source.capture or source.path
+        capture = recording_of(source)
         node = captures.setdefault(capture, _Node(capture))
         for parent in reversed(found.get("parents", [])):
             node = node.children.setdefault(parent["pid"], _Node(parent["pid"], parent["program"]))

@@ -6,7 +6,6 @@ from functools import cached_property
 from tracecrf.rules import judge
 from tracecrf.rules.base import Evidence, Kind
 from tracecrf.rules.calls import Calls
-from tracecrf.rules.workloads import ancestors
 from tracecrf.traces import NO_OBJECT, Object, Process
 
 SEQUENCE = "sequence"
@@ -36,7 +35,8 @@ class Reason:
         error = "" if traces.errors is None else traces.error_names[traces.errors[position]]
         call = traces.vocabulary[traces.calls[position]]
         kind = "read" if evidence and evidence.action == "link" else kind
-        return cls(kind, calls.segments.process_at(position), call, item, error not in ("", "EINPROGRESS"))
+        process = calls.segments.processes[calls.segments.at(position)]
+        return cls(kind, process, call, item, error not in ("", "EINPROGRESS"))
 
     @property
     def rank(self) -> float:
@@ -45,13 +45,8 @@ class Reason:
     @cached_property
     def outcome(self) -> Process:
         """The process after the call."""
-        return (
-            self.process.running(self.object.name) if self.kind == "run" and not self.failed else self.process
-        )
-
-    @property
-    def parents(self) -> list[Process]:
-        return list(ancestors(self.process))
+        has_run = self.kind == "run" and not self.failed
+        return self.process.running(self.object.name) if has_run else self.process
 
     @property
     def text(self) -> str:
@@ -60,10 +55,8 @@ class Reason:
             return f"{item.name} was started from outside, which it never is"
         kind = KINDS["failures" if self.kind == "probing" and not item.name else self.kind]
         name = f"{item.old_name} to {item.name}" if item.old_name else item.name
-        phrase = (self.failed and kind.failed_text) or kind.text
-        return (
-            f"{file_name(self.process.program) or 'the process'} {phrase.format(call=self.call, name=name)}"
-        )
+        phrase = ((self.failed and kind.failed_text) or kind.text).format(call=self.call, name=name)
+        return f"{file_name(self.process.program) or 'the process'} {phrase}"
 
 
 def file_name(path: str) -> str:

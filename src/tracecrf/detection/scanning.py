@@ -3,11 +3,12 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from tracecrf.atomic import require_no_input, require_ours, write_atomically
-from tracecrf.detection.compatibility import blind_reason, is_blind
+from tracecrf.detection.compatibility import MOSTLY_UNKNOWN, blind_reason
 from tracecrf.detection.detector import Detector
 from tracecrf.detection.findings import Finding
 from tracecrf.detection.outcome import Outcome
@@ -22,28 +23,14 @@ _UNJUDGED_SHOWN = 20
 _PAGE_SIGNATURE = rb"<!doctype html>\n.*<title>tracecrf scan: "
 
 
-def scan(
-    detector_path: Path,
-    paths: Sequence[str],
-    *,
-    architecture: str | None,
-    format: str | None,
-    columns: str | None,
-    as_json: bool,
-    html: Path | None,
-) -> int:
+def scan(detector_path: Path, paths: Sequence[str], as_json: bool, html: Path | None, **reading: Any) -> int:
     """Returns the exit status."""
     if html:
         require_no_input(html, [detector_path, *paths])
         require_ours(html, _PAGE_SIGNATURE)
-    detector, outcome = Detector.load(detector_path), Outcome()
+    detector, outcome = Detector.load(detector_path, only_to_judge=True), Outcome()
     traces = read_traces(
-        *paths,
-        architecture=architecture,
-        format=format,
-        columns=columns,
-        arguments=detector.arguments,
-        on_error=lambda error: outcome.fail(str(error)),
+        *paths, arguments=detector.arguments, on_error=lambda error: outcome.fail(str(error)), **reading
     )
     outcome.note_skipped(traces.skipped)
     if reasons := detector.incompatibilities(traces):
@@ -52,16 +39,14 @@ def scan(
         traces = traces.take(~np.isin(traces.source_ids, list(reasons)))
     verdicts = detector.judge(traces)
     findings, scores = verdicts.findings(), verdicts.scores
-    blind = (scores <= 0) & is_blind(*detector.unknown_calls(traces), traces.lengths)
-    for trace in np.flatnonzero(blind).tolist():
-        outcome.fail(blind_reason(findings[trace]["trace"]))
-    unjudged = verdicts.seen.unjudged if verdicts.seen else {}
-    for trace, why in list(unjudged.items())[:_UNJUDGED_SHOWN]:
-        outcome.doubt(f"cannot judge all of {traces.names[trace]}: {why}")
-    # An intrusion is one whatever else the process did.
-    blind[list(unjudged)] = scores[list(unjudged)] <= 0
-    outcome.count(scores[~blind])
-    order = [trace for trace in np.argsort(-scores, kind="stable").tolist() if not blind[trace]]
+    for found in findings:
+        if (why := found.get("not_judged")) == MOSTLY_UNKNOWN:
+            outcome.fail(blind_reason(found["trace"]))
+        elif why and outcome.doubts < _UNJUDGED_SHOWN:
+            outcome.doubt(f"cannot judge all of {found['trace']}: {why}")
+    worst_first = np.argsort(-scores, kind="stable").tolist()
+    order = [trace for trace in worst_first if findings[trace]["verdict"] != "not judged"]
+    outcome.count(scores[order])
     findings = [findings[trace] for trace in order]
 
     if as_json:
@@ -71,7 +56,7 @@ def scan(
     if html:
         from tracecrf.detection.page import render_page
 
-        page = render_page(detector, verdicts, np.array(order[: outcome.flagged], int), findings, outcome)
+        page = render_page(verdicts, np.array(order[: outcome.flagged], int), findings, outcome)
         write_atomically(html, page, private=detector.arguments)
     return outcome.finish()
 

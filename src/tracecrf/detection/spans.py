@@ -1,8 +1,7 @@
 """Where in a flagged trace the intrusion is, and which n-grams say so."""
 
 import math
-from collections.abc import Iterator
-from itertools import pairwise
+from functools import lru_cache
 from typing import NotRequired, TypedDict
 
 import numpy as np
@@ -43,42 +42,33 @@ class Span(TypedDict):
     kind: NotRequired[str]
 
 
-def find_spans(
-    traces: Traces, evidence: NDArray[np.float64], tags: NDArray[np.bool_], vocabulary: Vocabulary
-) -> Iterator[list[Span]]:
-    """Each trace's runs of tagged calls, joined where a window apart; with none, its strongest stretch."""
-    n, incidental = vocabulary.ngram, is_incidental(traces.vocabulary, vocabulary)
-    for start, stop in pairwise(traces.offsets.tolist()):
-        calls, weights = traces.calls[start:stop], evidence[start:stop]
-        scored = scored_positions(calls, incidental, vocabulary.longest_skip)
-        tagged = np.flatnonzero(tags[start:stop])
-        if len(tagged):
-            breaks = np.flatnonzero(np.diff(np.searchsorted(scored, tagged)) > n)
-            bounds = np.stack([tagged[np.append(0, breaks + 1)], tagged[np.append(breaks, -1)]], axis=1)
-        else:
-            bounds = np.array([_strongest_stretch(weights)])
-        totals = np.append(0, np.cumsum(weights))
-        sums = totals[bounds[:, 1] + 1] - totals[bounds[:, 0]]
-        spans = []
-        for kept in np.sort(np.argsort(-sums, kind="stable")[:MAX_SPANS]):
-            first, last = bounds[kept].tolist()
-            (first_line, first_time), (last_line, last_time) = (
-                place(traces, start + at) for at in (first, last)
-            )
-            spans.append(
-                Span(
-                    first_call=first,
-                    last_call=last,
-                    first_line=first_line,
-                    last_line=last_line,
-                    first_time=first_time,
-                    last_time=last_time,
-                    weight=float(sums[kept]),
-                    ngrams=heaviest_ngrams(calls, weights, scored, first, last, n, traces.vocabulary),
-                    reasons=[],
-                )
-            )
-        yield spans
+def find_spans(trace: Traces, weights: NDArray, tags: NDArray, vocabulary: Vocabulary) -> list[Span]:
+    """One trace's runs of tagged calls, joined where a window apart; with none, its strongest stretch."""
+    n, scored = vocabulary.ngram, scored_positions(trace.calls, trace.vocabulary, vocabulary)
+    if len(tagged := np.flatnonzero(tags)):
+        breaks = np.flatnonzero(np.diff(np.searchsorted(scored, tagged)) > n)
+        bounds = np.stack([tagged[np.append(0, breaks + 1)], tagged[np.append(breaks, -1)]], axis=1)
+    else:
+        bounds = np.array([_strongest_stretch(weights)])
+    totals = np.append(0, np.cumsum(weights))
+    sums = totals[bounds[:, 1] + 1] - totals[bounds[:, 0]]
+    spans = []
+    for kept in np.sort(np.argsort(-sums, kind="stable")[:MAX_SPANS]):
+        first, last = bounds[kept].tolist()
+        (first_line, first_time), (last_line, last_time) = place(trace, first), place(trace, last)
+        span = Span(
+            first_call=first,
+            last_call=last,
+            first_line=first_line,
+            last_line=last_line,
+            first_time=first_time,
+            last_time=last_time,
+            weight=float(sums[kept]),
+            ngrams=heaviest_ngrams(trace, weights, scored, first, last, n),
+            reasons=[],
+        )
+        spans.append(span)
+    return spans
 
 
 def place(traces: Traces, position: int) -> tuple[int | None, float | None]:
@@ -88,38 +78,23 @@ def place(traces: Traces, position: int) -> tuple[int | None, float | None]:
     return line or None, None if math.isnan(time) else time
 
 
-def is_incidental(names: tuple[str, ...], vocabulary: Vocabulary) -> NDArray[np.bool_]:
-    return np.array([without_error_name(name) in vocabulary.incidental for name in names], bool)
-
-
-@kernel(inline="always")
-def passes_over(incidental: bool, run: int, longest_skip: int) -> tuple[bool, int]:
-    """Whether windows pass over a call, and the incidental calls in a row with this one."""
-    return incidental and run < longest_skip, min(run + 1, longest_skip) if incidental else 0
-
-
-@kernel
-def scored_positions(calls: NDArray, incidental: NDArray, longest_skip: int) -> NDArray:
+def scored_positions(calls: NDArray, names: tuple[str, ...], vocabulary: Vocabulary) -> NDArray[np.int64]:
     """The calls of one trace that are part of its windows."""
-    positions, found, run = np.empty(len(calls), np.int64), 0, 0
-    for position in range(len(calls)):
-        skipped, run = passes_over(incidental[calls[position]], run, longest_skip)
-        if not skipped:
-            positions[found] = position
-            found += 1
-    return positions[:found]
+    is_incidental, positions = _incidental(names, vocabulary.incidental)[calls], np.arange(len(calls))
+    in_a_row = positions - np.maximum.accumulate(np.where(is_incidental, -1, positions))
+    return np.flatnonzero(~is_incidental | (in_a_row > vocabulary.longest_skip))
+
+
+@lru_cache(4)
+def _incidental(names: tuple[str, ...], incidental: tuple[str, ...]) -> NDArray[np.bool_]:
+    return np.array([without_error_name(name) in incidental for name in names], bool)
 
 
 def heaviest_ngrams(
-    calls: NDArray[np.uint16],
-    weights: NDArray[np.float64],
-    scored: NDArray[np.int64],
-    first: int,
-    last: int,
-    n: int,
-    names: tuple[str, ...],
+    trace: Traces, weights: NDArray[np.float64], scored: NDArray[np.int64], first: int, last: int, n: int
 ) -> list[WeightedNgram]:
     """Of the windows that end from `first` to `last`, with the weights of repeats summed."""
+    calls, names = trace.calls, trace.vocabulary
     start, stop = np.searchsorted(scored, [first, last + 1]).tolist()
     if start == stop:  # No window ends here.
         return [WeightedNgram(ngram=names[calls[last]], weight=float(weights[first : last + 1].sum()))]

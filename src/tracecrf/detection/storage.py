@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from tracecrf.atomic import write_atomically
+from tracecrf.detection.description import FORMAT_VERSION
 from tracecrf.detection.legacy.migrations import migrated
 from tracecrf.errors import TracecrfError
 
-FORMAT_VERSION = 4
 SIGNATURE = rb'.{8}\{"__metadata__":\{"(format_version|description|sha256)":'
 
 

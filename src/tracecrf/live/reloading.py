@@ -54,7 +54,7 @@ class Reloader:
 
 def load(path: Path, feed: Feed) -> Detector:
     """Refuses one that could not judge what we trace. Loads its kernels too, so no alert waits for them."""
-    detector = Detector.load(path)
+    detector = Detector.load(path, only_to_judge=True)
     # So many lines make the reader compile its scanners. Under a margin of -inf, the few raise alerts.
     _read(detector, _SAMPLE * (Scanner.patience // 100))
     piece, monitor = _read(detector, _SAMPLE, feed.name), Monitor(replace(detector, alert_margin=-np.inf))

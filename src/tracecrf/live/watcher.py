@@ -229,8 +229,7 @@ class Watcher:
         detector, look = self._monitor.detector, (traces.vocabulary, traces.sources[0].architectures)
         if look == self._checked:
             return
-        vocabulary = detector.vocabulary
-        foreign = other_architectures(_whole_stream(traces), vocabulary, detector.architectures)
+        foreign = other_architectures(detector, _whole_stream(traces))
         if self._checked is None and not foreign:
             for reason in detector.incompatibilities(traces).values():
                 raise TracecrfError(reason)

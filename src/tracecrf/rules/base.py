@@ -3,22 +3,24 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tracecrf.rules.calls import Calls, Positions
-from tracecrf.rules.exceptions import Action, RuleName
-from tracecrf.rules.profile import Profile
+from tracecrf.rules.calls import Calls, History, Positions
+from tracecrf.rules.exceptions import Action, RuleName, Scope
+from tracecrf.rules.profile import Behaviour
 from tracecrf.rules.workloads import Workload
 
 NOT_JUDGED = "not judged"
 """The kind of evidence for a call that a rule cannot judge. Its names say why."""
+HIDDEN = "hidden"
+"""The kind of evidence for a call that is harmless, and is to be hidden from the model."""
 
 
 class Kind(NamedTuple):
-    """Of evidence. Alerts give it as their reason."""
+    """A kind of evidence. Alerts give it as their reason."""
 
     rank: float
     """Of two reasons, the higher says more. From 1 up it is also the score of the process."""
@@ -47,32 +49,30 @@ class Evidence:
 
     def take(self, chosen: NDArray) -> "Evidence":
         """By a mask or by indices."""
-        indices = np.arange(len(self.names))[chosen]
-        return replace(
-            self, positions=self.positions[indices], names=[self.names[at] for at in indices.tolist()]
-        )
+        indices = np.arange(len(self.names))[chosen].tolist()
+        return replace(self, positions=self.positions[chosen], names=[self.names[at] for at in indices])
 
 
-class Singular(NamedTuple):
-    """Something that one recording alone has."""
+class Singleton(NamedTuple):
+    """A pattern or a call that only one training recording has."""
 
-    workload: Workload
-    rule: RuleName
-    action: Action | None
+    scope: Scope
     pattern: str
     recording: int
     is_late: bool = False
+    """Whether it first came in the last quarter of that recording."""
 
 
 @dataclass
-class Lesson:
-    """What the rules have learned, in the making."""
+class Draft:
+    """A profile in the making, into which each rule writes what it has learned."""
 
-    fields: dict[Workload, dict[str, Any]]
-    """Of each workload's `Behaviour`."""
-    keys: dict[str, dict[Workload, list[int]]] = field(default_factory=dict)
+    behaviours: dict[Workload, Behaviour]
+    actions: tuple[str, ...]
+    """Those whose objects it will judge: none, if the recordings named no objects."""
+    keys: dict[str, dict[Workload, Iterable[int]]] = field(default_factory=dict)
     """For `windows` and `failures` of the profile."""
-    singular: list[Singular] = field(default_factory=list)
+    singletons: list[Singleton] = field(default_factory=list)
 
 
 class Rule(ABC):
@@ -84,15 +84,15 @@ class Rule(ABC):
     name: ClassVar[RuleName]
     kinds: ClassVar[dict[str, Kind]]
 
-    def __init__(self, profile: Profile) -> None:
-        self.profile = profile
+    def __init__(self, history: History) -> None:
+        self.history, self.profile = history, history.profile
 
     @abstractmethod
     def learn(self, calls: Calls) -> None:
         """From normal calls, in memory that does not grow with their number."""
 
     @abstractmethod
-    def conclude(self, lesson: Lesson) -> None:
+    def conclude(self, draft: Draft) -> None:
         """Writes down what it has learned so far. It may learn more afterwards."""
 
     @abstractmethod

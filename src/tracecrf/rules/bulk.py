@@ -14,13 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracecrf.jit import kernel
-from tracecrf.rules.base import Evidence, Kind, Lesson, Rule
-from tracecrf.rules.calls import Calls, Positions, Stream
-from tracecrf.rules.code import is_code
+from tracecrf.rules.base import Draft, Evidence, Kind, Rule
+from tracecrf.rules.calls import Calls, History, Positions, Stream, grouped
 from tracecrf.rules.exceptions import Action
-from tracecrf.rules.folders import LIBRARY, folder_labels
+from tracecrf.rules.folders import LIBRARY, folder_labels, is_code
 from tracecrf.rules.patterns import ANY_DEPTH, Patterns, literal, parts_of
-from tracecrf.rules.profile import Normal, Profile
+from tracecrf.rules.profile import Baseline
 from tracecrf.rules.workloads import Workload
 from tracecrf.traces import Object
 
@@ -28,7 +27,7 @@ _WINDOW, _SECONDS, _LEVELS = 100, 60, 3
 _HEADROOM, _MARGIN = 1.25, 12
 _LEAST_LIMIT = 24
 _USUAL = int((_LEAST_LIMIT - _MARGIN) / _HEADROOM)
-"""No lower count raises a limit."""
+"""Counts up to this need not be learned, since the least limit has room for them."""
 _ACTIONS: dict[str, Action] = {
     "read": "read",
     "open": "read",
@@ -45,8 +44,8 @@ class Bulk(Rule):
         "bulk": Kind(0.9, "Warning", "went through far more files in {name} than it usually does")
     }
 
-    def __init__(self, profile: Profile) -> None:
-        super().__init__(profile)
+    def __init__(self, history: History) -> None:
+        super().__init__(history)
         self._latest: dict[Stream, NDArray[np.int64]] = {}
         self._peaks: dict[Workload, dict[tuple[Action, str], tuple[int, str]]] = defaultdict(dict)
         """By action and pattern: the highest count, and a folder that had it."""
@@ -57,32 +56,32 @@ class Bulk(Rule):
             peaks, key = self._peaks[stream[1]], (action, _pattern(folder))
             peaks[key] = max(peaks.get(key, (0, "")), (int(counts.max()), folder))
 
-    def conclude(self, lesson: Lesson) -> None:
+    def conclude(self, draft: Draft) -> None:
         """A limit holds for the folders that `new_object` has merged with this one, too."""
         fullest: dict[Workload, int] = defaultdict(int)
         for (_, workload), latest in self._latest.items():
             fullest[workload] = max(fullest[workload], len(latest) + 1)
         for workload, peaks in self._peaks.items():
             scale = _WINDOW / fullest[workload]  # Training may never have filled the window.
-            fields = lesson.fields[workload]
-            folders = {pattern.rpartition("/")[0] for own in fields["objects"].values() for pattern in own}
+            behaviour = draft.behaviours[workload]
+            folders = {pattern.rpartition("/")[0] for own in behaviour.objects.values() for pattern in own}
             folders |= {folder.rsplit("/", up)[0] for folder in folders for up in range(1, _LEVELS)}
             places = Patterns(folder for folder in folders if ANY_DEPTH not in folder)
             for (action, pattern), (peak, folder) in peaks.items():
-                limits = fields["bulk"].setdefault(action, {})
+                limits = behaviour.bulk.setdefault(action, {})
                 for place in list(places.matching(folder)) or [pattern]:
                     limits[place] = max(limits.get(place, 0), _limit_above(scale * peak))
 
     def advance(self, calls: Calls) -> Iterator[Evidence]:
-        if "read" not in self.profile.actions or self.profile.is_format_3:
+        if "read" not in self.profile.actions:
             return
         for _, positions, action, folder, counts in self._counted(calls, _LEAST_LIMIT):
-            normal = self.profile.normal_for(calls.segments.actors[calls.actor_ids[positions[0]]])
-            if len(over := positions[counts > self._limit(normal, action, folder)]):
+            limit = self._limit(calls.baseline_at(positions[0]), action, folder)
+            if len(over := positions[counts > limit]):
                 yield Evidence("bulk", over, [folder] * len(over), action)
 
-    def _find_limit(self, normal: Normal, action: Action, folder: str) -> int:
-        own = [one.bulk[action] for one in normal.behaviours if action in one.bulk]
+    def _find_limit(self, baseline: Baseline, action: Action, folder: str) -> int:
+        own = [one.bulk[action] for one in baseline.behaviours if action in one.bulk]
         found = (limits[place] for limits in own for place in self.profile.tree(limits).matching(folder))
         return max(found, default=_LEAST_LIMIT)
 
@@ -103,21 +102,19 @@ class Bulk(Rule):
             counts = _count_files(np.ascontiguousarray(window.T))[:, len(before) :]
             for level in range(_LEVELS):
                 high = np.flatnonzero(counts[level] > least)
-                keys = window[len(before) + high, 1 + level]
-                order = np.argsort(keys, kind="stable")
-                for same in (
-                    np.split(high[order], np.flatnonzero(np.diff(keys[order])) + 1) if len(high) else ()
-                ):
+                for indices in grouped(window[len(before) + high, 1 + level]):
+                    same = high[indices]
                     item = items[inverse[own[same[0]]]]
                     folder = item.name.rsplit("/", level + 1)[0]
                     yield stream, positions[own[same]], _ACTIONS[item.action], folder, counts[level, same]
 
 
 def _limit_above(peak: float) -> int:
-    """It leaves some room below a window that is all one folder's, unless training came close to that."""
+    """The limit stays below the size of the window, so that it can be passed, unless training came close."""
     return int(max(min(_HEADROOM * peak + _MARGIN, (peak + _WINDOW) / 2), peak + _MARGIN))
 
 
+@lru_cache(1 << 14)
 def _row(item: Object) -> tuple[int, ...]:
     """Keys of the file and of the folders above it, or 0 for those that do not count; and room for a time."""
     action, name = _ACTIONS[item.action], item.name
@@ -127,13 +124,8 @@ def _row(item: Object) -> tuple[int, ...]:
     first = name.rpartition("/")[0]
     second = first.rpartition("/")[0]
     third = second.rpartition("/")[0]
-    return (
-        hash(item),
-        hash(first and action + first),
-        hash(second and action + second),
-        hash(third and action + third),
-        0,
-    )
+    keys = hash(first and action + first), hash(second and action + second), hash(third and action + third)
+    return hash(item), *keys, 0
 
 
 def _pattern(folder: str) -> str:

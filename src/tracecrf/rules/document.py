@@ -11,6 +11,7 @@ from tracecrf.rules.profile import Document, Profile
 
 _HEADER = """\
 # In a pattern, # is a number or a hash, * any text, ? one character, and ** any number of folders.
+# A count alerts above its limit, and loses its fade at each familiar call. Leave each id as it is.
 # To forbid something, add this to the exceptions, with a workload, program or user to narrow it:
 #   - {rule: new_object, never: true, patterns: [/etc/shadow, /root/**]}
 """
@@ -19,15 +20,11 @@ _DEEPEST = 8
 
 
 def to_yaml(profile: Profile) -> str:
-    document = Document.model_construct(**{name: getattr(profile, name) for name in Document.model_fields})
-    fields = document.model_dump(exclude_defaults=True)
-    workloads = sorted(
-        fields.get("workloads", []),
-        key=lambda one: [one.get(key, "") for key in ("workload", "program", "user")],
-    )
-    for one in workloads:
-        one.update({key: _sorted(value) for key, value in one.items()})
-    fields |= {"workloads": workloads, "exceptions": fields.get("exceptions", [])}
+    fields = profile.model_dump(include={"unknown_programs", "exceptions"}, exclude_defaults=True)
+    ordered = sorted(profile.workloads, key=lambda one: one.who)
+    dumped = (one.model_dump(exclude_defaults=True) for one in ordered)
+    workloads = [{key: _sorted(value) for key, value in one.items()} for one in dumped]
+    fields |= {"workloads": workloads, "exceptions": fields.pop("exceptions", [])}
     text = yaml.dump(fields, Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True, width=1 << 20)
     return _HEADER + _HASHED * bool(profile.salt) + text
 
@@ -39,23 +36,22 @@ def from_yaml(content: bytes, path: str) -> Document:
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         line = mark.line if mark else content[: getattr(error, "position", 0)].count(b"\n")
-        raise TracecrfError(
-            f"{path}, line {line + 1}: {getattr(error, 'problem', 'this is not UTF-8 text')}"
-        ) from None
+        raise _refusal(path, line, getattr(error, "problem", "this is not UTF-8 text")) from None
     fields = _plain(root, path, 0) if root else None
     if not isinstance(fields, dict) or "workloads" not in fields:
-        raise TracecrfError(f"{path}, line 1: this is no profile: edit what `tracecrf profile` prints")
+        raise _refusal(path, 0, "this is no profile: edit what `tracecrf profile` prints")
     try:
         return Document.model_validate(fields)
     except ValidationError as error:
         fault = error.errors()[0]
         key = next((step for step in reversed(fault["loc"]) if isinstance(step, str) and step != "[key]"), "")
-        message = (
-            fault["msg"]
-            .removeprefix("Value error, ")
-            .replace("Extra inputs are not permitted", "there is no such key")
-        )
-        raise TracecrfError(f"{path}, line {_line(root, fault['loc'])}: {key}: {message}") from None
+        message = "there is no such key" if fault["type"] == "extra_forbidden" else fault["msg"]
+        message = message.removeprefix("Value error, ")
+        raise _refusal(path, _line(root, fault["loc"]), f"{key}: {message}") from None
+
+
+def _refusal(path: str, lines_before: int, problem: str) -> TracecrfError:
+    return TracecrfError(f"{path}, line {lines_before + 1}: {problem}")
 
 
 def _sorted(value: Any) -> Any:
@@ -66,7 +62,7 @@ def _sorted(value: Any) -> Any:
 
 def _plain(node: yaml.Node, path: str, depth: int) -> Any:
     if depth > _DEEPEST:
-        raise TracecrfError(f"{path}, line {node.start_mark.line + 1}: this is nested too deeply")
+        raise _refusal(path, node.start_mark.line, "this is nested too deeply")
     if isinstance(node, yaml.ScalarNode):
         return node.value
     if isinstance(node, yaml.SequenceNode):
@@ -74,28 +70,22 @@ def _plain(node: yaml.Node, path: str, depth: int) -> Any:
     fields, seen = {}, set()
     for key, value in node.value:
         if not isinstance(key, yaml.ScalarNode) or key.value in seen:
-            raise TracecrfError(
-                f"{path}, line {key.start_mark.line + 1}: a key must be a name, and come once"
-            )
+            raise _refusal(path, key.start_mark.line, "a key must be a name, and come once")
         seen.add(key.value)
-        if value.value == "" and not value.style:  # Its last item was deleted.
-            if key.value in ("patterns", "workload", "program", "user", "action"):
-                raise TracecrfError(
-                    f"{path}, line {key.start_mark.line + 1}: {key.value} is empty: delete its entry"
-                )
-        else:
+        if value.value != "" or value.style:
             fields[key.value] = _plain(value, path, depth + 1)
+        elif key.value in ("patterns", "workload", "program", "user", "action"):
+            # Its last item was deleted, and without the key, an exception would hold for everything.
+            raise _refusal(path, key.start_mark.line, f"{key.value} is empty: delete its entry")
     return fields
 
 
 def _line(node: yaml.Node, steps: Sequence[str | int]) -> int:
-    line = node.start_mark.line
+    """Of the key or item that the steps lead to."""
+    found = node
     for step in steps:
         if isinstance(node, yaml.SequenceNode) and isinstance(step, int):
-            node = node.value[step]
-            line = node.start_mark.line
+            found = node = node.value[step]
         elif isinstance(node, yaml.MappingNode):
-            line, node = next(
-                ((k.start_mark.line, v) for k, v in node.value if k.value == step), (line, node)
-            )
-    return line + 1
+            found, node = next((pair for pair in node.value if pair[0].value == step), (found, node))
+    return found.start_mark.line

@@ -1,14 +1,12 @@
 """The one list of exceptions. `accept`, training's mutes and a user's edits all write here."""
 
-from collections.abc import Sequence
-from functools import cached_property
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-import numpy as np
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
-from tracecrf.rules.keys import Keys
 from tracecrf.rules.patterns import Patterns, checked, hashed, hashed_name
+from tracecrf.rules.workloads import Workload
 
 Pattern = Annotated[str, AfterValidator(checked)]
 Action = Literal["read", "write", "open", "remove", "change", "link", "run", "connect", "bind"]
@@ -19,6 +17,14 @@ _OF_WINDOWS = ("new_order", "model", "model_verdict")
 
 class Schema(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+
+class Scope(NamedTuple):
+    """What some evidence is about, and so what an exception for it would hold for."""
+
+    workload: Workload
+    rule: RuleName
+    action: Action | None = None
 
 
 class RuleException(Schema):
@@ -49,20 +55,18 @@ class RuleException(Schema):
         return self
 
     @classmethod
-    def of(cls, workload: Sequence[str], rule: RuleName, action: Action | None, **others: Any) -> Self:
-        name, program, user = workload
+    def of(cls, scope: Scope, **others: Any) -> Self:
+        (name, program, user), rule, action = scope
         return cls(workload=name, program=program, user=user, rule=rule, action=action, **others)
 
-    def is_for(self, workload: Sequence[str]) -> bool:
+    def is_for(self, workload: Workload) -> bool:
         own = (self.workload, self.program, self.user)
         return all(part in (None, other) for part, other in zip(own, workload, strict=True))
 
     def without_names(self, salt: int) -> "RuleException":
         parts = {"workload": self.workload, "program": self.program, "user": self.user}
         names = {key: name and hashed_name(name, salt) for key, name in parts.items()}
-        patterns = self.patterns and [
-            hashed(pattern, _salt_for(self.rule, salt)) for pattern in self.patterns
-        ]
+        patterns = self.patterns and [hashed(one, _salt_for(self.rule, salt)) for one in self.patterns]
         return self.model_copy(update={**names, "patterns": patterns})
 
 
@@ -70,42 +74,18 @@ class Exceptions:
     """Those that hold for one workload, rule and action."""
 
     def __init__(self, entries: list[RuleException], salt: int) -> None:
-        self._entries, self._salt = entries, salt
-
-    def __bool__(self) -> bool:
-        return bool(self._entries)
+        self._allow = _matcher([entry for entry in entries if not entry.never], salt)
+        self.forbid = _matcher([entry for entry in entries if entry.never], salt)
 
     def excuse(self, name: str) -> bool:
-        return _covers(self._allowed, name) and not self.forbid(name)
-
-    def forbid(self, name: str) -> bool:
-        return bool(self._entries) and _covers(self._forbidden, name)
-
-    @cached_property
-    def keys(self) -> Keys:
-        """For the rules whose patterns are keys of windows."""
-        return np.unique(
-            np.array([int(key, 16) for one in self._entries for key in one.patterns or ()], np.uint64)
-        )
-
-    @cached_property
-    def _allowed(self) -> Patterns | bool:
-        return self._patterns(never=False)
-
-    @cached_property
-    def _forbidden(self) -> Patterns | bool:
-        return self._patterns(never=True)
-
-    def _patterns(self, never: bool) -> Patterns | bool:
-        entries = [entry for entry in self._entries if entry.never == never]
-        if not entries or any(entry.patterns is None for entry in entries):
-            return bool(entries)
-        patterns = (pattern for entry in entries for pattern in entry.patterns or ())
-        return Patterns(patterns, _salt_for(entries[0].rule, self._salt), hidden_too=never)
+        return self._allow(name) and not self.forbid(name)
 
 
-def _covers(patterns: Patterns | bool, name: str) -> bool:
-    return patterns if isinstance(patterns, bool) else name in patterns
+def _matcher(entries: list[RuleException], salt: int) -> Callable[[str], bool]:
+    if not entries or any(entry.patterns is None for entry in entries):
+        return lambda name: bool(entries)
+    patterns = (pattern for entry in entries for pattern in entry.patterns or ())
+    return Patterns(patterns, _salt_for(entries[0].rule, salt), hidden_too=entries[0].never).__contains__
 
 
 def _salt_for(rule: str, salt: int) -> int:

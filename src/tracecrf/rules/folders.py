@@ -1,12 +1,16 @@
-"""The paths that a workload has used, as a tree that says when each name first came."""
+"""The paths that a workload has used, as a tree that says when each name first came.
+
+Code is loaded lazily and changes with each upgrade, so a subtree of code is learned as a whole.
+"""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache, reduce
 from typing import NamedTuple
 
-from tracecrf.rules.patterns import NUMBERED, folded, parts_of
+from tracecrf.rules.patterns import ANY_DEPTH, NUMBERED, extension_of, folded, parts_of
 
 RECURRING = -1
 
@@ -14,6 +18,10 @@ LIBRARY = re.compile(r"(site|dist)-packages|node_modules|vendor|gems|python\d\.\
 """Folders that a package manager fills."""
 _RELEASES = re.compile(r"releases?|deploy(s|ments)?|versions|builds")
 VERSION = re.compile(r"\d\.\d|\d{8}|\d{4}-\d\d-\d\d|(?<![a-z])(?=\d*[a-f])(?=[a-f]*\d)[\da-f]{7,}(?![a-z])")
+_LANGUAGES = ".py .pyc, .js .mjs .cjs .node, .jar .class, .php, .rb, .pm, .lua, .beam, .dll, .so".split(", ")  # noqa: SIM905
+_CODE = {extension: tuple(language.split()) for language in _LANGUAGES for extension in language.split()}
+"""For each extension of code, those of its language."""
+_SHARED = ("", "/", "/tmp/", "/var/tmp/", "/dev/shm/", "/etc/")
 
 
 class Arrival(NamedTuple):
@@ -36,7 +44,7 @@ class Name(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Folder:
-    """Files and folders go by their part of a pattern."""
+    """Its files and subfolders are keyed by their label: the part of a pattern that stands for the name."""
 
     example: str
     arrival: Arrival
@@ -87,7 +95,7 @@ Names = Mapping[str, Name | Folder]
 
 @lru_cache(4096)
 def folder_labels(names: tuple[str, ...]) -> list[str]:
-    """The parts of a folder's pattern. A release stands for the next, however that one is named."""
+    """The parts of a folder's pattern. A release's folder gets a wildcard, so that the next one matches."""
     labels = []
     for parent, name in zip(("", *names), names, strict=False):
         if name.startswith(".") or LIBRARY.fullmatch(name):
@@ -97,3 +105,47 @@ def folder_labels(names: tuple[str, ...]) -> list[str]:
         else:
             labels.append(NUMBERED if VERSION.search(name) else folded(name))
     return labels
+
+
+def is_code(path: str) -> bool:
+    return extension_of(path.rpartition("/")[2]) in _CODE
+
+
+def take_code(folder: Folder, written: Collection[str], path: str = "") -> Iterator[str]:
+    """Gives patterns for the trees of code that were read, and takes what they cover out of `folder`.
+
+    `written` has the folders below which the workload writes into a subfolder. No tree reaches across those,
+    or an upload would pass for code.
+    """
+    if LIBRARY.fullmatch(folder.example):
+        folder.files = {label: name for label, name in folder.files.items() if label.startswith(".")}
+        folder.folders = {label: inner for label, inner in folder.folders.items() if label.startswith(".")}
+        yield path + ANY_DEPTH
+    elif path not in _SHARED:
+        languages = _languages([folder, *filter(None, [folder.folders.get("__pycache__")])])
+        if path in written:
+            yield from (f"{path}*{extension}" for language in languages for extension in language)
+        else:
+            below = Counter(one for inner in folder.folders.values() for one in _languages(_visible(inner)))
+            languages |= {language for language, count in below.items() if count > 1 and path.count("/") > 2}
+            yield from (f"{path}{ANY_DEPTH}/*{extension}" for language in languages for extension in language)
+            for inner in _visible(folder) if languages else ():
+                inner.files = {
+                    label: name
+                    for label, name in inner.files.items()
+                    if label.startswith(".") or _CODE.get(extension_of(name.example)) not in languages
+                }
+    for label, inner in folder.folders.items():
+        yield from take_code(inner, written, f"{path}{label}/")
+
+
+def _visible(folder: Folder) -> Iterator[Folder]:
+    yield folder
+    for label, inner in folder.folders.items():
+        if not label.startswith("."):
+            yield from _visible(inner)
+
+
+def _languages(folders: Iterable[Folder]) -> set[tuple[str, ...]]:
+    extensions = {extension_of(name.example) for folder in folders for name in folder.files.values()}
+    return {_CODE[extension] for extension in extensions & _CODE.keys()}

@@ -1,20 +1,20 @@
 """Runs the rules over batches of calls, and applies the exceptions. Both `scan` and `watch` use it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tracecrf.rules.base import NOT_JUDGED, Evidence, Rule
+from tracecrf.rules.base import HIDDEN, NOT_JUDGED, Evidence, Rule
 from tracecrf.rules.bulk import Bulk
 from tracecrf.rules.calls import Calls, History
 from tracecrf.rules.failures import Failures
 from tracecrf.rules.keys import contains
 from tracecrf.rules.new_call import NewCall
 from tracecrf.rules.new_object import NewObject
-from tracecrf.rules.new_order import NOISE, SENSITIVE, NewOrder
-from tracecrf.rules.profile import Normal, Profile
+from tracecrf.rules.new_order import SENSITIVE, NewOrder
+from tracecrf.rules.profile import Profile
 from tracecrf.rules.workloads import Actor, Workload
 from tracecrf.traces import GAP, Traces
 
@@ -24,9 +24,11 @@ KINDS = {name: kind for rule in RULES for name, kind in rule.kinds.items()}
 
 @dataclass(frozen=True, eq=False)
 class Observation:
+    """What the rules made of one batch."""
+
     calls: Calls
-    shown: Traces
-    """For the model: with a gap in place of each call that was accepted."""
+    for_model: Traces
+    """With a gap in place of each call that was accepted."""
     evidence: list[Evidence]
     """Each is in the order of its positions."""
     unjudged: dict[int, str]
@@ -36,89 +38,78 @@ class Observation:
 class Judge:
     """Of one scan, or of one stream of calls. Processes are known by numbers that the caller gives them."""
 
+    rules = RULES
+
     def __init__(self, profile: Profile) -> None:
-        self.profile, self.history = profile, History()
-        self._rules = [rule(profile) for rule in RULES if profile.has_rules]
-        self._ranks: dict[int, float] = {}
-        self._alarms: dict[int, int] = {}
+        self.profile, self.history = profile, History(profile)
+        self._rules = [rule(self.history) for rule in self.rules if profile.has_rules]
+
+    def begin(self, traces: Traces, ids: list[int]) -> Calls:
+        return self.history.begin(traces, ids, SENSITIVE if self.profile.actions else None)
 
     def advance(self, traces: Traces, ids: list[int]) -> Observation:
-        profile = self.profile
-        remarkable = SENSITIVE if profile.actions and not profile.is_format_3 else None
-        calls = self.history.begin(profile.readable(traces), ids, remarkable)
+        calls = self.begin(traces, ids)
         if not len(traces.calls):
             return Observation(calls, traces, [], {})
-        normals = [profile.normal_for(actor) for actor in calls.segments.actors]
-        hidden, found = self._accepted_windows(calls, normals), []
-        unjudged: dict[int, str] = {}
+        hidden, found, unjudged = _accepted_windows(calls), [], dict[int, str]()
         for rule in self._rules:
             for evidence in rule.advance(calls):
-                if evidence.kind == NOISE:
+                if evidence.kind == HIDDEN:
                     hidden[evidence.positions] = True
-                elif not len((evidence := _unexcused(rule, evidence, calls, normals)).positions):
+                elif not evidence.names or not (evidence := _unexcused(rule, evidence, calls)).names:
                     continue
                 elif evidence.kind == NOT_JUDGED:
-                    unjudged |= dict(
-                        zip(calls.owners(evidence.positions).tolist(), evidence.names, strict=True)
-                    )
-                elif len((alarms := rule.alarms(calls, evidence)).positions):
+                    owners = calls.owners(evidence.positions).tolist()
+                    unjudged.update(zip(owners, evidence.names, strict=True))
+                elif (alarms := rule.alarms(calls, evidence)).names:
                     found.append(replace(alarms.take(np.argsort(alarms.positions)), rule=rule.name))
-                    self._count(calls, alarms)
+                    _count(calls, alarms)
         self.history.end(calls)
         return Observation(calls, _with_gaps(traces, hidden), found, unjudged)
 
-    def scores(self, ids: Sequence[int]) -> NDArray[np.float64]:
-        """The rank of a process's gravest object, or from 0.5 towards 1 for its alarms, or else -inf."""
-        alarms = np.array([self._alarms.get(one, 0) for one in ids])
-        scores = np.maximum(alarms / (alarms + 1), [self._ranks.get(one, 0.0) for one in ids])
-        return np.where(scores > 0, scores, -np.inf)
+    def scores(self, margins: NDArray[np.float64], ids: Sequence[int]) -> tuple[NDArray, NDArray]:
+        """From the model's margins for some processes: those that stand after `accept`, and the final scores.
 
-    def overrules(self, ids: Sequence[int]) -> NDArray[np.bool_]:
-        """Whether the very same calls were accepted, after the model had flagged them as a whole."""
-        return contains(
-            self.profile.normal_for(Actor(Workload())).accepted_verdicts, self.history.whole_keys(ids)
+        The rules raise a score to the rank of the gravest object, or from 0.5 towards 1 for other alarms.
+        """
+        states, anyone = self.history.states[ids], self.profile.baseline_for(Actor(Workload()))
+        margins = np.where(
+            contains(anyone.accepted_verdicts, states["whole"]), np.minimum(margins, 0.0), margins
         )
+        by_rules = np.maximum(states["alarms"] / (states["alarms"] + 1), states["rank"])
+        return margins, np.where(by_rules > 0, np.maximum(margins, by_rules), margins)
 
-    def forget(self, ids: Iterable[int]) -> None:
-        self.history.forget(ids := list(ids))
+    def forget(self, ids: Sequence[int]) -> None:
+        self.history.forget(ids)
         for rule in self._rules:
             rule.forget(ids)
-        for one in ids:
-            self._ranks.pop(one, None)
-            self._alarms.pop(one, None)
-
-    def _count(self, calls: Calls, alarms: Evidence) -> None:
-        rank = KINDS[alarms.kind].rank
-        for trace, count in zip(*np.unique(calls.owners(alarms.positions), return_counts=True), strict=True):
-            one = calls.ids[trace]
-            if rank >= 1:
-                self._ranks[one] = max(self._ranks.get(one, 0.0), rank)
-            else:
-                self._alarms[one] = self._alarms.get(one, 0) + int(count)
-
-    def _accepted_windows(self, calls: Calls, normals: list[Normal]) -> NDArray[np.bool_]:
-        accepted = np.zeros(len(calls.outward), bool)
-        for number, normal in enumerate(normals):
-            if len(known := normal.accepted_windows):
-                own = np.flatnonzero(calls.actor_ids == number)
-                accepted[own] = contains(known, calls.window_keys[own]) | contains(
-                    known, calls.call_keys[own]
-                )
-        return accepted
 
 
-def _unexcused(rule: Rule, evidence: Evidence, calls: Calls, normals: list[Normal]) -> Evidence:
-    exceptions = [normal.exceptions(rule.name, evidence.action) for normal in normals]
-    if not any(exceptions) and not any(normal.is_ignored for normal in normals):
-        return evidence
-    pairs = list(zip(calls.actor_ids[evidence.positions].tolist(), evidence.names, strict=True))
-    excused = {
-        (actor, name)
-        for actor, name in set(pairs)
-        if exceptions[actor].excuse(name)
-        or (normals[actor].is_ignored and not exceptions[actor].forbid(name))
-    }
-    return evidence.take(np.array([pair not in excused for pair in pairs], bool))
+def _count(calls: Calls, alarms: Evidence) -> None:
+    if (rank := KINDS[alarms.kind].rank) >= 1:
+        np.maximum.at(calls.states["rank"], calls.owners(alarms.positions), rank)
+    else:
+        np.add.at(calls.states["alarms"], calls.owners(alarms.positions), 1)
+
+
+def _accepted_windows(calls: Calls) -> NDArray[np.bool_]:
+    accepted = np.zeros(len(calls.traces.calls), bool)
+    for actor, baseline in enumerate(calls.baselines):
+        if len(keys := baseline.accepted_windows):
+            is_own = calls.segments.actor_ids == actor
+            own = np.flatnonzero(np.repeat(is_own, np.diff(calls.segments.offsets)))
+            accepted[own] = contains(keys, calls.window_keys[own]) | contains(keys, calls.call_keys(own))
+    return accepted
+
+
+def _unexcused(rule: Rule, evidence: Evidence, calls: Calls) -> Evidence:
+    def is_excused(actor: int, name: str) -> bool:
+        exceptions = calls.baselines[actor].exceptions(rule.name, evidence.action)
+        return not exceptions.forbid(name) if calls.baselines[actor].is_ignored else exceptions.excuse(name)
+
+    pairs = list(zip(calls.actor_ids(evidence.positions).tolist(), evidence.names, strict=True))
+    excused = {pair for pair in set(pairs) if is_excused(*pair)}
+    return evidence.take(np.array([pair not in excused for pair in pairs], bool)) if excused else evidence
 
 
 def _with_gaps(traces: Traces, hidden: NDArray[np.bool_]) -> Traces:
@@ -126,9 +117,5 @@ def _with_gaps(traces: Traces, hidden: NDArray[np.bool_]) -> Traces:
         return traces
     names = tuple(dict.fromkeys([*traces.vocabulary, GAP]))
     calls = np.where(hidden, np.uint16(names.index(GAP)), traces.calls)
-    return replace(
-        traces,
-        calls=calls,
-        errors=None if traces.errors is None else traces.errors * ~hidden,
-        vocabulary=names,
-    )
+    errors = None if traces.errors is None else traces.errors * ~hidden
+    return replace(traces, calls=calls, errors=errors, vocabulary=names)

@@ -17,10 +17,6 @@ def failure_key(salt: int, name: str) -> int:
     return key_of(salt, "failed " + name)
 
 
-def no_keys() -> Keys:
-    return np.zeros(0, np.uint64)
-
-
 def as_text(keys: Keys) -> list[str]:
     """As alerts and exceptions name a window."""
     return [f"{key:016x}" for key in keys.tolist()]

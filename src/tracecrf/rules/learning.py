@@ -1,14 +1,13 @@
-"""Learns a profile from normal calls, batch by batch, and says how far to trust it."""
+"""Learns a profile from normal calls, batch by batch."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from itertools import count
-from typing import Any
+from collections.abc import Sequence
+from itertools import count, islice
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tracecrf.rules.base import Lesson
+from tracecrf.rules.base import Draft
 from tracecrf.rules.calls import Calls, History
 from tracecrf.rules.judge import RULES
 from tracecrf.rules.keys import key_of
@@ -28,7 +27,8 @@ class Learning:
 
     def __init__(self, actions: tuple[str, ...] = ACTIONS, salt: int = 0) -> None:
         self._settings = Profile(actions=actions, salt=salt)
-        self._history, self._rules = History(), [rule(self._settings) for rule in RULES]
+        self._history = History(self._settings)
+        self._rules = [rule(self._history) for rule in RULES]
         self._uids: dict[Workload, str] = {}
         self._launched: set[Workload] = set()
         self._unnamed: set[Workload] = set()
@@ -47,60 +47,52 @@ class Learning:
         """With `ids`, these are the next calls of the processes of those numbers. Without, they are whole."""
         if not len(traces.calls):
             return
-        numbers = (
-            [next(self._fresh_ids) for _ in range(len(traces))] if ids is None else np.asarray(ids).tolist()
-        )
+        numbers = list(islice(self._fresh_ids, len(traces))) if ids is None else np.asarray(ids).tolist()
         self.sources.update(traces.sources[source] for source in np.unique(traces.source_ids).tolist())
         self.vocabulary.update(traces.vocabulary[call] for call in np.flatnonzero(np.bincount(traces.calls)))
         self.calls += len(traces.calls)
         calls = self._history.begin(traces, numbers, SENSITIVE if self._actions else None)
-        self._meet(calls)
+        self._note_workloads(calls)
         for rule in self._rules:
             rule.learn(calls)
         self._history.end(calls)
         self.forget(numbers if ids is None else ())
 
-    def forget(self, ids: Iterable[int]) -> None:
+    def forget(self, ids: Sequence[int]) -> None:
         self._history.forget(ids)
 
     def profile(self, tolerated: float = TOLERATED) -> tuple[Profile, list[str]]:
-        """The profile so far, and notes on it."""
-        settings = self._settings.changed(actions=self._actions, follows_links=self._follows_links)
+        """The profile so far, and notes on how far to trust it."""
         recordings = defaultdict(set)
         for (recording, workload), calls in self._history.clocks.items():
-            recordings[workload].update([self._history.recordings[recording]] * bool(calls))
-        lesson = Lesson({workload: self._fields(workload) for workload in sorted(recordings)})
+            recordings[workload].update([self._history.recordings[recording]] if calls else [])
+        draft = Draft({workload: self._behaviour(workload) for workload in sorted(recordings)}, self._actions)
         for rule in self._rules:
-            rule.profile = settings
-            rule.conclude(lesson)
-            rule.profile = self._settings
-        # Before a recording's first program, there is the tracer's own child, which does nothing.
-        kept = {
-            who: own
-            for who, own in lesson.fields.items()
-            if who.program or own["objects"] or who in self._unnamed
-        }
+            rule.conclude(draft)
         keys = {
-            name: np.unique(
-                np.array([key ^ self._id(who) for who, own in by_workload.items() for key in own], np.uint64)
-            )
-            for name, by_workload in lesson.keys.items()
+            name: np.unique(np.array([key ^ self._id(who) for who in own for key in own[who]], np.uint64))
+            for name, own in draft.keys.items()
         }
+        # Before a recording's first program, there is the tracer's own child, which does nothing.
+        kept = [
+            who for who, one in draft.behaviours.items() if who.program or one.objects or who in self._unnamed
+        ]
         trust = Trust(
-            lesson, {who: recordings[who] for who in kept}, list(self._history.recordings), tolerated
+            draft, {who: recordings[who] for who in kept}, list(self._history.recordings), tolerated
         )
-        document = Document.model_construct(
+        document = Document(
             unknown_programs="ignored" if trust.has_ever_new_programs else "judged",
-            workloads=[Behaviour.model_construct(**fields) for fields in kept.values()],
+            workloads=[draft.behaviours[who] for who in kept],
             exceptions=trust.mutes,
         )
-        return settings.changed(**keys).with_document(document), trust.notes(settings)
+        settings = self._settings.changed(actions=draft.actions, follows_links=self._follows_links, **keys)
+        return settings.with_document(document), trust.notes()
 
     @property
     def _actions(self) -> tuple[str, ...]:
         return self._settings.actions if any(source.has_objects for source in self.sources) else ()
 
-    def _meet(self, calls: Calls) -> None:
+    def _note_workloads(self, calls: Calls) -> None:
         self._follows_links = self._follows_links or any(item.real_name for item in calls.traces.object_table)
         for actor in calls.segments.actors:
             workload = with_user_name(actor.workload)
@@ -114,13 +106,13 @@ class Learning:
     def _id(self, workload: Workload) -> int:
         return key_of(self._settings.salt, "\0".join(workload))
 
-    def _fields(self, workload: Workload) -> dict[str, Any]:
-        return {
-            "workload": workload.name,
-            "program": workload.program,
-            "user": workload.user,
-            "uid": self._uids.get(workload, ""),
-            "id": f"{self._id(workload):016x}",
-            "launched": workload in self._launched,
-            **{name: {} for name in ("objects", "bulk", "limits", "fades")},
-        }
+    def _behaviour(self, workload: Workload) -> Behaviour:
+        # Not validated, since a name from a log may hold bytes that are no text.
+        return Behaviour.model_construct(
+            workload=workload.name,
+            program=workload.program,
+            user=workload.user,
+            uid=self._uids.get(workload, ""),
+            id=f"{self._id(workload):016x}",
+            launched=workload in self._launched,
+        )

@@ -10,18 +10,15 @@ from typing import ClassVar
 
 import numpy as np
 
-from tracecrf.rules.base import Evidence, Kind, Lesson
+from tracecrf.rules.base import Draft, Evidence, Kind
 from tracecrf.rules.calls import Calls
-from tracecrf.rules.counts import CountingRule, Keyring, Limit
+from tracecrf.rules.counts import CountingRule, Limit
 from tracecrf.rules.keys import as_text
-from tracecrf.rules.profile import Profile
 
 SENSITIVE = re.compile(
     r"set(re|res|fs)?[ug]id(32)?|setgroups(32)?|capset|ptrace|process_vm_\w+|chroot|pivot_root|u?mount\w*|unshare"
     r"|setns|\w+_module|bpf|memfd_create|kexec\w+|personality|keyctl|listen"
 )
-NOISE = "noise"
-"""The kind of a new window that says nothing. Format 3 could hide it from the model."""
 _LIMIT, _LIMIT_WITHOUT_OBJECTS = Limit(5.0, 0.1, 2), Limit(12.0, 0.1, 2)
 """One call in new surroundings makes six new windows."""
 
@@ -30,27 +27,18 @@ class NewOrder(CountingRule):
     name = "new_order"
     kinds: ClassVar = {"order": Kind(0.1, "Warning", "made calls in an order that it never does")}
 
-    def __init__(self, profile: Profile) -> None:
-        super().__init__(profile)
-        self._windows = Keyring(self)
-
     def learn(self, calls: Calls) -> None:
-        positions = np.flatnonzero(calls.outward & ~calls.unremarkable)
-        self._windows.add(calls, positions, calls.window_keys[positions])
+        positions = np.flatnonzero(calls.ends_sensitive_window)
+        self.learn_keys(calls, positions, calls.window_keys[positions])
 
-    def conclude(self, lesson: Lesson) -> None:
-        lesson.keys["windows"] = {workload: list(keys) for workload, keys in self._windows.keys.items()}
-        limit = _LIMIT if self.profile.actions else _LIMIT_WITHOUT_OBJECTS
-        for workload, fields in lesson.fields.items():
-            fields["limits"]["order"], fields["fades"]["order"] = limit.fitted(self._windows.lone(workload))
+    def conclude(self, draft: Draft) -> None:
+        draft.keys["windows"] = dict(self.known)
+        limit = _LIMIT if draft.actions else _LIMIT_WITHOUT_OBJECTS
+        for workload, behaviour in draft.behaviours.items():
+            behaviour.limits["order"], behaviour.fades["order"] = limit.fitted(self.rare_keys(workload))
 
     def advance(self, calls: Calls) -> Iterator[Evidence]:
-        profile = self.profile
-        positions = np.flatnonzero(
-            calls.outward if profile.is_format_3 else calls.outward & ~calls.unremarkable
-        )
-        new = positions[profile.unknown(calls, positions, calls.window_keys[positions], profile.windows)]
-        is_noise = calls.repeats("order", new, calls.window_keys[new]) | calls.unremarkable[new]
-        yield Evidence("order", new[~is_noise], as_text(calls.window_keys[new[~is_noise]]))
-        if getattr(profile, "hides_noise", False):
-            yield Evidence(NOISE, new[is_noise], [])
+        positions = np.flatnonzero(calls.ends_sensitive_window)
+        new = positions[calls.is_new(positions, calls.window_keys[positions], self.profile.windows)]
+        new = new[~calls.repeats("order", new, calls.window_keys[new])]
+        yield Evidence("order", new, as_text(calls.window_keys[new]))

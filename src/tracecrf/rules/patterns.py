@@ -31,7 +31,7 @@ DOCUMENTS = frozenset(
 )
 _FIRST_EPHEMERAL = 32768
 _DEEPEST = 64
-_REMEMBERED = 4096
+_CACHED = 4096
 
 _SPECIAL = re.compile(r"[\\*?#{]")
 _ALIASES = re.compile(r"/(?:s?bin|lib(?:32|64)?)/|/var/run/")
@@ -42,7 +42,9 @@ _ONE_NUMBER = (
 _NUMBER = re.compile(
     rf"(?=\d|[a-fA-F][\da-fA-F]{{6}})(?:{_ONE_NUMBER})(?:[-._:T](?:{_ONE_NUMBER}))*", re.ASCII
 )
-_EXTENSION = re.compile(r"(?<=[^.])(\.(?:\d[a-z]|[a-z][a-z\d]{0,4}))(?:[-._]\d+)*$", re.IGNORECASE | re.ASCII)
+_EXTENSION = re.compile(
+    r"(\.(?<=[^.]\.)(?:\d[a-z]|[a-z][a-z\d]{0,4}))(?:[-._]\d+)*$", re.IGNORECASE | re.ASCII
+)
 _ADDRESS = re.compile(r"([\d.]+|\[[^]/]*\]):(\d{1,5})")
 _ADDRESS_PATTERN = re.compile(r"([\d.]+|(\d+\.){0,3}\*|\[[^]/*]*(:\*)?\]):(\d{1,5}|\*|\{ephemeral\})")
 _TEXT = r"(?:[^\\*?#{]|\\.)*"
@@ -138,7 +140,7 @@ def hashed_name(name: str, salt: int) -> str:
     return _hash(salt, name, None) if salt and name and not _HASHED.fullmatch(name) else name
 
 
-@lru_cache(_REMEMBERED)
+@lru_cache(_CACHED)
 def _hash(salt: int, part: str, shape: Shape | None) -> str:
     return f"{{{key_of(salt, part):016x}{''.join(f':{length}' for length in shape or ())}}}"
 
@@ -170,7 +172,7 @@ class Patterns:
     def __init__(self, patterns: Iterable[str], salt: int = 0, hidden_too: bool = False) -> None:
         self._patterns, self._salt, self._hidden_too = list(patterns), salt, hidden_too
         self._root = _Node()
-        self._nodes_at = lru_cache(_REMEMBERED)(self._walk)
+        self._nodes_at = lru_cache(_CACHED)(self._walk)
         for pattern in self._patterns:
             node, parts = self._root, parts_of(pattern)
             *folders, last = [*parts, "*"] if parts[-1] == ANY_DEPTH else parts
@@ -241,9 +243,8 @@ class Patterns:
             before, after, width = shape
             for text in {name, stem} if is_visible or before else ():
                 middle = text[before : len(text) - after]
-                if len(text) >= before + after and (
-                    not width or (len(middle) == width and "." not in middle)
-                ):
+                fills_width = not width or (len(middle) == width and "." not in middle)
+                if fills_width and len(text) >= before + after:
                     label = text[:before] + ("?" * width or "*") + text[len(text) - after :]
                     yield _hash(salt, label, shape) if salt and label != "*" else label
         if is_visible and extension and extension[1].lower() in DOCUMENTS:

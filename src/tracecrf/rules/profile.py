@@ -6,19 +6,16 @@ from functools import cache, cached_property, lru_cache
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import AfterValidator, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from tracecrf.rules.calls import Calls, Positions
 from tracecrf.rules.exceptions import Action, Exceptions, Pattern, RuleException, Schema
-from tracecrf.rules.keys import Keys, contains, key_of, no_keys
+from tracecrf.rules.keys import Keys, key_of
 from tracecrf.rules.patterns import Patterns, hashed, hashed_name
-from tracecrf.rules.workloads import Actor, Workload
-from tracecrf.traces import Traces
+from tracecrf.rules.workloads import Actor, Workload, spellings_of
 
 Count = Literal["order", "probing", "failures"]
 Hexadecimal = Annotated[str, Field(pattern=r"^[\da-f]{1,16}$")]
-_REMEMBERED = 4096
+_CACHED = 4096
 
 
 def _sorted_keys(keys: np.ndarray) -> np.ndarray:
@@ -58,19 +55,16 @@ class Behaviour(Schema):
         def hide(patterns: Iterable[str]) -> list[str]:
             return sorted({hashed(pattern, salt) for pattern in patterns})
 
-        return self.model_copy(
-            update={
-                key: hashed_name(getattr(self, key), salt) for key in ("workload", "program", "user", "uid")
-            }
-            | {
-                "objects": {action: hide(patterns) for action, patterns in self.objects.items()},
-                "run_under": {hashed_name(name, salt): hide(runs) for name, runs in self.run_under.items()},
-                "bulk": {
-                    action: {hashed(folder, salt): limit for folder, limit in limits.items()}
-                    for action, limits in self.bulk.items()
-                },
-            }
-        )
+        names = {key: hashed_name(getattr(self, key), salt) for key in ("workload", "program", "user", "uid")}
+        patterns = {
+            "objects": {action: hide(own) for action, own in self.objects.items()},
+            "run_under": {hashed_name(name, salt): hide(runs) for name, runs in self.run_under.items()},
+            "bulk": {
+                action: {hashed(folder, salt): limit for folder, limit in limits.items()}
+                for action, limits in self.bulk.items()
+            },
+        }
+        return self.model_copy(update=names | patterns)
 
 
 class Document(Schema):
@@ -83,7 +77,6 @@ class Document(Schema):
 
 class Profile(Document):
     model_config = ConfigDict(arbitrary_types_allowed=True)
-    is_format_3: ClassVar[bool] = False
     arrays: ClassVar[tuple[str, ...]] = ("windows", "failures")
 
     salt: Annotated[int, Field(ge=0, lt=1 << 64)] = 0
@@ -92,15 +85,18 @@ class Profile(Document):
     """Those whose objects it judges."""
     follows_links: bool = False
     """Whether its recordings showed where links lead."""
-    windows: SortedKeys = Field(default_factory=no_keys)
+    windows: SortedKeys = np.zeros(0, np.uint64)
     """Each is the exclusive or of a window's key and a behaviour's id."""
-    failures: SortedKeys = Field(default_factory=no_keys)
+    failures: SortedKeys = np.zeros(0, np.uint64)
     """The same for objects, and windows, on which a workload has failed."""
 
     def changed(self, **fields: Any) -> Self:
-        return self.model_construct(
-            **{name: getattr(self, name) for name in type(self).model_fields} | fields
-        )
+        """Unlike `model_copy`, this leaves the cached properties behind."""
+        own = {name: getattr(self, name) for name in type(self).model_fields}
+        return self.model_construct(**own | fields)
+
+    def __getstate__(self) -> dict[Any, Any]:
+        return Document.__getstate__(self.changed())
 
     def with_document(self, document: Document) -> Self:
         """Its names are hashed here, if this profile keeps none."""
@@ -127,49 +123,32 @@ class Profile(Document):
     def failure_keys(self) -> Keys:
         return self.failures
 
-    def readable(self, traces: Traces) -> Traces:
-        """The traces as the rules are to see them."""
-        return traces
-
     @cached_property
-    def normal_for(self) -> Callable[[Actor], "Normal"]:
-        return lru_cache(_REMEMBERED)(self._normal_for)
-
-    def unknown(self, calls: Calls, positions: Positions, keys: Keys, known: Keys) -> NDArray[np.bool_]:
-        """Whether the workload of each of these calls lacks that call's key, from `keys`, in `known`."""
-        ids = [self.normal_for(actor).ids or [0] for actor in calls.segments.actors]
-        left, actors = np.arange(len(positions)), calls.actor_ids[positions]
-        for turn in range(max(map(len, ids))):
-            scopes = np.array([own[min(turn, len(own) - 1)] for own in ids], np.uint64)
-            found = contains(known, keys ^ scopes[actors])
-            left, keys, actors = left[~found], keys[~found], actors[~found]
-            if not len(left):
-                break
-        is_unknown = np.zeros(len(positions), bool)
-        is_unknown[left] = True
-        return is_unknown
+    def baseline_for(self) -> Callable[[Actor], "Baseline"]:
+        return lru_cache(_CACHED)(self._baseline_for)
 
     def spelled(self, workload: Workload) -> Workload:
         """As this profile writes it."""
         return Workload(*(hashed_name(part, self.salt) for part in workload))
 
-    def _normal_for(self, actor: Actor) -> "Normal":
+    def _baseline_for(self, actor: Actor) -> "Baseline":
         """A program that has no behaviour of its own is judged by its starter's, or else by any."""
         own = self.behaviours_of(actor.workload) if actor.workload.program else None
         if own is not None:
-            return Normal(self, actor, own, is_known=True)
+            return Baseline(self, actor, own, is_own=True)
         inherited = self.behaviours_of(actor.starter) if actor.starter and actor.starter.program else None
         if inherited is None:
-            pool = self._by_name.get(self.spelled(actor.workload).name or "/", self.workloads)
+            name = self.spelled(actor.workload).name
+            pool = self._by_name.get(name, self.workloads) if name else self.workloads
             inherited = pool if actor.workload.program else self._of_user(pool, actor.workload.user) or pool
-        return Normal(self, actor, inherited, is_known=False)
+        return Baseline(self, actor, inherited, is_own=False)
 
     def behaviours_of(self, workload: Workload, any_user: bool = False) -> list[Behaviour] | None:
-        """None for an unknown program. A unit or container with no profile goes by its programs."""
+        """None for an unknown program. In a unit with no profile, a program is judged as in any other."""
         name, program, _ = self.spelled(workload)
         found = self._by_program.get(program, [])
         if name in self._by_name:
-            found = [one for one in found if one.workload == name] or found * (not name)
+            found = [one for one in found if one.workload == name] or ([] if name else found)
         if len({one.user for one in found}) > 1 and not any_user:
             return self._of_user(found, workload.user)
         return found or None
@@ -209,46 +188,57 @@ class Profile(Document):
         return self._trees[id(patterns)]
 
 
-class Normal:
-    """What one actor is judged by."""
+class Baseline:
+    """The behaviours and exceptions that one actor is judged by. `is_own`: they are its own program's."""
 
-    def __init__(self, profile: Profile, actor: Actor, behaviours: list[Behaviour], is_known: bool) -> None:
+    def __init__(self, profile: Profile, actor: Actor, behaviours: list[Behaviour], is_own: bool) -> None:
         self.profile, self.actor, self.behaviours = profile, actor, behaviours
         self.ids = [int(one.id, 16) for one in behaviours]
-        is_stranger = not is_known and bool(actor.workload.program or actor.is_launch)
-        self.is_ignored = is_stranger and profile.unknown_programs == "ignored"
+        is_unknown_program = not is_own and bool(actor.workload.program or actor.is_launch)
+        self.is_ignored = is_unknown_program and profile.unknown_programs == "ignored"
         # Where a log is vague about the user, the exceptions of one user must not hold for another.
-        self._names = [
-            profile.spelled(actor.workload),
-            *(one.who for one in behaviours * is_known if len(behaviours) == 1),
-        ]
+        self._only = behaviours[0] if is_own and len(behaviours) == 1 else None
         self.trees, self.exceptions = cache(self._trees), cache(self._exceptions)
 
     @cached_property
     def accepted_windows(self) -> Keys:
-        return self.exceptions("model").keys
+        return self.accepted_keys("model")
 
     @cached_property
     def accepted_verdicts(self) -> Keys:
-        return self.exceptions("model_verdict").keys
+        return self.accepted_keys("model_verdict")
+
+    def accepted_keys(self, rule: str) -> Keys:
+        keys = [int(key, 16) for entry in self._entries(rule) for key in entry.patterns or ()]
+        return np.unique(np.array(keys, np.uint64))
 
     def gains(self, count: Any) -> tuple[float, float]:
         """What a familiar call and an unfamiliar one add to a count, as shares of its limit."""
-        if count == "call":
-            return 0.0, 2.0
-        limits = [
-            (one.limits[count], one.fades.get(count, 0.0)) for one in self.behaviours if count in one.limits
-        ]
-        limit, fade = max(limits, default=(np.inf, 0.0))
+        own = [(one.limits[count], one.fades.get(count, 0)) for one in self.behaviours if count in one.limits]
+        limit, fade = max(own, default=(np.inf, 0.0))
         return -fade / limit, 1 / limit
 
-    def _trees(self, action: Action) -> list[Patterns]:
-        return [self.profile.tree(one.objects[action]) for one in self.behaviours if action in one.objects]
+    @cached_property
+    def _names(self) -> list[Workload]:
+        """By which an exception may name the actor. It may give the user by name or by number."""
+        profile, workload, only = self.profile, self.actor.workload, self._only
+        spelled = profile.spelled(workload)
+        users = {hashed_name(user, profile.salt) for user in (workload.user, *spellings_of(workload.user))}
+        for one in profile.workloads:
+            if one.uid and spelled.user in (one.user, one.uid):
+                users |= {one.user, one.uid}
+        names = [spelled._replace(user=user) for user in users]
+        return [*names, only.who, only.who._replace(user=only.uid or only.user)] if only else names
 
-    def _exceptions(self, rule: str, action: str | None = None) -> Exceptions:
-        entries = [
-            entry
-            for entry in self.profile.exceptions
-            if entry.rule == rule and entry.action in (None, action) and any(map(entry.is_for, self._names))
-        ]
-        return Exceptions(entries, self.profile.salt)
+    def _trees(self, actions: tuple[Action, ...]) -> list[Patterns]:
+        lists = (one.objects.get(action) for action in actions for one in self.behaviours)
+        return [self.profile.tree(patterns) for patterns in lists if patterns]
+
+    def _exceptions(self, rule: str, action: str | None) -> Exceptions:
+        return Exceptions(self._entries(rule, action), self.profile.salt)
+
+    def _entries(self, rule: str, action: str | None = None) -> list[RuleException]:
+        entries = (
+            one for one in self.profile.exceptions if one.rule == rule and one.action in (None, action)
+        )
+        return [entry for entry in entries if any(map(entry.is_for, self._names))]

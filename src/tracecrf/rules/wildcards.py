@@ -1,13 +1,14 @@
 """From names to patterns, by one rule: a place admits new names as far as training kept bringing them."""
 
+# ruff: noqa: RUF071 (names are meant to be compared character by character)
+
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
-from itertools import takewhile
+from os.path import commonprefix
 from typing import TypeVar
 
-from tracecrf.rules.code import take_code
-from tracecrf.rules.folders import RECURRING, VERSION, Arrival, Folder, Name, Names
+from tracecrf.rules.folders import RECURRING, VERSION, Arrival, Folder, Name, Names, take_code
 from tracecrf.rules.patterns import (
     DOCUMENT,
     DOCUMENTS,
@@ -20,12 +21,12 @@ from tracecrf.rules.patterns import (
     subnets_of,
 )
 
-_PERIODS = 3
+_LEAST_ARRIVALS = 3
 _FLOOD = 1000
-"""So many names need not come at different times."""
+"""So many names get a wildcard even if they all came at once."""
 _ALIKE_FOLDERS = 4
 _UNLIKE_FILES = 32
-"""A wildcard for files that have neither an extension nor a beginning in common admits any file at all."""
+"""It takes so many files with no extension or prefix in common to get `*`, which admits any file at all."""
 _RANDOM_WIDTH = 5
 _MKSTEMP = re.compile(r"(?=.*[A-Z\d])(?=.*[a-z])\w{6,10}")
 _CLOSED = ("/", "/etc/")
@@ -43,7 +44,7 @@ def keep_coming(names: Collection[Name | Folder], are_random: bool = False) -> b
     arrivals = {name.arrival for name in names}
     if are_random and sum(arrival.period != RECURRING for arrival in arrivals) > 1:
         return True
-    return len(arrivals) >= _PERIODS or len(names) >= _FLOOD
+    return len(arrivals) >= _LEAST_ARRIVALS or len(names) >= _FLOOD
 
 
 def learn_patterns(action: str, names: Iterable[Name], written: Collection[str] = ()) -> Learned:
@@ -80,19 +81,13 @@ def _file_wildcards(files: dict[str, Name], action: str, is_closed: bool) -> Ite
     kinds = _grouped(visible, lambda label: extension_of(files[label].example))
     plain = kinds.pop("", [])
     is_growing = keep_coming([files[label] for labels in kinds.values() for label in labels])
-    if len(kinds.keys() & DOCUMENTS) > 1 and (is_growing or any("#" in label for label in visible)):
-        yield (
-            DOCUMENT,
-            [label for kind in kinds.keys() & DOCUMENTS for label in kinds[kind] if files.pop(label)],
-        )
-        kinds = {kind: labels for kind, labels in kinds.items() if kind not in DOCUMENTS}
+    documents = kinds.keys() & DOCUMENTS
+    if len(documents) > 1 and (is_growing or any("#" in label for label in visible)):
+        yield DOCUMENT, [label for kind in documents for label in kinds.pop(kind) if files.pop(label)]
     for kind, labels in kinds.items():
         # The log does not say whether a link is ever used, so one source stands for others of its kind.
-        if (
-            keep_coming([files[label] for label in labels])
-            or (is_growing and len(labels) > 1)
-            or action == "link"
-        ):
+        is_open = (is_growing and len(labels) > 1) or keep_coming([files[label] for label in labels])
+        if is_open or action == "link":
             yield f"{_common_words([files.pop(label).example for label in labels])}*{kind}", labels
     yield from _templates(files, action, is_closed)
     for label, (name, _) in files.items():
@@ -134,34 +129,33 @@ def _templates(
     names: dict[str, Name] | dict[str, Folder], action: str, is_closed: bool
 ) -> Iterator[tuple[str, list[str]]]:
     """Wildcards for made-up names, such as tmp??????. It takes what they cover out of `names`."""
+    # Names may belong together by their beginning and length, or failing that by either.
     steps: list[Callable[[str], Hashable]] = [lambda text: (text[:3], len(text)), len, lambda text: text[:4]]
     for step in steps:
         for labels in _grouped(list(names), lambda label: step(names[label].example)).values():  # noqa: B023
-            if len(labels) > 1 and (template := _template({label: names[label] for label in labels}, action)):
-                is_bare = template.startswith(("?", "*"))
-                # Among many names, a few have a beginning or a length in common by chance.
-                share = len(labels) / len(names)
-                if (
-                    (not is_closed and "?" in template and share >= 1 / 2)
-                    if is_bare
-                    else ("?" in template or share >= 1 / 8)
-                ):
-                    yield template, [label for label in labels if names.pop(label)]
+            template = len(labels) > 1 and _template({label: names[label] for label in labels}, action)
+            if template and _is_no_chance(template, len(labels) / len(names), is_closed):
+                yield template, [label for label in labels if names.pop(label)]
+
+
+def _is_no_chance(template: str, share: float, is_closed: bool) -> bool:
+    """Among many names, a few have a beginning or a length in common by chance. `share` is how many do."""
+    if template.startswith(("?", "*")):
+        return not is_closed and "?" in template and share >= 1 / 2
+    return "?" in template or share >= 1 / 8
 
 
 def _template(names: Names, action: str) -> str | None:
     texts = [name.example for name in names.values()]
-    start, widths = _common_start(texts), set(map(len, texts))
+    start, widths = commonprefix(texts), set(map(len, texts))
     if "\\" in "".join(texts) or len(widths) > 1:
         start = _common_words(texts)
         is_plain = not any(map(extension_of, texts))
         return f"{start}*" if start and is_plain and keep_coming(names.values()) else None
-    ending = re.sub(r"^[^-.]*", "", _common_start([text[len(start) :][::-1] for text in texts])[::-1])
+    ending = re.sub(r"^[^-.]*", "", commonprefix([text[len(start) :][::-1] for text in texts])[::-1])
     # What follows a separator or a digit is the same only by chance.
-    start = (
-        _common_words(texts)
-        or re.sub(r"\d.*", "", start)[: max(min(widths) - len(ending) - _RANDOM_WIDTH - 1, 0)]
-    )
+    longest = max(min(widths) - len(ending) - _RANDOM_WIDTH - 1, 0)
+    start = _common_words(texts) or re.sub(r"\d.*", "", start)[:longest]
     middles = [text[len(start) : len(text) - len(ending)] for text in texts]
     if any("." in middle for middle in middles):
         return None
@@ -170,21 +164,14 @@ def _template(names: Names, action: str) -> str | None:
     if action == "read" and not start and len(texts) < 2 * _ALIKE_FOLDERS:
         return None
     is_made_up = are_random and start and any(map(_MKSTEMP.fullmatch, middles))
-    return (
-        f"{start}{'?' * len(middles[0])}{ending}"
-        if is_made_up or keep_coming(names.values(), are_random)
-        else None
-    )
-
-
-def _common_start(texts: list[str]) -> str:
-    pairs = zip(min(texts), max(texts), strict=False)
-    return "".join(first for first, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+    if is_made_up or keep_coming(names.values(), are_random):
+        return f"{start}{'?' * len(middles[0])}{ending}"
+    return None
 
 
 def _common_words(texts: list[str]) -> str:
     """Their common beginning, up to a separator, and before any number."""
-    match = re.match(r"[^\d\\]*[-_.]", _common_start(texts))
+    match = re.match(r"[^\d\\]*[-_.]", commonprefix(texts))
     return match[0] if match and len(texts) > 1 else ""
 
 

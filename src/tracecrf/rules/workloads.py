@@ -32,6 +32,8 @@ class Workload(NamedTuple):
 
 
 class Actor(NamedTuple):
+    """All that decides how a process is judged."""
+
     workload: Workload
     starter: Workload | None = None
     """The nearest ancestor that is another program. None for a process that has no known parent."""
@@ -51,7 +53,7 @@ class Segments:
     offsets: NDArray[np.int64]
     traces: list[int]
     processes: list[Process]
-    actor_ids: NDArray[np.int32]
+    actor_ids: NDArray[np.int64]
     actors: list[Actor]
 
     @classmethod
@@ -59,41 +61,31 @@ class Segments:
         table = list(traces.process_table or [Process(pid) for pid in traces.processes])
         starts = traces.offsets.tolist()
         changes = [(trace, starts[trace], "", "") for trace in range(len(table))]
-        changes += [
-            (trace, starts[trace] + calls, "user", user)
-            for trace, process in enumerate(table)
-            for calls, user in process.later_users
-        ]
+        for trace, process in enumerate(table):
+            changes += [(trace, starts[trace] + calls, "user", user) for calls, user in process.later_users]
         if traces.objects is not None:
-            is_run = np.array([item.action == "run" for item in traces.object_table])
-            runs = np.flatnonzero(is_run[traces.objects])
+            objects = traces.object_table
+            runs = np.flatnonzero(np.array([item.action == "run" for item in objects]).take(traces.objects))
             runs = runs if traces.errors is None else runs[traces.errors[runs] == 0]
-            owners = np.searchsorted(traces.offsets, runs, side="right") - 1
+            owners = traces.offsets.searchsorted(runs, side="right") - 1
             for position, trace in zip(runs.tolist(), owners.tolist(), strict=True):
-                changes.append(
-                    (trace, position + 1, "run", traces.object_table[traces.objects[position]].name)
-                )
+                changes.append((trace, position + 1, "run", objects[traces.objects[position]].name))
         changes.sort()
         processes = []
         for trace, _, change, value in changes:
-            if change:
-                table[trace] = (
-                    table[trace].running(value) if change == "run" else replace(table[trace], user=value)
-                )
+            if change == "run":
+                table[trace] = table[trace].running(value)
+            elif change == "user":
+                table[trace] = replace(table[trace], user=value)
             processes.append(table[trace])
         numbers: dict[Actor, int] = {}
-        ids = np.array(
-            [numbers.setdefault(Actor.of(process), len(numbers)) for process in processes], np.int32
-        )
+        ids = [numbers.setdefault(Actor.of(process), len(numbers)) for process in processes]
         offsets = np.array([*(change[1] for change in changes), len(traces.calls)])
-        return cls(offsets, [change[0] for change in changes], processes, ids, list(numbers))
+        return cls(offsets, [change[0] for change in changes], processes, np.array(ids, int), list(numbers))
 
-    def per_call(self, values: NDArray) -> NDArray:
-        return np.repeat(values, np.diff(self.offsets))
-
-    def process_at(self, position: int) -> Process:
-        """As it was when it made this call."""
-        return self.processes[int(self.offsets.searchsorted(position, side="right")) - 1]
+    def at(self, positions: NDArray[np.int64] | int) -> NDArray[np.int64]:
+        """The segment of each of these calls."""
+        return self.offsets[1:].searchsorted(positions, side="right")
 
     def latest(self) -> list[Process]:
         """Each trace's process after its last call."""
@@ -121,3 +113,11 @@ def with_user_name(workload: Workload) -> Workload:
     with suppress(KeyError, ValueError, OverflowError):
         return workload._replace(user=pwd.getpwuid(int(workload.user)).pw_name)
     return workload
+
+
+def spellings_of(user: str) -> set[str]:
+    """A user's name and number on this host."""
+    with suppress(KeyError, ValueError, OverflowError):
+        entry = pwd.getpwuid(int(user)) if user.isdecimal() else pwd.getpwnam(user)
+        return {entry.pw_name, str(entry.pw_uid)}
+    return {user}

@@ -85,7 +85,7 @@ class TaggerModule(LightningModule):
             )
             calibration.calibrate(tagger, data.train, held_out)
         return Detector(
-            tagger, tagger.config, tagger.saved_options(tagger.options), error_names=self.error_names
+            tagger, tagger.config, options=tagger.saved_options(tagger.options), error_names=self.error_names
         )
 
     def forward(self, batch: Batch) -> Tensor:

@@ -1,6 +1,5 @@
-"""Format 3's profile, under today's rules. Its keys and gains are used as they are, one set per program."""
+"""Format 3's profile. Its keys and gains are used as they are, one set per program."""
 
-from dataclasses import replace
 from functools import cached_property
 from typing import Annotated, ClassVar, Literal, Self
 
@@ -9,20 +8,18 @@ from pydantic import Field, model_validator
 
 from tracecrf.detection.legacy.objects import Matcher
 from tracecrf.rules.keys import Keys, key_of
-from tracecrf.rules.profile import Normal, Profile, SortedKeys
+from tracecrf.rules.profile import Baseline, Profile, SortedKeys
 from tracecrf.rules.workloads import Actor, program_name
-from tracecrf.traces import Object, Traces
+from tracecrf.traces import Object
 
 _COUNTS = ("call", "order", "probing", "failures")
 _POOLED = "/"
 """Stands for all programs together. Those that the profile does not know are judged by that."""
-_STRANGERS = "unknown programs"
-_HAD_NO_OBJECTS = ("sendmmsg", "fchmod", "fchown", "fchown32", "fsetxattr", "fremovexattr")
-_DESCRIPTOR = "/dev/fd/"
+_UNKNOWN_PROGRAMS = "unknown programs"
+"""If this is muted, calls by unknown programs are not judged."""
 
 
 class Format3Profile(Profile):
-    is_format_3: ClassVar[bool] = True
     arrays: ClassVar[tuple[str, ...]] = ("patterns", "windows", "accepted", "programs", "gains")
 
     format: Literal[3]
@@ -68,35 +65,20 @@ class Format3Profile(Profile):
     def knows(self, program: str) -> bool:
         return self.scope(program) in self.rows
 
-    def readable(self, traces: Traces) -> Traces:
-        """Without what the readers of its time left out."""
-        if traces.objects is None:
-            return traces
-        had_objects = np.array([call not in _HAD_NO_OBJECTS for call in traces.vocabulary], bool)
-        table = [
-            Object("read" if action == "open" else action, name, old_name if action == "rename" else "")
-            for action, name, old_name, _ in traces.object_table
-        ]
-        were_named = np.array(
-            [item.action != "change" or not item.name.startswith(_DESCRIPTOR) for item in table]
-        )
-        objects = traces.objects * (had_objects[traces.calls] & were_named[traces.objects])
-        return replace(traces, objects=objects, object_table=table)
-
-    def _normal_for(self, actor: Actor) -> Normal:
-        return _Format3Normal(self, actor)
+    def _baseline_for(self, actor: Actor) -> Baseline:
+        return Format3Baseline(self, actor)
 
 
-class _Format3Normal(Normal):
+class Format3Baseline(Baseline):
     profile: Format3Profile
 
     def __init__(self, profile: Format3Profile, actor: Actor) -> None:
-        super().__init__(profile, actor, [], is_known=False)
+        super().__init__(profile, actor, [], is_own=False)
         program = actor.workload.program
         is_known = bool(program) and profile.knows(program)
         # What a process of an unknown program did, which has the name "", is normal for every program.
         self.ids = [profile.scope(program if is_known else _POOLED), profile.scope("")]
-        self.is_ignored = _STRANGERS in profile.muted and bool(program) and not is_known
+        self.is_ignored = _UNKNOWN_PROGRAMS in profile.muted and bool(program) and not is_known
         self._matcher = self._run_matcher = self._matcher_of(self.ids[0])
         # What a shell may start depends on who started the shell.
         if actor.starter and actor.starter.program:
@@ -113,7 +95,7 @@ class _Format3Normal(Normal):
         if item.action != "run":
             return item.action in muted or self._matcher.is_familiar(item)
         is_launch = not workload.program and starter is None
-        if is_launch and (_STRANGERS in muted or self.profile.knows(program_name(item.name))):
+        if is_launch and (_UNKNOWN_PROGRAMS in muted or self.profile.knows(program_name(item.name))):
             return True
         return "run" in muted or self._run_matcher.is_familiar(item)
 
@@ -124,8 +106,8 @@ class _Format3Normal(Normal):
     @cached_property
     def accepted_windows(self) -> Keys:
         scopes = np.array([[self.profile.scope(self.actor.workload.program)], self.ids[1:]], np.uint64)
-        return np.union1d(self.exceptions("model").keys, self.profile.accepted ^ scopes)
+        return np.union1d(self.accepted_keys("model"), self.profile.accepted ^ scopes)
 
     @cached_property
     def accepted_verdicts(self) -> Keys:
-        return np.union1d(self.exceptions("model_verdict").keys, self.profile.accepted)
+        return np.union1d(self.accepted_keys("model_verdict"), self.profile.accepted)
