@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
-from tracecrf.features import ngram_kernels
+from tracecrf.features.ngram_kernels import count_windows, renumber
 from tracecrf.features.objects import ObjectVocabulary
 from tracecrf.features.vocabulary import Vocabulary
 from tracecrf.features.windows import distinct_windows
@@ -54,7 +54,7 @@ class Frames:
     def cut(self, starts: NDArray[np.int64], stops: NDArray[np.int64]) -> "Frames":
         """A frame for each range of positions, with just the windows that they use."""
         ids = gather(self.ids, starts, stops)
-        return self._with(_renumber(ids, len(self.windows)), ids, offsets_of(stops - starts))
+        return self._with(renumber(ids, len(self.windows)), ids, offsets_of(stops - starts))
 
     def take(self, chosen: NDArray[np.int64]) -> "Frames":
         return self.cut(self.offsets[chosen], self.offsets[chosen + 1])
@@ -75,7 +75,7 @@ class Frames:
     def split_by(self, marks: NDArray[np.bool_]) -> tuple["Frames", NDArray[np.bool_]]:
         """The same, but that marked frames share no window with the others. Also which windows are theirs."""
         ids = self.ids + np.repeat(np.int32(len(self.windows)) * marks, self.lengths)
-        marked, windows = np.divmod(_renumber(ids, 2 * len(self.windows)), max(len(self.windows), 1))
+        marked, windows = np.divmod(renumber(ids, 2 * len(self.windows)), max(len(self.windows), 1))
         return self._with(windows, ids, self.offsets), marked == 1
 
     def _with(
@@ -88,7 +88,7 @@ class Frames:
     @cached_property
     def counts(self) -> csr_array:
         """Frames by windows."""
-        counts, columns, starts = ngram_kernels.count_windows(self.ids, self.offsets, len(self.windows))
+        counts, columns, starts = count_windows(self.ids, self.offsets, len(self.windows))
         return csr_array((counts.astype(np.float64), columns, starts), (len(self), len(self.windows)))
 
     def counts_of(self, features: NDArray[np.integer], width: int) -> csr_array:
@@ -135,11 +135,3 @@ def _gather(values: NDArray, starts: NDArray, stops: NDArray, taken: NDArray) ->
         for step in range(np.uint64(stop - start)):
             taken[np.uint64(written) + step] = values[np.uint64(start) + step]
         written += stop - start
-
-
-def _renumber(ids: NDArray[np.int32], size: int) -> NDArray[np.int64]:
-    """Numbers the ids that occur from 0, in place, and gives their old numbers."""
-    used = np.zeros(size, bool)
-    ngram_kernels.mark(ids, used)
-    ngram_kernels.translate(ids, np.cumsum(used, dtype=np.int32) - 1)
-    return np.flatnonzero(used)

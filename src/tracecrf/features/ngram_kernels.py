@@ -163,8 +163,16 @@ def known_suffixes(nodes: NDArray, suffixes: NDArray, orders: NDArray, table: ND
             node = np.uint32(suffixes[node])
 
 
+def renumber(ids: NDArray[np.int32], size: int) -> NDArray[np.int64]:
+    """Numbers the ids that occur from 0, in place, and gives their old numbers."""
+    used = np.zeros(size, bool)
+    _mark(ids, used)
+    translate(ids, np.cumsum(used, dtype=np.int32) - 1)
+    return np.flatnonzero(used)
+
+
 @kernel
-def mark(values: NDArray, used: NDArray) -> None:
+def _mark(values: NDArray, used: NDArray) -> None:
     for value in values:
         used[np.uint32(value)] = True
 

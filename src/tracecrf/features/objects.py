@@ -11,6 +11,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from tracecrf.features.ngram_kernels import renumber
 from tracecrf.jit import kernel
 from tracecrf.traces import Traces
 
@@ -95,15 +96,18 @@ class ObjectVocabulary:
         values = _fields(
             traces, self.names, np.zeros(len(traces), OBJECT_STATE) if states is None else states
         )
-        tokens = bare.copy()
-        for keys in reversed(_keys(bare, values[kept])):
-            places = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
-            is_known = self.keys[places] == keys
-            tokens[is_known] = len(self.calls) - len(self.keys) + places[is_known]
+        tokens, left = bare.copy(), np.arange(len(bare))
+        for keys in _keys(bare, values if kept.all() else values[kept]):
+            places = np.searchsorted(self.keys, keys[left]).clip(max=len(self.keys) - 1)
+            is_known = self.keys[places] == keys[left]
+            tokens[left[is_known]], left = (
+                len(self.calls) - len(self.keys) + places[is_known],
+                left[~is_known],
+            )
         return tokens
 
 
-@lru_cache(1 << 16)
+@lru_cache(1 << 12)
 def _hash(text: str) -> int:
     content = text.encode(errors="surrogatepass")
     return int.from_bytes(blake2b(content, digest_size=8).digest()) if text else 0
@@ -113,20 +117,25 @@ def _hashes(texts: Iterable[str]) -> NDArray[np.uint64]:
     return np.fromiter(map(_hash, texts), np.uint64)
 
 
+@kernel
 def _mixed(hashes: NDArray[np.uint64], others: NDArray[np.uint64]) -> NDArray[np.uint64]:
     mixed = (hashes ^ hashes >> np.uint64(29)) * _MIXER + others
     return (mixed ^ mixed >> np.uint64(32)) * _MIXER
 
 
-def _forms(traces: Traces) -> tuple[NDArray[np.int64], NDArray[np.uint64]]:
-    """Each call's row in a table of hashes: action, name, name with its numbers folded, and folder."""
+def _forms(traces: Traces) -> tuple[NDArray[np.int32], NDArray[np.uint64]]:
+    """Each call's row in a table of the hashes of its object's forms."""
     assert traces.objects is not None
-    used, rows = np.unique(traces.objects, return_inverse=True)
-    forms = []
-    for action, name, *_ in map(traces.object_table.__getitem__, used.tolist()):
-        folded = _NUMBERED.sub("#", name)
-        forms += [action, name, folded, f"{dirname(folded)}/" if "/" in name else ""]
-    return rows, _hashes(forms).reshape(-1, 4)
+    rows = traces.objects.astype(np.int32)
+    used = map(traces.object_table.__getitem__, renumber(rows, len(traces.object_table)).tolist())
+    return rows, np.array([_forms_of(*each[:2]) for each in used], np.uint64).reshape(-1, 4)
+
+
+@lru_cache(1 << 16)
+def _forms_of(action: str, name: str) -> tuple[int, ...]:
+    """The action, the name, the name with its numbers folded, and the folder."""
+    folded = _NUMBERED.sub("#", name)
+    return tuple(map(_hash, (action, name, folded, f"{dirname(folded)}/" if "/" in name else "")))
 
 
 def _fields(traces: Traces, names: NDArray[np.uint64], states: NDArray) -> NDArray[np.uint64]:
@@ -147,7 +156,7 @@ def _fields(traces: Traces, names: NDArray[np.uint64], states: NDArray) -> NDArr
     states[:] = moved
     pairs = np.where(marks, _mixed(previous, marks), 0)
     columns = action[rows], _hashes(traces.error_names)[errors], name[rows], folder[rows], programs, pairs
-    return np.column_stack(columns)
+    return np.array(columns).T
 
 
 def _keys(bare: NDArray, values: NDArray[np.uint64]) -> list[NDArray[np.uint64]]:
