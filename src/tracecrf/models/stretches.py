@@ -51,12 +51,18 @@ def intrusive_marginals(
     return layer.marginals(emissions, offsets=bounds)[:, 1:].sum(1).clamp_(max=1).numpy()
 
 
-def _chain(gains: NDArray[np.float64], offsets: NDArray[np.int64], cost: float) -> tuple[CRF, Tensor, Tensor]:
-    emissions = pad(torch.from_numpy(np.atleast_2d(gains).T), (1, 0))
+def blank_crf(tags: int) -> CRF:
+    """With every score 0, for the caller to set. Making it draws no random number that a fit would miss."""
     with torch.random.fork_rng([]):
-        layer = CRF(emissions.size(1)).double().requires_grad_(False)
+        layer = CRF(tags).double().requires_grad_(False)
     for scores in layer.parameters():
         scores.zero_()
+    return layer
+
+
+def _chain(gains: NDArray[np.float64], offsets: NDArray[np.int64], cost: float) -> tuple[CRF, Tensor, Tensor]:
+    emissions = pad(torch.from_numpy(np.atleast_2d(gains).T), (1, 0))
+    layer = blank_crf(emissions.size(1))
     layer.start_transitions[1] = layer.transitions[:, 1] = -max(cost, 0.0)
     layer.transitions[1, 1] = 0.0
     return layer, emissions, torch.from_numpy(np.unique(offsets))

@@ -22,8 +22,6 @@ class Learner:
         self.name = config["name"]
         self.model_class = find_model(self.name)
         self.options = self.model_class.read_options({key: config[key] for key in config if key != "name"})
-        self.used_trainer = False
-        """Whether a fit has run under Lightning's Trainer."""
 
     def check_classes(self, labels: NDArray[np.int8]) -> None:
         if labels.all():
@@ -46,7 +44,5 @@ class Learner:
 
     def _train(self, corpus: Corpus, context: FitContext) -> Model:
         torch.manual_seed(context.seed)
-        solver = LocalSolver(context)
-        model = self.model_class.fitted(corpus, solver, **self.options)
-        self.used_trainer |= solver.used_trainer
+        model = self.model_class.fitted(corpus, LocalSolver(context), **self.options)
         return model.to(context.device if model.scores_on_device else "cpu").eval().requires_grad_(False)

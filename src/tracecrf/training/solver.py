@@ -16,7 +16,7 @@ _LEAST_PROGRESS = 0.01
 
 class LocalSolver:
     def __init__(self, context: FitContext) -> None:
-        self.context, self.device, self.used_trainer = context, context.device, False
+        self.context, self.device = context, context.device
 
     def minimize(
         self, parameters: Sequence[Tensor], loss: Callable[[], Tensor], iterations: int = 200
@@ -51,5 +51,4 @@ class LocalSolver:
     def train(self, kind: Any, options: Mapping[str, Any], corpus: Corpus) -> Any:
         from tracecrf.training.tagger_fit import fit_tagger  # Lightning takes a second to load.
 
-        self.used_trainer = True
         return fit_tagger(kind, options, corpus, self.context)

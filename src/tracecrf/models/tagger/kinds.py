@@ -7,10 +7,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from tracecrf.crf.layer import CRF
 from tracecrf.features.frames import Frames
 from tracecrf.features.objects import ObjectVocabulary
 from tracecrf.features.statistics import NgramStatistics
+from tracecrf.models.stretches import blank_crf
 from tracecrf.models.tagger.contexts import STRIDE
 from tracecrf.models.tagger.counts import Counts
 
@@ -52,10 +52,7 @@ class Kinds(nn.Module):
             intrusive[middles.clip(max=stops - 1), None]
         )
 
-        with torch.random.fork_rng([]):
-            crf = CRF(1 + len(self.names)).double()
-        for scores in crf.parameters():
-            scores.zero_()
+        crf = blank_crf(1 + len(self.names))
         crf.transitions[1:, 1:] = _SWITCH * (torch.eye(len(self.names)) - 1)
         offsets = torch.from_numpy(np.unique(np.searchsorted(owners, np.arange(len(frames) + 1))))
         marginals = crf.marginals(nn.functional.pad(emissions, (1, 0)), offsets=offsets)[:, 1:]
