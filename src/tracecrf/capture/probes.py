@@ -65,6 +65,11 @@ LAUNCHERS = [
 """These prepare a service from within its cgroup, so they are followed only into the program they start."""
 SET_UP_CALLS = ("write", "close", "close_range", "dup2", "dup3", "fcntl", "rt_sigaction", "setsid", "execve")
 """Any other launcher, such as a shell, makes these between entering a cgroup and starting a program."""
+_BUSY_CALLS = (
+    "close newfstatat statx getdents64 pread64 pwrite64 writev epoll_ctl setsockopt getsockopt getsockname "
+    "madvise gettid clock_gettime getrandom sched_yield"
+)
+"""Frequent calls in which no thread waits for work. If they are not traced, no cgroup is checked."""
 
 RING_FIELDS = {
     "operation": ("uint8", 0),
@@ -195,6 +200,8 @@ def program(selected: frozenset[str] | None, cgroup_root: int | None) -> str:
     """Traces the selected calls, or all. Cgroups can be targets only if the id of their root is given."""
     if selected and has_ring():
         selected -= {RING_ENTER}
+    in_any_table = {number & COMPAT - 1 for number in _numbers(*selected or ())}
+    busy = {number for number in _numbers(*_BUSY_CALLS.split()) if number < COMPAT}
     source = files(__package__).joinpath("probes.bt.jinja").read_text()
     return jinja2.Template(source, undefined=jinja2.StrictUndefined).render(
         {name: value for name, value in globals().items() if name.isupper()}
@@ -208,7 +215,8 @@ def program(selected: frozenset[str] | None, cgroup_root: int | None) -> str:
         layouts=_layouts(selected or DECODED_CALLS),
         ring_layouts=_layouts(name for name, _ in RING_CALLS.values()),
         selected=selected,
-        selected_in_any_table={number & COMPAT - 1 for number in _numbers(*selected or ())},
+        selected_in_any_table=in_any_table,
+        unchecked=busy - in_any_table,
         cgroup_root=cgroup_root,
         has_ring=has_ring(),
         is_nested=is_nested(),

@@ -21,7 +21,7 @@ from tracecrf.readers.streaming import Piece, StreamReader
 from tracecrf.terminal import tell
 
 _SAMPLE = b'1 1.0 execve("/sample") = 0\n1 1.0 openat(AT_FDCWD, "/sample", O_RDONLY) = -1 ENOENT\n'
-_SAMPLE += b"1 1.0 read(0) = 0\n" * 8
+_SAMPLE += b"2 1.0 read(0) = 0\n" * 8
 
 
 class Reloader:
@@ -56,7 +56,7 @@ def load(path: Path, feed: Feed) -> Detector:
     """Refuses one that could not judge what we trace. Loads its kernels too, so no alert waits for them."""
     detector = Detector.load(path, only_to_judge=True)
     # So many lines make the reader compile its scanners. Under a margin of -inf, the few raise alerts.
-    _read(detector, _SAMPLE * (Scanner.patience // 100))
+    _read(detector, _SAMPLE * (Scanner.patience // 10))
     piece, monitor = _read(detector, _SAMPLE, feed.name), Monitor(replace(detector, alert_margin=-np.inf))
     if feed.targets:
         if selection_for(detector.only_objects, detector.first_format) != feed.selected:
