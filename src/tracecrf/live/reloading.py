@@ -55,8 +55,9 @@ class Reloader:
 def load(path: Path, feed: Feed) -> Detector:
     """Refuses one that could not judge what we trace. Loads its kernels too, so no alert waits for them."""
     detector = Detector.load(path, only_to_judge=True)
-    # So many lines make the reader compile its scanners. Under a margin of -inf, the few raise alerts.
-    _read(detector, _SAMPLE * (Scanner.patience // 10))
+    for _ in range(Scanner.patience // 1000):  # After so many lines, the reader compiles its scanners.
+        _read(detector, _SAMPLE * 100)
+    # Under this margin, the sample raises alerts.
     piece, monitor = _read(detector, _SAMPLE, feed.name), Monitor(replace(detector, alert_margin=-np.inf))
     if feed.targets:
         if selection_for(detector.only_objects, detector.first_format) != feed.selected:
