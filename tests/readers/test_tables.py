@@ -2,6 +2,8 @@ import csv
 import io
 import json
 import random
+import subprocess
+import sys
 from datetime import datetime
 
 import openpyxl
@@ -456,3 +458,11 @@ def test_inspect_says_how_each_file_was_understood(logs, capsys):
 def test_a_label_for_each_call(text, tags, labels, engine, read):
     traces = read(text, positions=False)
     assert (traces.tags if tags is None else traces.tags.tolist(), traces.labels.tolist()) == (tags, labels)
+
+
+def test_tables_of_growing_size_are_read_while_the_scanners_are_compiled_one_by_one(tmp_path):
+    for number, rows in enumerate([800, 13_000, 800, 20_000]):
+        (tmp_path / f"{number}.csv").write_text("pid,call\n" + "7,read\n" * rows)
+    program = "import sys, tracecrf; print(tracecrf.read_traces(sys.argv[1]).lengths.tolist())"
+    output = subprocess.check_output([sys.executable, "-c", program, tmp_path], text=True)
+    assert output == "[800, 13000, 800, 20000]\n"

@@ -88,9 +88,8 @@ def numbered_calls(architecture: str | None) -> dict[int, str]:
     if architecture not in TABLES.archs():
         return {}
     retired = RETIRED_CALLS.get(architecture or "", "").split()
-    return dict(zip(map(int, retired[::2]), retired[1::2], strict=True)) | TABLES.load_reverse_arch_table(
-        architecture
-    )
+    names = dict(zip(map(int, retired[::2]), retired[1::2], strict=True))
+    return names | TABLES.load_reverse_arch_table(architecture)
 
 
 def without_prefix(word: str) -> str:

@@ -203,7 +203,7 @@ def _read_sheet(reader: CaptureReader, batches: Iterator[list[Row]]) -> Iterator
         recogniser.hand_over(sheet := Sheet(reader.context, found.schema, "xlsx"))
         assembler = reader.begin(sheet)
         for rows in chain([head[sheet.lines_read :]], batches):
-            yield from assembler.add(sheet.convert(rows))
+            yield from assembler.add(sheet.read(rows))
     else:
         for rows in chain([head], batches):
             yield from reader.feed(as_lines(rows, width))

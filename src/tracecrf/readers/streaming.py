@@ -154,10 +154,8 @@ class StreamReader:
         if self._reader.assembler is None:
             return ()
         parser, path = self._reader.assembler.parser, self._reader.path
-        children, settled = (
-            parser.continuity.unfollowed,
-            max(parser.released_at, parser.lines_read - LINES_TO_ATTACH),
-        )
+        children = parser.continuity.unfollowed
+        settled = max(parser.released_at, parser.lines_read - LINES_TO_ATTACH)
         is_overdue = children and next(iter(children.values())) <= settled
         return (*parser.skipped(path), *([unfollowed(path, children)] if is_overdue else []))
 

@@ -82,9 +82,8 @@ def _programs(traces: Traces) -> dict[str, int]:
     """How many traces run each program, from their start or later."""
     programs = {(trace, process.program) for trace, process in enumerate(traces.process_table or ())}
     if traces.objects is not None:
-        runs = np.flatnonzero(
-            np.array([found.action == "run" for found in traces.object_table])[traces.objects]
-        )
+        is_run = np.array([found.action == "run" for found in traces.object_table])
+        runs = np.flatnonzero(is_run[traces.objects])
         runs = runs if traces.errors is None else runs[traces.errors[runs] == 0]
         owners = np.searchsorted(traces.offsets, runs, "right") - 1
         names = (traces.object_table[number].name for number in traces.objects[runs].tolist())
@@ -110,13 +109,8 @@ def _forms(sources: Iterable[Source]) -> list[dict[str, Any]]:
     for source in sources:
         paths[source.kind, source.form, source.columns].append(source.path)
     return [
-        {
-            "format": kind,
-            "form": form,
-            "columns": dict(column.split("=", 1) for column in columns),
-            "files": files,
-        }
-        for (kind, form, columns), files in paths.items()
+        {"format": kind, "form": form, "columns": dict(pair.split("=", 1) for pair in pairs), "files": files}
+        for (kind, form, pairs), files in paths.items()
     ]
 
 

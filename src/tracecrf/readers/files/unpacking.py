@@ -181,9 +181,8 @@ class Unpacker:
                 if member.isfile():
                     self._member(stream.path, member.name, stream.blocks(max(0, member.size)), layers)
         # `tarfile` takes a damaged header for the end. Reading on also makes a decompressor check its sum.
-        if any(block.strip(b"\0") for block in stream.blocks()) or stream.last_read != bytes(
-            tarfile.BLOCKSIZE
-        ):
+        has_ended = stream.last_read == bytes(tarfile.BLOCKSIZE)
+        if any(block.strip(b"\0") for block in stream.blocks()) or not has_ended:
             raise _broken(stream.path, ValueError())
 
     def _unzip(self, path: str, archive: zipfile.ZipFile, layers: int) -> None:

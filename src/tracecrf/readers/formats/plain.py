@@ -48,11 +48,10 @@ def call_end(text: bytes, start: int) -> int:
 @helper
 def is_padding(text: bytes, start: int, stop: int) -> bool:
     """What a data frame fills its short rows with."""
-    if stop - start == 4:
-        return sc.starts_any(text, start, (b"none", b"null"))
-    return (stop - start == 2 and starts(text, start, b"na")) or (
-        stop - start == 3 and starts(text, start, b"nan")
-    )
+    for word in (b"none", b"null", b"nan", b"na"):
+        if stop - start == len(word) and starts(text, start, word):
+            return True
+    return False
 
 
 @Scanner
@@ -113,9 +112,8 @@ def scan_sequence(text: bytes, out: Workspace, per_line: bool) -> None:
                 emit(out, ev.CALLED, line * per_line, call)
             stop = skip_zero_fraction(text, stop)
         else:
-            state[IN_COMMENT] |= text[at] == sc.HASH and (
-                text[at + 1] == sc.HASH or IS_SEPARATOR[text[at + 1]] > 0
-            )
+            if text[at] == sc.HASH and (text[at + 1] == sc.HASH or IS_SEPARATOR[text[at + 1]]):
+                state[IN_COMMENT] = 1
             if state[REPORTED_LINE] != line:
                 state[REPORTED_LINE] = line
                 emit(out, ev.COMMENT if state[IN_COMMENT] else ev.DAMAGED)

@@ -14,7 +14,7 @@ from tracecrf.readers.formats.perf import PerfTrace
 from tracecrf.readers.formats.plain import OneLine, Sequence, TracePerLine, Unm
 from tracecrf.readers.formats.samples import SAMPLE_ROWS, Sample
 from tracecrf.readers.formats.strace.parser import Strace
-from tracecrf.readers.formats.sysdig.json_logs import SysdigJson
+from tracecrf.readers.formats.sysdig.details import SysdigJson
 from tracecrf.readers.formats.sysdig.parser import Sysdig
 from tracecrf.readers.formats.tables.cells import is_comment
 from tracecrf.readers.formats.tables.header_row import names_calls
@@ -98,20 +98,18 @@ class Recogniser:
         """How the first lines begin, to name the tool that wrote them."""
         self._has_header = self._is_judged = False
         self._advice: Unrecognised | None = None
+        """Why the sample was refused. It is raised only if no later line turns out to be a tracer's."""
 
     def feed(self, text: bytes) -> Parser | None:
         searched = len(self._text)
         self._text += text
         if self._is_undirected and searched < 256 and ONE_PROCESS.match(self._text):
-            return Unm(self._context)  # The most common file, at once.
+            return Unm(self._context)  # A shortcut for data sets, which have thousands of such files.
         while (stop := self._text.find(b"\n", max(self._next_line, searched))) >= 0:
             if parser := self._take_line(stop):
                 return parser
-        length, is_json = (
-            len(self._text) - self._next_line,
-            b"{" in self._text[self._next_line : self._next_line + 8],
-        )
-        check_length(length, "a line")
+        check_length(length := len(self._text) - self._next_line, "a line")
+        is_json = self._text.find(b"{", self._next_line, self._next_line + 8) >= 0
         return self.settle(final=True) if length > MAX_ROW_SIZE and not is_json else None
 
     def hand_over(self, parser: Parser) -> bytes:
@@ -140,10 +138,9 @@ class Recogniser:
         line = undecorate(bytes(self._text[start:stop]))
         head = line[:LINE_SAMPLE].strip()
         self._lines += not SYSTEM_LOG.match(head)
-        is_sampling = (
-            len(self._sample) > self._binary_lines and not self._is_judged and start < 8 * MAX_PREAMBLE_SIZE
-        )
-        if not is_sampling and (self._lines > MAX_PREAMBLE_LINES + 1 or start > MAX_PREAMBLE_SIZE):
+        is_sampling = len(self._sample) > self._binary_lines and not self._is_judged
+        is_too_far = self._lines > MAX_PREAMBLE_LINES + 1 or start > MAX_PREAMBLE_SIZE
+        if start >= 8 * MAX_PREAMBLE_SIZE or (is_too_far and not is_sampling):
             raise self._refusal()
         if head.strip(b' \t,;"'):
             if len(self._heads) < SAMPLE_ROWS:
@@ -159,18 +156,12 @@ class Recogniser:
 
     def _recognise(self, line: bytes) -> type[Parser] | None:
         wanted = self._context.format
-        try:
-            parser = log_parser(line)
-        except Unrecognised as advice:
-            self._advice = self._advice or advice
-            return None
+        parser = log_parser(line)
         if parser is Strace and not wanted and any(map(foreign.is_like_strace, self._heads)):
             raise self._refusal()
-        if parser and wanted not in (None, parser.kind):
-            if self._named or wanted == "table":
-                raise Unrecognised(f"the format is {parser.kind}, and not {wanted}")
-            return None
-        return parser
+        if parser and (self._named or wanted == "table"):
+            raise Unrecognised(f"the format is {parser.kind}, and not {wanted}")
+        return parser if parser and wanted in (None, parser.kind) else None
 
     def _add_to_sample(self, line: str, start: int) -> Parser | None:
         if self._named and samples.share_of_calls(line) > 0.5:

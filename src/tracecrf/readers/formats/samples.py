@@ -122,10 +122,9 @@ def find_table(sample: Sample) -> Parser | None:
         sample.first, header = found
         if sample.first == len(lines) - 1 and not sample.is_whole:
             raise Unrecognised("a header with no rows")
-        return Delimited(
-            sample.context, schema_under(header, lines[sample.first + 1 :], chosen), header.delimiter
-        )
-    # Names are for the tables among the files. With nothing above its data, this one is not meant.
+        schema = schema_under(header, lines[sample.first + 1 :], chosen)
+        return Delimited(sample.context, schema, header.delimiter)
+    # Columns that are given by name apply only to files that could have a header.
     if not chosen or not (sample.titles or any(map(NUMBERED.fullmatch, chosen.values()))):
         return None
     if "call" not in chosen:
@@ -179,10 +178,9 @@ def find_bare_calls(sample: Sample) -> Parser | None:
             continue
         if schema.trace_per_row and not schema.columns:
             return (TracePerLine if len(rows) > 1 else OneLine)(sample.context)
-        markers = (
-            meanings.is_marker(cell) or meanings.EXIT_EVENT.fullmatch(cell) for cell in schema.cells("call")
-        )
-        if schema.columns == {"call": 0} and not any(markers):
+        calls = schema.cells("call")
+        has_markers = any(map(meanings.is_marker, calls)) or any(map(meanings.EXIT_EVENT.fullmatch, calls))
+        if schema.columns == {"call": 0} and not has_markers:
             return Sequence(sample.context)
         return Delimited(sample.context, schema, delimiter)
     words = [word for line in lines for word in words_of(line, 40)]
@@ -196,11 +194,8 @@ def find_bare_calls(sample: Sample) -> Parser | None:
 def is_one_trace(line: bytearray) -> bool:
     """Whether a file of this one line can be nothing else. Data sets have thousands, so this is quick."""
     firsts, lasts = decode(bytes(line[:200])).split()[:8], decode(bytes(line[-40:])).split()
-    if (
-        len(firsts) < 3
-        or any(mark in line for mark in b",;|\t")
-        or meanings.is_label_word("".join(lasts[-1:]))
-    ):
+    has_label = any(map(meanings.is_label_word, lasts[-1:]))
+    if len(firsts) < 3 or has_label or any(mark in line for mark in b",;|\t"):
         return False
     return all(map(meanings.is_call_number if firsts[0].isdecimal() else is_call_name, firsts[:-1]))
 

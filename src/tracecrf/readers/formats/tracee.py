@@ -1,10 +1,11 @@
 """Tracee's JSON, flat or nested: a table with a list of arguments in each row."""
 
+import re
 from typing import Any
 
 from tracecrf.readers import objects
-from tracecrf.readers.formats.tables.json_records import JsonObject, SensorTable, look_up, number_at, text_at
-from tracecrf.readers.objects import AT_FDCWD, LAYOUTS, NO_DETAIL, UNKNOWN_FOLDER, Caller, Detail
+from tracecrf.readers.formats.tables.json_records import JsonTable, look_up, named_values, number_at, text_at
+from tracecrf.readers.objects import AT_FDCWD, LAYOUTS, NO_DETAIL, UNKNOWN_FOLDER, Caller, Detail, image_name
 from tracecrf.readers.pipeline import events as ev
 from tracecrf.readers.pipeline.scanning import SECOND
 
@@ -20,20 +21,12 @@ HOOKS = {
     "security_sb_mount": "mount",
 }
 """Tracee's events in the kernel, and the call that each stands for unless it names a variant."""
-NAMES = (
-    "newpath",
-    "new_path",
-    "linkpath",
-    "to_path",
-    "new_root",
-    "pathname",
-    "filename",
-    "file_name",
-    "path",
-)
+F_DUPFD = ("0", "1030", "F_DUPFD", "F_DUPFD_CLOEXEC")
+NEW_NAMES = ("newpath", "new_path", "linkpath", "to_path", "new_root")
+NAMES = (*NEW_NAMES, "pathname", "filename", "file_name", "path", "target")
 
 
-class Tracee(SensorTable):
+class Tracee(JsonTable):
     """A call may give two events, which count as its start and its result.
 
     A hook comes before the call's own event, if that is logged too. `execve` is logged as it starts, and
@@ -41,9 +34,12 @@ class Tracee(SensorTable):
     """
 
     kind = "tracee"
+    has_arguments = True
     longest_wait = 2 * SECOND
 
-    def identify(self, event: str, record: JsonObject) -> tuple[str, int]:
+    def identify(self, event: Any, record: Any) -> tuple[Any, int]:
+        if not isinstance(event, str):
+            return event, ev.CALLED
         if event not in HOOKS:
             if event.startswith("execve") and not _result(record):
                 return event, ev.BEGUN
@@ -55,28 +51,19 @@ class Tracee(SensorTable):
         is_variant = verb == own_verb or (during, own_verb) == ("creat", "open")
         return during if is_variant else HOOKS[event], ev.RESULT if own_verb == "run" else ev.BEGUN
 
-    def describe(self, call: str, record: JsonObject) -> Detail:
+    def describe(self, call: str, record: Any) -> Detail:
         if call not in LAYOUTS and call != "close":
             return Detail(caller=_caller(record))
-        arguments = record.get("args", record.get("data"))
-        values = {
-            str(item.get("name")): value
-            for item in (arguments if isinstance(arguments, list) else ())
-            if isinstance(item, dict)
-            for key, value in item.items()
-            if key not in ("name", "type")
-        }
         is_hook = text_at(record, "eventName", "name") in HOOKS
-        return _read_arguments(call, values, is_hook).within(
-            _caller(record), "", -1 if is_hook else _result(record)
-        )
+        detail = _read_arguments(call, named_values(record.get("args", record.get("data"))), is_hook)
+        return detail.within(_caller(record), "", -1 if is_hook else _result(record))
 
 
-def _result(record: JsonObject) -> int:
+def _result(record: Any) -> int:
     return number_at(record, "returnValue", ("data", "returnValue")) or 0
 
 
-def _caller(record: JsonObject) -> Caller:
+def _caller(record: Any) -> Caller:
     if "workload" in record:
         process = look_up(record, ("workload", "process"))
         ancestors = look_up(process, ("ancestors",))
@@ -92,15 +79,12 @@ def _caller(record: JsonObject) -> Caller:
         text_at(record, "userId"),
         number_at(record, "hostParentProcessId") or None,
         number_at(record, "hostProcessId") or None,
-        _workload(record.get("container"))
-        or objects.image_name(text_at(record, "containerImage", "containerId")),
+        _workload(record.get("container")) or image_name(text_at(record, "containerImage", "containerId")),
     )
 
 
 def _workload(container: Any) -> str:
-    if not container:
-        return ""
-    return objects.image_name(text_at(container, ("image", "name"), "image", "name", "id"))
+    return image_name(text_at(container, ("image", "name"), "image", "name", "id"))
 
 
 def _read_arguments(call: str, values: dict[str, Any], is_hook: bool) -> Detail:
@@ -114,9 +98,9 @@ def _read_arguments(call: str, values: dict[str, Any], is_hook: bool) -> Detail:
         return objects.clone_detail(verb, flags)
     if verb in ("connect", "bind"):
         return _read_address(call, values)
-    if verb in ("fork", "user") or (call.startswith("fcntl") and not _copies(text_at(values, "cmd"))):
+    if verb in ("fork", "user") or (call.startswith("fcntl") and text_at(values, "cmd") not in F_DUPFD):
         return NO_DETAIL
-    name, real_name = text_at(values, *NAMES, "target") if layout != "d" else "", ""
+    name, real_name = text_at(values, *NAMES) if layout != "d" else "", ""
     if is_hook:  # It has the file that was reached, and may have the path as it was given.
         name, real_name, folder = text_at(values, "cmdpath", "syscall_pathname") or name, name, UNKNOWN_FOLDER
     old_name = text_at(values, "oldpath", "old_path", "target") if "P" in layout else ""
@@ -124,16 +108,12 @@ def _read_arguments(call: str, values: dict[str, Any], is_hook: bool) -> Detail:
     return objects.path_detail(call, name, folders[0], old_name, folders[1], flags, real_name)
 
 
-def _copies(command: str) -> bool:
-    return command in ("0", "1030", "F_DUPFD", "F_DUPFD_CLOEXEC")
-
-
 def _read_address(call: str, values: dict[str, Any]) -> Detail:
     keys = "addr", "dest_addr", "remote_addr", "local_addr"
     address = next((values[key] for key in keys if isinstance(values.get(key), dict)), None)
     if address is None:  # Tracee does not look into messages, and most go to a connected peer.
         return NO_DETAIL if call.startswith("send") else objects.path_detail(call)
-    if path := text_at(address, "sun_path").encode(errors="backslashreplace"):
-        return objects.unix_detail(call, b"\0" + path[1:] if path.startswith(b"@") else path)
+    if path := text_at(address, "sun_path"):
+        return objects.unix_detail(call, re.sub(rb"^@", b"\0", path.encode(errors="backslashreplace")))
     port = number_at(address, "sin_port", "sin6_port") or 0
     return objects.inet_detail(call, text_at(address, "sin_addr", "sin6_addr"), port)

@@ -197,10 +197,9 @@ class Assembler:
         if any(changes := list(map(resolver.user_changes, filled[:, OWNER].tolist()))):
             calls = np.flatnonzero(events[:, ev.ACTION] <= ev.BEGUN)
             calls = calls[np.argsort(events[calls, ev.EXTRA] >> ev.TAG_BITS, kind="stable")]
+            calls -= len(self._waiting_states)  # The resolver's rows start after the waiting calls.
             for at, rows in enumerate(np.split(calls, offsets_of(filled[:, LENGTH])[1:-1])):
-                users = {
-                    bisect_right(rows, row + len(self._waiting_states)): user for row, user in changes[at]
-                }
+                users = {bisect_right(rows, row): user for row, user in changes[at]}
                 if later := tuple(change for change in users.items() if 0 < change[0] < len(rows)):
                     states[at] = replace(states[at], later_users=later)
         return states

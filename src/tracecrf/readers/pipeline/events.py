@@ -98,11 +98,3 @@ def add_span(out: Workspace, start: int, stop: int, kind: int = 0) -> int:
     out.state[SPAN_COUNT], out.state[LAST_DETAIL] = out.state[SPAN_COUNT] + 1, key
     span[START], span[STOP], span[KIND], span[KEY] = start, min(stop, start + MAX_DETAIL), kind, key
     return key
-
-
-def follow(events: Events, chosen: NDArray[np.bool_], action: int) -> Events:
-    """Adds an event for the same process and line after each chosen one."""
-    rows = np.flatnonzero(chosen)
-    added = events[rows]
-    added[:, ACTION], added[:, DETAIL] = action, 0
-    return np.insert(events, rows + 1, added, axis=0) if len(rows) else events

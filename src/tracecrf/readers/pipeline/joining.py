@@ -42,9 +42,8 @@ def join(
         columns.setdefault("objects", np.zeros(offsets[-1], np.uint32))
     elif "objects" in columns and not any(found.name for found in table):
         del columns["objects"]
-    if "tags" in columns and not any(
-        role.startswith("tag=") for source in sources for role in source.columns
-    ):
+    has_tag_column = any(role.startswith("tag=") for source in sources for role in source.columns)
+    if "tags" in columns and not has_tag_column:
         # A label column stands for tags only if it changes within a trace.
         tags, starts = columns["tags"], offsets[bounds[:-1]]
         if not np.any((np.maximum.reduceat(tags, starts) == 1) & np.logical_or.reduceat(tags == 0, starts)):

@@ -45,7 +45,7 @@ class Unrecognised(TracecrfError):
 
 
 class NoCapture(Unrecognised):
-    """Nor does it look like calls in some other form."""
+    """The text does not look like calls at all."""
 
 
 def check_length(size: int, what: str) -> None:
@@ -67,7 +67,7 @@ class Parser:
     block_size = ev.BLOCK_SIZE // 4
     """Small enough for a block's events to stay in the processor's cache."""
     is_recording = False
-    """Whether a file holds innocent processes beside the one that its label is about."""
+    """Whether a file's label is about the recording as a whole, and not about each process in it."""
     has_times = has_errors = True
     columns: tuple[str, ...] = ()
     fragment: ClassVar[re.Pattern[bytes]] = re.compile(rb"^\d+(\s|$)|[\x00-\x06]|\) += |\w\(\S|\bres=|evt\.")
@@ -101,7 +101,7 @@ class Parser:
 
     @staticmethod
     def recognises(line: bytes) -> bool:
-        """Whether a line, stripped of blanks, is in this format. May raise `Unrecognised` with advice."""
+        """Whether a line, stripped of blanks, is in this format."""
         return False
 
     def parse(self, text: bytes) -> Iterator[Events]:
@@ -155,13 +155,11 @@ class Parser:
             self._skips[reason] = count + len(lines), sorted([*first, *lines])[:LINES_SHOWN]
 
     def skipped(self, path: str) -> list[Skipped]:
-        lost = {ev.DROPPED: self.state.item(ev.EVENTS_LOST)}
-        return [
-            Skipped(
-                path, ev.SKIP_REASONS[reason], count, tuple(lines), reason in ev.LOSSES, lost.get(reason, 0)
-            )
-            for reason, (count, lines) in sorted(self._skips.items())
-        ]
+        skips = []
+        for reason, (count, lines) in sorted(self._skips.items()):
+            lost = self.state.item(ev.EVENTS_LOST) if reason == ev.DROPPED else 0
+            skips.append(Skipped(path, ev.SKIP_REASONS[reason], count, (*lines,), reason in ev.LOSSES, lost))
+        return skips
 
     def stayed_idle(self) -> bool:
         """Whether no line has come since the last `release`."""
@@ -183,6 +181,13 @@ class Parser:
 
     def is_call(self, events: Events, *names: str) -> NDArray[np.bool_]:
         return self.names_one_of(events, names) & (events[:, ev.ACTION] <= ev.BEGUN)
+
+    def with_ends(self, events: Events, *exits: str) -> Events:
+        """Adds the end of its process after each of these calls."""
+        rows = np.flatnonzero(self.is_call(events, *exits))
+        ends = events[rows]
+        ends[:, ev.ACTION], ends[:, ev.DETAIL] = ev.ENDED, 0
+        return np.insert(events, rows + 1, ends, axis=0) if len(rows) else events
 
     def process_name(self, process: int) -> str:
         return str(process)

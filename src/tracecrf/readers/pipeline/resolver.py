@@ -113,10 +113,9 @@ class Resolver:
         drop_steps(events, has_result, np.zeros((1021, 3), np.int64), steps)
         numbers[kinds >= CALLER] = 0
         rows, table = np.flatnonzero(steps), self._parser.context.objects
-        columns = events[rows].T[[ev.ACTION, ev.PROCESS, ev.CALL, ev.EXTRA, ev.DETAIL]].tolist()
-        for self._row, step, action, process, call, result, at in zip(
-            rows.tolist(), steps[rows].tolist(), *columns, strict=True
-        ):
+        columns = events[rows].T[[ev.ACTION, ev.PROCESS, ev.CALL, ev.EXTRA, ev.DETAIL]]
+        columns = np.vstack([rows, steps[rows], columns])
+        for self._row, step, action, process, call, result, at in zip(*columns.tolist(), strict=True):
             if step == SET_DESCRIPTOR:
                 self._task(process).files.own[result] = getattr(details[at], "name", details[at])
                 continue
@@ -138,10 +137,8 @@ class Resolver:
         events[rows, ev.DETAIL] = np.arange(1, len(rows) + 1)
         kinds = np.frombuffer(bytes(map(KINDS.__getitem__, map(type, details))), np.int8).astype(np.int64)
         numbers = np.zeros(len(details), np.int64)
-        callers = (
-            hash(getattr(detail, "caller", detail)) for detail in compress(details, bytes(kinds >= CALLER))
-        )
-        numbers[kinds >= CALLER] = np.fromiter(callers, np.int64)
+        callers = (getattr(detail, "caller", detail) for detail in compress(details, bytes(kinds >= CALLER)))
+        numbers[kinds >= CALLER] = np.fromiter(map(hash, callers), np.int64)
         objects = self._parser.context.objects.numbers(compress(details, bytes(kinds == OBJECT)))
         numbers[kinds == OBJECT] = np.fromiter(objects, np.int64)
         self._has_named |= OBJECT in kinds
@@ -192,9 +189,8 @@ class Resolver:
         details, events = self._parser.details, self._events
         rows = np.flatnonzero((events[:, ev.ACTION] == ev.BEGUN) & self._parser.names_one_of(events, FORKS))
         for row, key in zip(rows.tolist(), events[rows, ev.DETAIL].tolist(), strict=True):
-            if (fork := Detail.expanded(details.get(key))).verb != "fork" or events[
-                row, ev.EXTRA
-            ] != NO_RESULT:
+            fork = Detail.expanded(details.get(key))
+            if fork.verb != "fork" or events[row, ev.EXTRA] != NO_RESULT:
                 continue
             own = self._rows_of(events.item(row, ev.PROCESS))
             end = own[at] if (at := bisect_left(own, row + 1)) < len(own) else len(events)
@@ -332,9 +328,8 @@ class Resolver:
         task.caller = caller
         user, workload = caller.user or task.process.user, caller.workload or task.process.workload
         if user != task.process.user or workload != task.process.workload:
-            self._checkpoint(process, rows_back=1).process = replace(
-                task.process, user=user, workload=workload
-            )
+            self._checkpoint(process, rows_back=1)
+            task.process = replace(task.process, user=user, workload=workload)
 
     def _descend(self, process: int, caller: Caller, program: str) -> Task:
         """A task whose fork the log does not show, from the parent or main thread that the log names."""

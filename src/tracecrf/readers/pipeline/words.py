@@ -136,7 +136,7 @@ def known_calls() -> tuple[WordIndex, WordIndex]:
 def copy_spans(text: bytes, spans: NDArray, gap: int, target: NDArray[np.uint8], offsets: NDArray) -> None:
     size = 0
     for span in range(len(spans)):
-        at = spans[span, 0]
+        at = int(spans[span, 0])
         while at < spans[span, 1]:
             target[size & NON_NEGATIVE] = byte_at(text, at)
             at, size = at + 1, size + 1

@@ -130,16 +130,16 @@ class Laurel(AuditJson):
         fields["exit"] = text_at(call, "exit")
         for how in _listed(record.get("OPENAT2")):
             fields["oflag"] = text_at(how, "oflag")
-        user, container = (
-            text_at(call, "UID", f"{prefix}uid", "uid"),
-            text_at(record, ("CONTAINER_INFO", "ID")),
-        )
+        user = text_at(call, "UID", f"{prefix}uid", "uid")
+        container = text_at(record, ("CONTAINER_INFO", "ID"))
         caller = make_caller(_unquote(text_at(call, "exe")), user, text_at(call, "ppid"), container[:12])
         paths = [(kind, _unquote(path)) for kind, path in _paths(record.get("PATH"))]
-        address = None
+        address: Any = None
         for part in _listed(record.get("SOCKADDR")):
             address = unquote_to_bytes(text_at(part, "saddr").encode(errors="replace"))
-            address = address or _translated(look_up(part, ("SADDR",)) or look_up(part, (f"{prefix}saddr",)))
+            parts = look_up(part, ("SADDR",)) or look_up(part, (f"{prefix}saddr",))
+            if not address and isinstance(parts, dict):
+                address = parts | {"path": _unquote(text_at(parts, "path"))}
         pid, failed = number_at(call, "pid") if name else None, call.get("success") == "no"
         cwd = _unquote(text_at(record, ("CWD", "cwd")))
         return Event(*stamp, name, architecture, pid, failed, fields, caller, cwd, paths, address)
@@ -148,10 +148,6 @@ class Laurel(AuditJson):
 def _unquote(text: str) -> str:
     """laurel spells odd bytes as a URL does."""
     return unquote(text, errors="surrogateescape")
-
-
-def _translated(address: Any) -> Any:
-    return address | {"path": _unquote(text_at(address, "path"))} if isinstance(address, dict) else None
 
 
 class Auditbeat(AuditJson):

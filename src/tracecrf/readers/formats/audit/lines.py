@@ -180,10 +180,8 @@ def scan_audit(text: bytes, out: Workspace, line_ends: Column, hosts: WordIndex)
         machine = word_number(hosts, text, host, sc.field_end(text, host)) << PID_BITS if host >= 0 else 0
         if kind != SYSCALL:
             row = emit(out, ev.IGNORED if kind == BOOT else ev.NOTED, machine, 0, 0, time)
-            events[row, ev.EXTRA], events[row, ev.DETAIL] = (
-                serial,
-                0 if kind == BOOT else add_span(out, at, stop),
-            )
+            events[row, ev.EXTRA] = serial
+            events[row, ev.DETAIL] = add_span(out, at, stop) if kind == PART else 0
             continue
         word, word_stop = read_call(text, at, stop)
         pid, error, caller = read_fields(text, word_stop, stop, out.errors)

@@ -156,9 +156,8 @@ class Audit(Parser):
         order.mark_repeats(events, self._seen)
         calls, is_record = events[events[:, ev.ACTION] == ev.CALLED], events[:, ev.ACTION] <= ev.IGNORED
         self._words_used.update(np.flatnonzero(np.bincount(calls[:, ev.CALL])).tolist())
-        records = events[is_record]
         # The threads of a process share its PID here, so a thread's `exit` ends nothing.
-        ready = self._order.add(ev.follow(records, self.is_call(records, "exit_group"), ev.ENDED))
+        ready = self._order.add(self.with_ends(events[is_record], "exit_group"))
         self._note_stamps(calls)
         yield self._with_details(np.concatenate([ready, events[~is_record]]))
 

@@ -3,7 +3,7 @@
     [PID | [pid PID]] [TIME] [(+ DELTA)] [[NUMBER]] [[ADDRESS]] call(arguments) = result [ERROR] [<duration>]
 
 Another process may split a call into `<unfinished ...>` and `<... call resumed>`. On stderr, the program's
-output or a message of strace's may also break a line: the call is then *open* until its end shows up.
+output or a message of strace's may also break a line: the call then stays open until its end shows up.
 """
 
 from tracecrf.readers.objects import MAX_PATH
@@ -23,7 +23,7 @@ PID_COLUMN = ev.OWN_STATE + 5
 """1 if every line starts with a PID, as in a file from `-f -o`; -1 if not; 0 before the first call."""
 IN_SUMMARY, SUPERSEDED, SUSPENDED_LINE, EXPECTS_PID, HAS_EXITED = range(ev.OWN_STATE + 6, ev.OWN_STATE + 11)
 WHOLE_SECONDS = ev.OWN_STATE + 11
-"""Whether a bare number is the time since the last call, which no PID is if the first is 0."""
+"""Whether a leading number is the time since the last call and no PID, as when the first line has 0."""
 OPEN_DETAIL, OPEN_DESCRIPTOR, ONLY_OBJECTS, FOLLOWS_IO_URING = range(ev.OWN_STATE + 12, ev.OWN_STATE + 16)
 ORDINARY, FORKS, EXITS = range(3)
 TEXT, READ, WRITE = range(3)
@@ -148,7 +148,7 @@ def reason_to_skip(text: bytes, start: int, body: int, stop: int, finished: bool
     if state[PID_COLUMN] == 1:
         begins_call = name_end == stop or text[name_end] == sc.OPEN or text[body] == LESS
         return ev.DAMAGED if finished or (sc.is_digit(text[start]) and begins_call) else ev.OUTPUT
-    if text[start] == sc.CLOSE:  # The end of a call, which the program's output seemed to end before.
+    if text[start] == sc.CLOSE:  # The real end of a call whose end the program's output imitated.
         return ev.DAMAGED if finished and state[HAS_EXITED] else ev.OUTPUT
     is_formula = body == start and sc.is_letter(text[start]) and text[name_end] == sc.OPEN
     return ev.DAMAGED if finished and not is_formula else ev.OUTPUT
@@ -208,10 +208,8 @@ def scan_strace(text: bytes, out: Workspace, line_ends: Column, known: WordIndex
             state[ev.LAST_TIME] = time
         if state[OPEN_LINE] and (is_call or is_notice or (bare and finished and state[PID_COLUMN] == 1)):
             row = emit(out, ev.DAMAGED)
-            out.events[row, ev.LINE], out.events[row, ev.DETAIL] = (
-                state[OPEN_LINE],
-                max(0, state[OPEN_DETAIL]),
-            )
+            out.events[row, ev.LINE] = state[OPEN_LINE]
+            out.events[row, ev.DETAIL] = max(0, state[OPEN_DETAIL])
             state[OPEN_LINE] = 0
         if state[PID_COLUMN] != 1 and ends(text, start, stop, b" attached"):
             child, before = sc.number_before(text, start, stop - 9)

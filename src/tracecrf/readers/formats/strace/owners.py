@@ -6,29 +6,30 @@ from numpy.typing import NDArray
 from tracecrf.readers.formats.strace.lines import NO_PID
 from tracecrf.readers.pipeline import events as ev
 from tracecrf.readers.pipeline.events import Events
+from tracecrf.readers.pipeline.parser import Parser
 
 MAX_LEAVING = 200
 
 
 class Owners:
-    """Works out whose the lines without a PID are, and which exits are real.
+    """Works out which process each line without a PID belongs to, and which exits are real.
 
     On stderr, strace prints `[pid N]` only while it traces several processes. So a line without it belongs to
-    the one process alive, and the first process is anonymous until it speaks beside a child. It goes by a
-    negative number throughout.
+    the one process alive, and the first process is anonymous until it makes a call beside a child. It goes by
+    a negative number throughout.
 
     The program writes to stderr too, and may print what passes for an exit. So a process that exits is only
-    *leaving*, and goes on if it speaks again, unless its PID was given out anew or another run has begun.
+    *leaving*: it goes on if it makes another call, unless its PID was given out anew or a new run has begun.
     """
 
-    def __init__(self, unfollowed: dict[int, int]) -> None:
+    def __init__(self, parser: Parser) -> None:
         self.names: dict[int, str] = {}
-        self._unfollowed = unfollowed
+        self._skip, self._unfollowed = parser.skip, parser.continuity.unfollowed
         """The line of each child's birth, for as long as nothing shows that strace ran with -f."""
         self._follows = False
         self._live: dict[int, None] = {}
         self._leaving: dict[int, int] = {}
-        self._hastened: dict[int, None] = {}
+        self._ended_early: dict[int, None] = {}
         """Processes that were ended because the stream fell idle."""
         self._aliases: dict[int, int] = {}
         self._first = NO_PID
@@ -37,7 +38,7 @@ class Owners:
         self._newborn: int | None = None
         self._row = 0
         self._added: list[tuple[int, int, int, int]] = []
-        """Events to insert: before which row, and their action, process and line."""
+        """Ends to insert: before which row, and their action, process and line."""
 
     def assign(self, events: Events, is_execve: NDArray[np.bool_]) -> Events:
         rows = np.flatnonzero(events[:, ev.ACTION] <= ev.IGNORED)
@@ -57,10 +58,10 @@ class Owners:
     def release(self, before_line: float) -> Events:
         """Ends the processes that have been leaving since before a line."""
         for owner in [owner for owner, line in self._leaving.items() if line < before_line]:
-            self._hastened[int(self.names.get(owner, owner))] = None
+            self._ended_early[int(self.names.get(owner, owner))] = None
             self._end(owner)
-        while len(self._hastened) > MAX_LEAVING:
-            del self._hastened[next(iter(self._hastened))]
+        while len(self._ended_early) > MAX_LEAVING:
+            del self._ended_early[next(iter(self._ended_early))]
         return self._take_added()[1]
 
     def _take_added(self) -> tuple[NDArray[np.int64], Events]:
@@ -99,18 +100,18 @@ class Owners:
             self._leave(owner, line)
             return owner
         if owner in self._leaving:
-            self._added.append((row, ev.OUTPUT, 0, self._leaving.pop(owner)))
-        elif owner in self._hastened:
-            del self._hastened[owner]
-            self._added.append((row, ev.REVIVED, 0, line))
+            self._skip(ev.OUTPUT, self._leaving.pop(owner))
+        elif owner in self._ended_early:
+            del self._ended_early[owner]
+            self._skip(ev.REVIVED, line)
         self._live[owner] = None
         return owner
 
     def _announce(self, pid: int, line: int) -> None:
-        """The result of a fork has its line, and "Process N attached" has none."""
+        """Notes a child. `line` is that of a fork's result, or 0 for "Process N attached"."""
         if not line and self._live:
             self._note_following()
-        self._hastened.pop(pid, None)
+        self._ended_early.pop(pid, None)
         has_left = (owner := self._aliases.get(pid, pid)) in self._leaving
         if has_left:
             self._end(owner)
@@ -133,9 +134,9 @@ class Owners:
         if self._leaving and not is_execve:
             return next(reversed(self._leaving))
         if action != ev.ENDED:
-            if self._hastened and not is_execve:
-                self._added.append((self._row, ev.REVIVED, 0, line))
-            self._hastened.clear()
+            if self._ended_early and not is_execve:
+                self._skip(ev.REVIVED, line)
+            self._ended_early.clear()
             for owner in list(self._leaving):
                 self._end(owner)
             self._first -= 1

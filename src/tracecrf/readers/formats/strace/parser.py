@@ -19,7 +19,7 @@ from tracecrf.traces import Object
 
 LINES_TO_CHECK = 30
 LINES_TO_EXIT = 200
-"""In a stream that never rests, an exit is believed this many lines later."""
+"""In a stream that never rests, an exit is taken as real this many lines later."""
 LINE = re.compile(
     rb"(?P<prefix>(?:\[pid +\d+<[^>]*>\] *|\[[^\]]*\] *|\d+<[^>]*> *|\d[\d:.]*[ \t]+|\(\+ *[\d.]+\) *){0,7})"
     rb"(?:(?P<call>\w+)\((?P<result>.*\)\s+= [-?\d]|.* \.\.\.>$)?"
@@ -37,7 +37,7 @@ class Strace(Parser):
 
     def __init__(self, context: ParserContext) -> None:
         super().__init__(context)
-        self._owners = Owners(self.continuity.unfollowed)
+        self._owners = Owners(self)
         self._lines_to_check = LINES_TO_CHECK
         self._foreign_lines: list[bytes] = []
         self._details = Memo(read_detail)
@@ -90,9 +90,8 @@ class Strace(Parser):
     def release(self, final: bool) -> Iterator[Events]:
         if final and self.state[lines.OPEN_LINE]:
             self.skip(ev.CUT_OFF, self.state.item(lines.OPEN_LINE))
-        yield self._owners.release(
-            math.inf if final or self.stayed_idle() else self.lines_read - LINES_TO_EXIT
-        )
+        is_quiet = final or self.stayed_idle()
+        yield self._owners.release(math.inf if is_quiet else self.lines_read - LINES_TO_EXIT)
 
     def process_name(self, process: int) -> str:
         return str(process) if process >= 0 else self._owners.names.get(process, "")

@@ -1,8 +1,9 @@
-"""Reads the objects and processes of sysdig's events, from their arguments as sysdig prints them."""
+"""Reads the objects and processes of sysdig's events, from its text or its JSON."""
 
 import re
 
 from tracecrf.readers import objects
+from tracecrf.readers.formats.tables.json_records import JsonObject, JsonTable, number_at, text_at
 from tracecrf.readers.objects import AT_FDCWD, LAYOUTS, NO_DETAIL, Caller, Detail, Folder, text_of
 
 NAMES = (b"newpath", b"linkpath", b"name", b"filename", b"pathname", b"path", b"dir")
@@ -22,10 +23,11 @@ _RESOLVED = re.compile(rb"([^/].{0,4096}?)\((/.*|\1)\)", re.DOTALL)
 _FOLDER = re.compile(rb"(-?\d{1,9})(?:\(<\w>(/.*)\))?", re.DOTALL)
 _INET = re.compile(rb"(?:\S*->)?([\da-fA-F.:]+):(\d{1,5})")
 _UNIX = re.compile(rb"(?:\w+->\w+ ?)?(.*)", re.DOTALL)
+_DESCRIPTOR = re.compile(r"(?:res=\S+ )?fd=(\d{1,9})")
 _DATAGRAM = re.compile(rb"\d+\(<[46]u?>")
 
 
-def named(text: str) -> str:
+def _named(text: str) -> str:
     """A program's or a container's name, or "" for sysdig's words for none."""
     return "" if text in ("<NA>", "incomplete") else text
 
@@ -36,8 +38,8 @@ def read_caller(head: bytes) -> Caller:
         return Caller()
     name, pid = match["name"] or match["name2"] or match["name3"] or b"", match["pid"] or match["pid2"]
     user = text_of(match["uid"] or match["uid2"] or b"")
-    container = "" if match["container"] in (None, b"host") else named(text_of(match["container"]))
-    return Caller(named(text_of(name)), user, None, int(pid) if pid else None, container)
+    container = "" if match["container"] in (None, b"host") else _named(text_of(match["container"]))
+    return Caller(_named(text_of(name)), user, None, int(pid) if pid else None, container)
 
 
 def read_event(text: bytes, caller: Caller | None = None) -> Detail:
@@ -117,3 +119,25 @@ def _read_process(call: str, arguments: bytes, caller: Caller) -> Detail:
     if succeeded and not path:
         return Detail("run", caller.program, caller=caller)
     return objects.path_detail(call, *_path(path, b"")).within(caller)
+
+
+class SysdigJson(JsonTable):
+    """A table whose `evt.info` holds the arguments as text."""
+
+    kind = "sysdig"
+    has_arguments = True
+
+    def describe(self, call: str, record: JsonObject) -> Detail:
+        image = objects.image_name(_named(text_at(record, "container.image.repository", "container.image")))
+        workload = image or _named(text_at(record, "container.name", "container.id"))
+        program, user = _named(text_at(record, "proc.name")), text_at(record, "user.name")
+        caller = Caller(program, user, None, number_at(record, "proc.pid"), workload * (workload != "host"))
+        if call not in LAYOUTS and call != "close":
+            return Detail(caller=caller)
+        arguments = str(record.get("evt.info", record.get("evt.args", "")))[: objects.MAX_DETAIL]
+        descriptor = int(match[1]) if (match := _DESCRIPTOR.match(arguments)) else -1
+        if call == "close":
+            return Detail(call, folder=descriptor, caller=caller)
+        detail = read_event(f"{call} {arguments}".encode(errors="backslashreplace"), caller)
+        detail.result = descriptor
+        return detail

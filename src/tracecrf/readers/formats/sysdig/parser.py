@@ -16,21 +16,16 @@ from tracecrf.readers.formats.sysdig.details import read_caller, read_event
 from tracecrf.readers.objects import Memo
 from tracecrf.readers.pipeline import events as ev
 from tracecrf.readers.pipeline import scanning as sc
+from tracecrf.readers.pipeline import words
 from tracecrf.readers.pipeline.context import ParserContext
 from tracecrf.readers.pipeline.events import Column, Events, State, Workspace, add_span, emit
 from tracecrf.readers.pipeline.pairing import RETURNED_ZERO, Pairing
 from tracecrf.readers.pipeline.parser import Parser
 from tracecrf.readers.pipeline.scanning import Scanner, ends, find, helper, skip_blanks, starts, starts_any
-from tracecrf.readers.pipeline.words import (
-    WordIndex,
-    has_arguments,
-    has_word,
-    known_calls,
-    texts_of,
-    word_number,
-)
+from tracecrf.readers.pipeline.words import WordIndex, word_number
 
 ENTRY, EXIT = b"><"
+NEW_PROCESS = (b"exec", b"clone", b"fork", b"vfork")
 MAX_THREAD = 10**8
 THREAD_SLOTS = 1 << 14
 """For the threads whose names have been read. Those that share a slot are read again."""
@@ -137,7 +132,7 @@ def scan_sysdig(
         time_first = number > 10**17
         thread, direction, name = find_event(text, at, stop, time_first, state)
         name_end = sc.field_end(text, name)
-        is_call = has_word(known, text, name, name_end) or starts(text, name, b"<unknown>")
+        is_call = words.has_word(known, text, name, name_end) or starts(text, name, b"<unknown>")
         cut_off = state[ev.UNTERMINATED] and text[name_end] == sc.NEWLINE and not is_call
         is_quoted = state[IN_DATA] and number <= state[LAST_NUMBER]  # Data that looks like an event.
         if number < 0 or thread < 0 or cut_off or is_quoted:
@@ -166,11 +161,9 @@ def scan_sysdig(
             row = emit(out, action, thread, word, error, state[ev.LAST_TIME])
             if not state[ev.READS_ARGUMENTS]:
                 continue
-            has_head = threads[slot] != thread or starts_any(
-                text, name, (b"exec", b"clone", b"fork", b"vfork")
-            )
+            has_head = threads[slot] != thread or starts_any(text, name, NEW_PROCESS)
             threads[slot] = -1 if starts(text, name, b"exit") else thread
-            is_wanted = has_arguments(out.calls, word, wanted, text, name, name_end)
+            is_wanted = words.has_arguments(out.calls, word, wanted, text, name, name_end)
             has_rest = is_wanted and not has_no_object(text, name, action)
             if has_head or has_rest:
                 add_span(out, start, name if has_head else start)
@@ -199,11 +192,11 @@ class Sysdig(Parser):
         return (b">" in line or b"<" in line or b")" in line) and TEXT_LINE.match(line) is not None
 
     def parse(self, text: bytes) -> Iterator[Events]:
-        events, spans = self.scan_lines(scan_sysdig, text, *known_calls(), self._threads)
-        texts = texts_of(text, spans)
+        events, spans = self.scan_lines(scan_sysdig, text, *words.known_calls(), self._threads)
+        texts = words.texts_of(text, spans)
         for key, head, rest in zip(spans[1::2, ev.KEY].tolist(), texts[::2], texts[1::2], strict=True):
             self.details[key] = read_event(rest, read_caller(head)) if head else self._details[rest]
-        events = self._pairing.pair(ev.follow(events, self.is_call(events, "exit", "exit_group"), ev.ENDED))
+        events = self._pairing.pair(self.with_ends(events, "exit", "exit_group"))
         # LID-DS filtered nothing, and counts entries: a lone exit is of a call before the log.
         if self.state[IS_LID_DS] and self._pairing.has_entries:
             self.stray_results = ev.IGNORED

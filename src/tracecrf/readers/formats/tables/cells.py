@@ -52,7 +52,7 @@ def column_of(rows: list[Row], index: int) -> list[str]:
     return [cell for cell in cells if cell.lower() not in MISSING]
 
 
-class Column:
+class Distinct:
     """Row `i` holds `values[codes[i]]`, so that Python looks at each distinct value once."""
 
     def __init__(self, cells: Cells) -> None:
@@ -86,7 +86,7 @@ def _encode_array(cells: Any) -> tuple[list[Any], NDArray[np.intp]]:
 
 def read_times(cells: Cells, clock: Clock) -> NDArray[np.int64]:
     seconds = _numbers_of_list(cells) if isinstance(cells, list) else _numbers_of_array(cells)
-    return nanoseconds(Column(cells).map(clock.seconds, np.float64) if seconds is None else seconds)
+    return nanoseconds(Distinct(cells).map(clock.seconds, np.float64) if seconds is None else seconds)
 
 
 def _numbers_of_list(cells: list[Any]) -> NDArray[np.float64] | None:

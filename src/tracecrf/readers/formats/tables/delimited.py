@@ -142,12 +142,12 @@ class Delimited(TableParser):
             spans[at >= size] = 0
             return spans
 
-        columns = {role: column(place(index)) for role, index in self.rows.wanted().items()}
+        columns = {role: column(place(index)) for role, index in self.wanted().items()}
         if span := self.schema.span:
             start, stop = place(span.start).clip(0), np.minimum(place(span.stop) if span.stop else size, size)
             columns["call"] = np.column_stack([column(start)[:, 0], column(stop - 1)[:, 1] * (start < stop)])
         copies = {role: self._copy(text, spans) for role, spans in columns.items()}
-        yield from self.rows.convert(copies, lines[kept])
+        yield from self.convert(copies, lines[kept])
 
     def _fit(self, size: Table, filled: Table) -> tuple[Table, Table, NDArray[np.bool_]]:
         """Each row's size, the cells that its arguments add, and whether those that matter are in place."""

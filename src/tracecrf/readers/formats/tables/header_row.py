@@ -37,16 +37,10 @@ class Header(NamedTuple):
     def is_wordy(self) -> bool:
         """Whether these could be names. Of numbers, they may hold only a data frame's 0, 1, 2 and so on."""
         if numbers := [name for name in self.names if FIGURES.fullmatch(name)]:
-            # An index column's empty name shows a header even if some columns were dropped.
-            is_rising = all(map(str.isdecimal, numbers)) and numbers == sorted(
-                set(numbers), key=lambda name: (len(name), name)
-            )
-            is_range = (
-                numbers[0] in ("0", "1")
-                and len(numbers) > 2
-                and (is_index(numbers) or (is_rising and not self.names[0]))
-            )
-            return is_range or self.names == ["", "0"]
+            # Under a data frame's nameless index column, some of the numbered ones may have been dropped.
+            rising = sorted(set(filter(str.isdecimal, numbers)), key=lambda name: (len(name), name))
+            is_range = is_index(numbers) or (numbers == rising and not self.names[0])
+            return (is_range and numbers[0] in ("0", "1") and len(numbers) > 2) or self.names == ["", "0"]
         cells = (words_of(name, 20) for name in self.names)
         return not any(len(words) > 2 and share(words, is_call) > 0.6 for words in cells)
 
@@ -84,8 +78,7 @@ def find_header(lines: list[str], chosen: Mapping[str, str]) -> tuple[int, Heade
             break
         header, below = _as_header(line), lines[at + 1 : at + 1 + ROWS_COMPARED]
         is_title = not any(header.names[1:]) and any(names_calls(later, chosen) for later in below[:3])
-        is_comment = line.startswith("#") and not all(header.delimiter in row for row in below[:1])
-        if is_comment:
+        if line.startswith("#") and not all(header.delimiter in row for row in below[:1]):  # A comment.
             continue
         if names_calls(line, chosen) and not is_title:
             return at, header
@@ -100,11 +93,8 @@ def find_header(lines: list[str], chosen: Mapping[str, str]) -> tuple[int, Heade
             return at, header
         if rows and _heads(header, rows):
             found = at, header
-            if (
-                header.known_share
-                and len(header.names) > 1
-                and not any(names_calls(row, chosen) for row in below)
-            ):
+            is_likely = header.known_share and len(header.names) > 1
+            if is_likely and not any(names_calls(row, chosen) for row in below):
                 break
     return found
 
@@ -113,7 +103,7 @@ def _heads_matrix_or_series(header: Header, calls: int, rows: list[Row]) -> bool
     """A column for each call above amounts, or a data frame's nameless column above names."""
     if header.names == ["0"]:
         return all(is_call_name(row[0]) for row in rows)
-    return calls >= 3 and all(share([bool(AMOUNT.fullmatch(cell)) for cell in row]) > 0.5 for row in rows)
+    return calls >= 3 and all(share(row, AMOUNT.fullmatch) > 0.5 for row in rows)
 
 
 def _heads(header: Header, rows: list[Row]) -> bool:

@@ -57,23 +57,14 @@ def _words(row: Row) -> list[str]:
 
 def _are_calls(traces: list[Row]) -> bool:
     """All names or all numbers, but for some damage, markers, and calls that are newer than our tables."""
-    traces = [
-        trace
-        for trace in traces
-        if trace
-        and not (len(trace) == 1 and meanings.is_marker(trace[0]))
-        and not meanings.MARKER.match(trace[0])
-    ]
+    traces = [trace for trace in traces if trace and not meanings.MARKER.match(trace[0])]
+    traces = [trace for trace in traces if len(trace) > 1 or not meanings.is_marker(trace[0])]
     words = [word for trace in traces for word in trace]
     lookalikes.refuse_library_calls(words)
-    numbers = share(words, meanings.is_call_number)
-    fitting = [
-        share(trace, meanings.is_call_number if numbers > 0.5 else is_call_name) > 0.5 for trace in traces
-    ]
-    names = share(words, is_call_name)
-    return share(fitting) >= 2 / 3 and (
-        (numbers >= 0.75 and names < 0.1) or (names >= 2 / 3 and numbers < 0.2)
-    )
+    numbers, names = share(words, meanings.is_call_number), share(words, is_call_name)
+    fits = meanings.is_call_number if numbers > 0.5 else is_call_name
+    are_alike = (numbers >= 0.75 and names < 0.1) or (names >= 2 / 3 and numbers < 0.2)
+    return are_alike and share(traces, lambda trace: share(trace, fits) > 0.5) >= 2 / 3
 
 
 def is_index(cells: list[str]) -> bool:
@@ -101,10 +92,8 @@ def _edge_role(cells: list[str], rest: list[Row], index: int) -> str:
         return "id" if share([all(map(is_call, words)) for words in held]) < 0.5 else ""
     others = [word for row in rest for word in _words(row)]
     # Beside names, or beside a cell that holds a whole trace, a number is no call.
-    stands_apart = (
-        share(others, is_call_name) >= 0.25
-        or share([any(len(words_of(cell, 2)) > 1 for cell in row[: MAX_EDGE * 2]) for row in rest]) >= 0.5
-    )
+    has_trace = [any(len(words_of(cell, 2)) > 1 for cell in row[: MAX_EDGE * 2]) for row in rest]
+    stands_apart = share(has_trace) >= 0.5 or share(others, is_call_name) >= 0.25
     if index >= 0 and is_index(cells) and (stands_apart or len(cells) > 2):
         return "index"
     if stands_apart:
@@ -114,11 +103,8 @@ def _edge_role(cells: list[str], rest: list[Row], index: int) -> str:
             raise Unrecognised(f"a last column of numbers, which may be counts or labels: {NO_HEADER}")
         return "id"
     numbers = [int(word) for word in others if word.isdecimal() and len(word) < 19]
-    if numbers and all(
-        len(cell) > 18 or int(cell) > max(HIGHEST_COMMON_CALL, median(numbers) * 2)
-        for cell in cells
-        if cell.isdecimal()
-    ):
+    highest = max(HIGHEST_COMMON_CALL, 2 * median(numbers or [0]))
+    if numbers and all(len(cell) > 18 or int(cell) > highest for cell in cells if cell.isdecimal()):
         return "id" if len(cells) > 1 else ""
     is_shuffled_index = len(set(cells)) == len(cells) >= 10 and len(set(cells) - set(others)) > len(cells) / 2
     return "index" if is_shuffled_index else _label_among_numbers(cells, others, index)
@@ -145,9 +131,8 @@ def _label_among_numbers(cells: list[str], others: list[str], index: int) -> str
 def _check_traces(traces: list[Row], body: list[Row]) -> None:
     if not meanings.is_call_number(next(trace[0] for trace in traces if trace)):
         return
-    lookalikes.refuse_matrix(
-        [row if len(row) > 1 else trace for row, trace in zip(body, traces, strict=True)], "--format lines"
-    )
+    rows = [row if len(row) > 1 else trace for row, trace in zip(body, traces, strict=True)]
+    lookalikes.refuse_matrix(rows, "--format lines")
     if len(traces) > 2 and len(set(map(len, body))) == 1 and 1 < len(body[0]) <= NARROW:
         raise Unrecognised(NO_HEADER)
 
@@ -158,12 +143,11 @@ def _call_per_row(edges: dict[int, str], rows: list[Row], calls: list[str]) -> d
     lookalikes.refuse_matrix([[call] for call in calls], "--format sequence")
     owners = [index for index, role in edges.items() if role == "id"]
     ids = [row[0] for row in rows]
-    is_process = len(set(ids)) < len(ids) and not any(map(TIME_LIKE.search, ids))
-    is_named = share(calls, is_call_name) > 0.5
+    is_process = owners == [0] and len(set(ids)) < len(ids) and not any(map(TIME_LIKE.search, ids))
     if (
         "flag" in edges.values()
-        or (edges and not is_named)
-        or (owners and not (owners == [0] and is_process))
+        or (owners and not is_process)
+        or (edges and share(calls, is_call_name) <= 0.5)
     ):
         raise Unrecognised(NO_HEADER)
     return {("process" if role == "id" else role): index for index, role in edges.items() if role != "index"}

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from tracecrf.readers.calls import KNOWN_CALLS
-from tracecrf.readers.formats.tables.cells import Cells
 from tracecrf.readers.formats.tables.parser import TableParser
 from tracecrf.readers.formats.tables.schema import Schema
 from tracecrf.readers.objects import MAX_PATH, Detail
@@ -94,16 +93,17 @@ def field_paths(value: Any, path: FieldPath = ()) -> Iterator[FieldPath]:
         yield path
 
 
+def named_values(items: Any) -> JsonObject:
+    """From Tracee's `[{"name": NAME, TYPE: VALUE}, ...]`."""
+    items = [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
+    return {str(item.get("name")): item[key] for item in items for key in item if key not in ("name", "type")}
+
+
 def look_up(value: Any, path: FieldPath) -> Any:
     for key in path:
-        if isinstance(value, list):  # Tracee's [{"name": NAME, TYPE: VALUE}, ...]
-            items = (item for item in value if isinstance(item, dict) and item.get("name") == key)
-            fields = (item[field] for item in items for field in item if field not in ("name", "type"))
-            value = next(fields, None)
-        elif isinstance(value, dict):
-            value = value.get(key)
-        else:
-            return None
+        if isinstance(value, list):
+            value = named_values(value)
+        value = value.get(key) if isinstance(value, dict) else None
     return value
 
 
@@ -131,6 +131,8 @@ def number_at(record: Any, *paths: str | FieldPath) -> int | None:
 
 
 class JsonTable(TableParser):
+    """A sensor's subclass sets `has_arguments`, and reads objects and processes in `describe`."""
+
     def __init__(
         self, context: ParserContext, schema: Schema, paths: list[FieldPath], indented: bool
     ) -> None:
@@ -140,7 +142,7 @@ class JsonTable(TableParser):
 
     def parse(self, text: bytes, final: bool = False) -> Iterator[Events]:
         records, lines = self._records.split(self.numbered_lines(text), final)
-        cells = {role: _column(records, self._paths[index]) for role, index in self.rows.wanted().items()}
+        cells = {role: _column(records, self._paths[index]) for role, index in self.wanted().items()}
         if self.schema.span:
             columns = [_column(records, path) for path in self._paths[self.schema.span]]
             cells["call"] = list(map(list, zip(*columns, strict=True)))
@@ -148,40 +150,28 @@ class JsonTable(TableParser):
             for record, line in zip(records, lines, strict=True):
                 if "level" in record and LOST_EVENTS.search(str(record.get("msg"))[:200]):
                     self.skip(ev.DROPPED, line)
+        if records and self.has_arguments:
+            calls = list(map(self.identify, cells["call"], records))
+            cells["call"], cells["action"] = map(list, zip(*calls, strict=True))
+            if self.context.arguments:
+                cells["detail"] = list(map(self._detail, cells["call"], records))
         if records:
-            self.add_cells(cells, records)
-            yield from self.rows.convert(cells, np.array(lines, np.int64))
+            yield from self.convert(cells, np.array(lines, np.int64))
 
-    def add_cells(self, cells: dict[str, Cells], records: list[JsonObject]) -> None:
-        """What a sensor's records say beyond their columns."""
+    def _detail(self, call: Any, record: JsonObject) -> int:
+        return self.keep_detail(self.describe(call, record)) if str(call) in KNOWN_CALLS else 0
 
-    def release(self, final: bool) -> Iterator[Events]:
-        if final:
-            yield from self.parse(b"", final=True)
-        yield from super().release(final)
-
-
-class SensorTable(JsonTable):
-    """A sensor's JSON, whose records also name objects and processes."""
-
-    has_arguments = True
-
-    def identify(self, event: str, record: JsonObject) -> tuple[str, int]:
+    def identify(self, event: Any, record: JsonObject) -> tuple[Any, int]:
         """The call that an event stands for, and its action."""
         return event, ev.CALLED
 
     def describe(self, call: str, record: JsonObject) -> Detail:
         raise NotImplementedError
 
-    def add_cells(self, cells: dict[str, Cells], records: list[JsonObject]) -> None:
-        events = zip(cells["call"], records, strict=True)
-        calls = [self.identify(name, row) if type(name) is str else (name, ev.CALLED) for name, row in events]
-        cells["call"], cells["action"] = map(list, zip(*calls, strict=True))
-        if self.context.arguments:
-            cells["detail"] = [
-                self.keep_detail(self.describe(call, record)) if str(call) in KNOWN_CALLS else 0
-                for call, record in zip(cells["call"], records, strict=True)
-            ]
+    def release(self, final: bool) -> Iterator[Events]:
+        if final:
+            yield from self.parse(b"", final=True)
+        yield from super().release(final)
 
 
 def _column(records: list[JsonObject], path: FieldPath) -> list[Any]:

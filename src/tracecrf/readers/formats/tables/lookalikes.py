@@ -37,7 +37,7 @@ def comes_twice(threads: list[str], calls: list[str]) -> bool:
 
 
 def refuse_library_calls(words: list[str]) -> None:
-    if share([LIBRARY_CALL.fullmatch(word) is not None for word in words]) >= 0.2:
+    if share(words, LIBRARY_CALL.fullmatch) >= 0.2:
         raise Unrecognised(LIBRARY_CALLS)
 
 

@@ -54,16 +54,12 @@ def words_of(text: str, limit: int = 200) -> list[str]:
 @lru_cache(maxsize=4096)
 def is_call_name(word: str) -> bool:
     name = without_prefix(word.partition("(")[0])
-    return (
-        name in KNOWN_CALLS or EXIT_EVENT.fullmatch(word) is not None or bool(re.match(r"(Nt|Zw)[A-Z]", word))
-    )
+    return name in KNOWN_CALLS or bool(EXIT_EVENT.fullmatch(word) or re.match(r"(Nt|Zw)[A-Z]", word))
 
 
 def is_call_number(word: str) -> bool:
     word = word.removesuffix(".0")
-    return word == "-1" or (
-        len(word) < 8 and word.isascii() and word.isdecimal() and int(word) <= HIGHEST_CALL
-    )
+    return word == "-1" or (bool(re.fullmatch("[0-9]{1,7}", word)) and int(word) <= HIGHEST_CALL)
 
 
 def is_call(word: str) -> bool:

@@ -86,7 +86,7 @@ class Parquet(TableParser):
         with _blaming_parquet():
             for batch in filter(len, self._file.iter_batches(size, columns=columns, use_threads=False)):
                 lines = self.number_rows(len(batch)).start + np.arange(len(batch))
-                for events in self.rows.convert(self._cells(_flatten(batch)), lines):
+                for events in self.convert(self._cells(_flatten(batch)), lines):
                     self._prepaid -= len(events)
                     self._charge(CALL_SIZE * max(0, -self._prepaid))
                     self._prepaid = max(0, self._prepaid)
@@ -97,7 +97,7 @@ class Parquet(TableParser):
             return table.column(table.column_names.index(name)).combine_chunks()
 
         names = self.schema.names
-        cells = {role: column(names[index]) for role, index in self.rows.wanted().items()}
+        cells = {role: column(names[index]) for role, index in self.wanted().items()}
         if self.schema.span:
             words = [_as_text(column(name)).cast(pa.string()) for name in names[self.schema.span]]
             cells["call"] = _each(pc.binary_join_element_wise(*words, " ", null_handling="replace"))

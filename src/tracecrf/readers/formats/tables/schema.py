@@ -1,6 +1,6 @@
 """Which column of a table means what. Every container's header and first rows come here."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
 
@@ -8,11 +8,11 @@ from tracecrf.escaping import printable
 from tracecrf.readers.formats.tables import headers, lookalikes, meanings
 from tracecrf.readers.formats.tables.cells import Row, column_of
 from tracecrf.readers.formats.tables.headers import find, key_of
-from tracecrf.readers.formats.tables.meanings import is_call, is_call_name, share, words_of
+from tracecrf.readers.formats.tables.meanings import MARKER, is_call, is_call_name, share, words_of
+from tracecrf.readers.pipeline.events import BEGUN, RESULT
 from tracecrf.readers.pipeline.parser import NoCapture, Unrecognised
 
-DIRECTIONS = {">": True, "enter": True, "entry": True, "<": False, "exit": False}
-"""Whether a row is a call's entry."""
+DIRECTIONS = {">": BEGUN, "enter": BEGUN, "entry": BEGUN, "<": RESULT, "exit": RESULT}
 
 
 @dataclass
@@ -46,24 +46,18 @@ class Schema:
 
 
 def find_schema(names: Row, rows: list[Row], chosen: Mapping[str, str]) -> Schema:
-    """`chosen` is the user's word, and the header says the rest. Raises `Unrecognised` rather than guess."""
+    """`chosen` has the user's columns, and the header tells the rest. Refuses rather than guess."""
     keys = list(map(key_of, names))
-    schema = Schema(names, rows, sensor=_sensor(keys))
-    schema.columns = {
+    columns = {
         role: _choose(names, rows, role, name) for role, name in chosen.items() if name and role != "call"
     }
+    schema = Schema(names, rows, columns, sensor=_sensor(keys))
     if "call" in chosen:
         _choose_calls(schema, chosen["call"])
     else:
         lookalikes.refuse_by_header(keys, rows)
         _find_calls(schema, keys)
-    cells = schema.cells("call")
-    several = share(
-        [
-            len(words_of(cell.partition("(")[0] or cell, 2)) > 1 and not meanings.MARKER.match(cell)
-            for cell in cells
-        ]
-    )
+    several = share(schema.cells("call"), lambda cell: len(_calls_in(cell)) > 1 and not MARKER.match(cell))
     is_plural = schema.key("call") in headers.SEQUENCES + headers.MAYBE_SEQUENCES
     schema.trace_per_row = schema.span is not None or several >= 0.5 or (several > 0 and is_plural)
     _find_roles(schema, keys, chosen)
@@ -72,34 +66,31 @@ def find_schema(names: Row, rows: list[Row], chosen: Mapping[str, str]) -> Schem
     return schema
 
 
+def _calls_in(cell: str) -> list[str]:
+    """Its first words, without any arguments."""
+    return words_of(cell.partition("(")[0] or cell, 20)
+
+
 def _refuse_by_cells(schema: Schema, keys: list[str]) -> None:
     if schema.span:
         lookalikes.refuse_matrix([row[schema.span] for row in schema.sample], "--columns call=FIRST..LAST")
         return
     calls, processes = schema.cells("call"), schema.cells("process")
-    lookalikes.refuse_library_calls(
-        [word for cell in calls for word in words_of(cell, 20 if schema.trace_per_row else 1)]
-    )
+    words = [word for cell in calls for word in words_of(cell, 20 if schema.trace_per_row else 1)]
+    lookalikes.refuse_library_calls(words)
     owners = processes if len(processes) == len(calls) and not schema.trace_per_row else [""] * len(calls)
     is_distinct = len(set(zip(owners, calls, strict=True))) == len(calls)
     has_counts = any(index != schema.columns["call"] for index in headers.find(keys, headers.COUNTS))
     is_total = schema.key("call") in headers.SEQUENCES and len(set(owners)) == len(calls) > 2
     is_sequence = schema.trace_per_row and schema.key("call") in headers.SEQUENCES + headers.MAYBE_SEQUENCES
     is_timed = "time" in schema.columns and schema.key("time") not in headers.MAYBE_DURATIONS
-    if (
-        len(calls) > 1
-        and is_distinct
-        and not (is_sequence or is_timed)
-        and (has_counts or (is_total and calls[0].isdecimal()))
-    ):
+    are_counts = has_counts or (is_total and calls[0].isdecimal())
+    if are_counts and len(calls) > 1 and is_distinct and not (is_sequence or is_timed):
         raise Unrecognised(lookalikes.COUNTS)
     if not schema.trace_per_row:
         lookalikes.refuse_list(calls)
-    if (
-        schema.sensor == "sysdig"
-        and "direction" not in schema.columns
-        and lookalikes.comes_twice(owners, calls)
-    ):
+    lacks_direction = schema.sensor == "sysdig" and "direction" not in schema.columns
+    if lacks_direction and lookalikes.comes_twice(owners, calls):
         raise Unrecognised(
             "sysdig's events without their direction, and each call seems to come on entry and on exit; add"
             " %evt.dir to sysdig's -p, or pass --columns call=evt.type if each event is a call"
@@ -151,12 +142,9 @@ def _find_calls(schema: Schema, keys: list[str]) -> None:
     if schema.span:
         return
     taken.update(index for role in ("process", "label") for index in find(keys, headers.ROLES[role]))
-    found = [
-        index
-        for index, key in enumerate(keys[: lookalikes.MAX_COLUMNS])
-        if index not in taken
-        and _holds_calls(key, column_of(rows, index), bool(find(keys, headers.ROLES["label"])))
-    ]
+    free = [at for at in range(min(len(keys), lookalikes.MAX_COLUMNS)) if at not in taken]
+    is_labelled = bool(find(keys, headers.ROLES["label"]))
+    found = [at for at in free if _holds_calls(keys[at], column_of(rows, at), is_labelled)]
     if len(found) > 1:
         choices = " or ".join(f"call={index + 1}" for index in found[:3])
         raise Unrecognised(
@@ -184,8 +172,8 @@ def _numbered_columns(keys: list[str], rows: list[Row]) -> slice | None:
 
 def _holds_calls(key: str, cells: list[str], is_labelled: bool) -> bool:
     """Numbers could be anything, and so could a few words such as `read` and `write`."""
-    cells = [cell for cell in cells if not (meanings.MARKER.match(cell) or meanings.is_kernel_event(cell))]
-    words = [word for cell in cells for word in words_of(cell.partition("(")[0] or cell, 20)]
+    cells = [cell for cell in cells if not (MARKER.match(cell) or meanings.is_kernel_event(cell))]
+    words = [word for cell in cells for word in _calls_in(cell)]
     names = {word.lower() for word in words if is_call_name(word)} - {"syscall"}
     if names and share(words, is_call_name) > 0.5:
         return key in headers.MAYBE_CALLS + headers.MAYBE_SEQUENCES or len(names) >= 4
@@ -194,47 +182,41 @@ def _holds_calls(key: str, cells: list[str], is_labelled: bool) -> bool:
 
 
 def _find_roles(schema: Schema, keys: list[str], chosen: Mapping[str, str]) -> None:
-    columns, rows = schema.columns, schema.sample
+    columns = schema.columns
 
-    def take(role: str, candidates: list[int]) -> None:
+    def take(
+        role: str, candidates: Iterable[int], fits: Callable[[Row], object] = lambda cells: True
+    ) -> None:
+        """Gives the role to the first free column whose cells fit it, unless it is settled."""
         used = {*columns.values(), *range(len(keys))[schema.span or slice(0)]}
-        if (
-            role not in chosen
-            and role not in columns
-            and (free := [at for at in candidates if at not in used])
-        ):
-            columns[role] = free[0]
+        for at in candidates:
+            if role not in (*chosen, *columns) and at not in used and fits(column_of(schema.sample, at)):
+                columns[role] = at
 
     for role, choices in headers.ROLES.items():
-        if not (schema.trace_per_row and role in ("time", "error", "result", "direction")):
-            candidates = find(keys, choices)
-            if role == "direction":
-                candidates = [
-                    at
-                    for at in candidates
-                    if share([c.lower() in DIRECTIONS for c in column_of(rows, at)]) > 0.5
-                ]
-            take(role, candidates if role != "result" or "error" not in columns else [])
+        if schema.trace_per_row and role in ("time", "error", "result", "direction"):
+            continue
+        if role == "direction":
+            take(
+                role, find(keys, choices), lambda cells: share([c.lower() in DIRECTIONS for c in cells]) > 0.5
+            )
+        elif role != "result" or "error" not in columns:
+            take(role, find(keys, choices))
     has_owner = bool({"process", "run"} & {*columns, *chosen})
     take("label", [at for at in find(keys, headers.MAYBE_LABELS) if _holds_labels(schema, at)])
-    take(
-        "label",
-        [at for at in find(keys, headers.MAYBE_LABEL_WORDS) if _holds_label_words(column_of(rows, at))],
-    )
-    if not schema.trace_per_row:
-        take("tag", [at for at in find(keys, headers.MAYBE_TAGS) if _holds_tags(column_of(rows, at))])
+    take("label", find(keys, headers.MAYBE_LABEL_WORDS), _holds_label_words)
     if schema.trace_per_row:
-        others = range(min(len(keys), lookalikes.MAX_COLUMNS))
-        take("label", [at for at in others if _holds_label_words(column_of(rows, at))])
+        take("label", range(min(len(keys), lookalikes.MAX_COLUMNS)), _holds_label_words)
         take("process", [] if has_owner else find(keys, headers.MAYBE_IDS + headers.INDEXES))
-    elif not has_owner:
-        take("run", [at for at in find(keys, headers.MAYBE_IDS) if _holds_trace_ids(schema, keys[at], at)])
+    else:
+        take("tag", find(keys, headers.MAYBE_TAGS), _holds_tags)
+        ids = [] if has_owner else find(keys, headers.MAYBE_IDS)
+        take("run", [at for at in ids if _holds_trace_ids(schema, keys[at], at)])
 
 
-def _holds_label_words(cells: list[str]) -> bool:
-    return any(
-        cell.lower() in ("normal", "benign", "malicious", "malware", "attack", "intrusion") for cell in cells
-    )
+def _holds_label_words(cells: Row) -> bool:
+    words = {"normal", "benign", "malicious", "malware", "attack", "intrusion"}
+    return not words.isdisjoint(map(str.lower, cells))
 
 
 def _holds_tags(cells: list[str]) -> bool:

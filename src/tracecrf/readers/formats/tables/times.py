@@ -19,7 +19,7 @@ MOMENT = re.compile(
     re.IGNORECASE,
 )
 NUMERIC_DATE = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(?:\d\d){1,2}\b", re.ASCII)
-LATEST = 9e9
+EPOCH, LATEST = datetime(1970, 1, 1), 9e9
 
 
 class Clock:
@@ -38,20 +38,15 @@ class Clock:
             moment = datetime.fromisoformat(text)
             return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
         if not (match := MOMENT.fullmatch(text)):
-            return _midnight(text, self._day_first) or math.nan if NUMERIC_DATE.fullmatch(text) else math.nan
+            return (NUMERIC_DATE.fullmatch(text) and _midnight(text, self._day_first)) or math.nan
         hours, minutes, seconds = (int(match[name] or 0) for name in ("hours", "minutes", "seconds"))
         if match["fraction"] and not match["seconds"]:  # A spreadsheet's mm:ss.0
             hours, minutes, seconds = 0, hours, minutes
         if match["half"]:
             hours = hours % 12 + 12 * (match["half"].lower() == "p")
         midnight = _midnight(match["date"], self._day_first) if match["date"] else 0
-        return (
-            midnight
-            + hours * 3600
-            + minutes * 60
-            + seconds
-            + float((match["fraction"] or "0").replace(",", "."))
-        )
+        fraction = float((match["fraction"] or "0").replace(",", "."))
+        return midnight + hours * 3600 + minutes * 60 + seconds + fraction
 
 
 @lru_cache(maxsize=1024)
@@ -63,9 +58,7 @@ def _midnight(date: str, day_first: bool | None) -> float:
     if is_numeric and day_first is None:
         return 0
     with suppress(ValueError, ArithmeticError):
-        day = parse(
-            date, dayfirst=is_numeric and bool(day_first), default=datetime(1970, 1, 1), ignoretz=True
-        )
+        day = parse(date, dayfirst=is_numeric and bool(day_first), default=EPOCH, ignoretz=True)
         return day.replace(tzinfo=UTC).timestamp()
     return 0
 

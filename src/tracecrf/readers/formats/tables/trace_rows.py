@@ -1,17 +1,16 @@
-"""A table with a trace per row."""
+"""The events of a table with a trace per row. Its cells are scanned as the lines of a plain file are."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
 from tracecrf.readers.formats.plain import Sequence, scan_sequence
-from tracecrf.readers.formats.tables.cells import Cells, Column, text_of
-from tracecrf.readers.formats.tables.meanings import ODD, is_call_name
-from tracecrf.readers.formats.tables.rows import Lines, Rows
+from tracecrf.readers.formats.tables.cells import text_of
+from tracecrf.readers.formats.tables.meanings import is_call_name
 from tracecrf.readers.formats.tables.schema import Schema
 from tracecrf.readers.pipeline import events as ev
-from tracecrf.readers.pipeline.events import Events
 from tracecrf.readers.pipeline.parser import Parser
 
 SEPARATOR = re.compile(b"[%s]" % re.escape(Sequence.separators))
@@ -19,55 +18,22 @@ SPREADSHEET_CELL = 32_767
 """A spreadsheet cuts longer text to this length."""
 
 
-class TraceRows(Rows):
-    def __init__(self, parser: Parser, schema: Schema) -> None:
-        super().__init__(parser, schema)
-        self._rows = 0
-        self._header = schema.names[schema.columns["call"]] if schema.names and not schema.span else None
-
-    @property
-    def form(self) -> str:
-        return "a trace per row"
-
-    def convert(self, cells: dict[str, Cells], lines: Lines) -> Iterator[Events]:
-        processes = np.arange(self._rows, self._rows + len(lines))
-        self._rows += len(lines)
-        ids = [Column(cells[role]).map(str, object) for role in ("host", "run", "process") if role in cells]
-        names = (
-            ["/".join(filter(None, parts)) for parts in zip(*ids, strict=True)] if ids else [""] * len(lines)
-        )
-        labels = self.labels(cells)
-        if labels is not None:
-            self.parser.skip(ev.ODD_LABEL, *set(lines[labels == ODD].tolist()))
-        state = np.zeros_like(self.parser.state)
-        texts: list[str] = []
-        size = 0
-        for row, cell in enumerate(cells["call"]):
-            text = text_of(cell).strip("()")
-            if len(text) == SPREADSHEET_CELL and not self.schema.span:
-                self.parser.skip(ev.CUT_OFF, lines.item(row))
-            if text == self._header:
-                text = ""
-            elif len(text) < 20 and text.isalpha() and text[0].isupper() and not is_call_name(text):
-                self.parser.skip(ev.NOT_A_CALL, lines.item(row))  # Such as a row of totals.
-                text = ""
-            if text:
-                self.names[int(processes[row])] = names[row] or str(lines[row])
-            texts.append(text.replace("\n", " "))
-            size += len(text) + 1
-            if size >= self.parser.block_size or row == len(lines) - 1:
-                for events in self._scan("\n".join([*texts, ""]).encode(errors="replace"), state):
-                    rows = events[:, ev.LINE] - 1
-                    events[:, ev.PROCESS], events[:, ev.LINE] = processes.take(rows), lines.take(rows)
-                    if labels is not None:
-                        events[:, ev.EXTRA] = labels.take(rows) << ev.TAG_BITS
-                    yield events
-                texts, size = [], 0
-
-    def _scan(self, text: bytes, state: np.ndarray) -> Iterator[Events]:
-        start = 0
-        while start < len(text):
-            separator = SEPARATOR.search(text, start + self.parser.block_size // 2)
-            stop = separator.end() if separator else len(text)
-            yield self.parser.scan(scan_sequence, text[start:stop], state, self.parser.block_size, True)[0]
-            start = stop
+def scan_traces(
+    parser: Parser, schema: Schema, cells: Iterable[Any], lines: list[int]
+) -> Iterator[ev.Events]:
+    """The LINE of each event is the place of its row among these, from 1."""
+    state, text = np.zeros_like(parser.state), bytearray()
+    header = schema.names[schema.columns["call"]] if schema.names and not schema.span else None
+    for row, (cell, line) in enumerate(zip(cells, lines, strict=True), 1):
+        calls = text_of(cell).strip("()")
+        if len(calls) == SPREADSHEET_CELL and not schema.span:
+            parser.skip(ev.CUT_OFF, line)
+        is_heading = len(calls) < 20 and calls.isalpha() and calls[0].isupper() and not is_call_name(calls)
+        if is_heading and calls != header:
+            parser.skip(ev.NOT_A_CALL, line)  # Such as a row of totals.
+        text += b"" if is_heading or calls == header else calls.replace("\n", " ").encode(errors="replace")
+        text += b"\n"
+        while len(text) > parser.block_size or (text and row == len(lines)):
+            stop = match.end() if (match := SEPARATOR.search(text, parser.block_size)) else len(text)
+            yield parser.scan(scan_sequence, bytes(text[:stop]), state, parser.block_size, True)[0]
+            del text[:stop]

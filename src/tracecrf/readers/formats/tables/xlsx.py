@@ -66,7 +66,7 @@ def as_lines(rows: list[Row], width: int) -> bytes:
 
 
 class Sheet(TableParser):
-    def convert(self, rows: list[Row]) -> Iterator[Events]:
+    def read(self, rows: list[Row]) -> Iterator[Events]:
         """A row's number is its line."""
         names, kept = "".join(self.schema.names), {}
         for line, row in zip(self.number_rows(len(rows)), rows, strict=True):
@@ -78,9 +78,9 @@ class Sheet(TableParser):
                 kept[line] = row
         cells = {
             role: [row[at] if -len(row) <= at < len(row) else "" for row in kept.values()]
-            for role, at in self.rows.wanted().items()
+            for role, at in self.wanted().items()
         }
         if self.schema.span:
             cells["call"] = [" ".join(row[self.schema.span]) for row in kept.values()]
         if kept:
-            yield from self.rows.convert(cells, np.array(list(kept)))
+            yield from self.convert(cells, np.array(list(kept)))
