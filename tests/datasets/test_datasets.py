@@ -111,6 +111,7 @@ def test_too_few_captures_fall_back_on_copies():
 def test_patterns_choose_members_and_group_them():
     write_files(
         {
+            "set/README": "This folder holds traces.\nSee the paper, please!",
             "set/ok/a": "1 2 3",
             "set/ok/b": "1 2 4",
             "set/run1/a": "5 5 5",
@@ -122,6 +123,7 @@ def test_patterns_choose_members_and_group_them():
     data = load_dataset("files", normal="set", intrusion="set", members=members, group_pattern=r"run\d/")
     assert data.labels.tolist() == [0, 0, 1, 1, 1]
     assert data.groups.tolist() == [0, 1, 2, 2, 3]
+    assert (len(data.traces.skipped), len(load_dataset("files", normal="set").traces.skipped)) == (0, 1)
 
 
 def test_architecture_names_the_numbers():

@@ -45,20 +45,18 @@ def install(folder):
     )
 
 
-def test_a_users_own_encoder_trains_at_once_and_scans_once_registered(tmp_path, attack_log):
+@pytest.mark.usefixtures("own_folders")
+def test_a_users_own_encoder_trains_at_once_and_scans_once_registered(
+    tmp_path, monkeypatch, command, attack_log
+):
     run = write_example(tmp_path / "gated")
-    trained = run(
-        "train",
-        "--config-dir",
-        "gated/conf",
-        "model/encoder=gated",
-        "trainer.max_epochs=3",
-        "hydra.run.dir=run",
-    )
-    assert trained.returncode == 0, trained.stderr
-    assert 'Gated = "gated:Gated" in the group tracecrf.encoders' in trained.stderr
+    monkeypatch.syspath_prepend(tmp_path / "gated")
+    options = ["model/encoder=gated", "trainer.max_epochs=3", "hydra.run.dir=run"]
+    status, _, messages = command("train", "--config-dir", "gated/conf", *options)
+    assert status == 0, messages
+    assert 'Gated = "gated:Gated" in the group tracecrf.encoders' in messages
     assert b"gated.Gated" not in (tmp_path / "run/detector.safetensors").read_bytes()
-    assert "registers an encoder named 'Gated'" in run("scan", "run/detector.safetensors", attack_log).stderr
+    assert "registers an encoder named 'Gated'" in command("scan", "run/detector.safetensors", attack_log)[2]
     install(tmp_path / "gated")
     assert run("scan", "run/detector.safetensors", attack_log).returncode == 1
 
@@ -94,9 +92,8 @@ def test_a_model_that_only_claims_to_stream_is_refused(monkeypatch):
 def test_a_users_own_model_is_swept_saved_and_scanned(tmp_path, command):
     run = write_example(tmp_path / "mine")
     install(tmp_path / "mine")
-    sweep = run(
-        "train", "--config-dir", "mine/conf", "-m", "model=logistic,nb", "ngram=2", "hydra.sweep.dir=sweep"
-    )
+    options = ["model=logistic,nb", "ngram=2", "hydra/launcher=basic", "hydra.sweep.dir=sweep"]
+    sweep = run("train", "--config-dir", "mine/conf", "-m", *options)
     assert sweep.returncode == 0, sweep.stderr
     assert "logistic" in (tmp_path / "sweep/report.tex").read_text()
     [detector] = tmp_path.glob("sweep/logistic_*/detector.safetensors")

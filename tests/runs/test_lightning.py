@@ -143,7 +143,7 @@ def test_two_processes_share_each_epoch(tagger, start_training, train):
 
 def test_a_sweep_of_parts_names_them_in_its_report(train, tagger):
     parts = ["model/encoder=conv,none", "model/pooling=stretch,tfidf", "trainer.max_epochs=1"]
-    assert train("-m", *tagger, *parts, "hydra.sweep.dir=sweep").code == 0
+    assert train("-m", *tagger, *parts, "hydra/launcher=basic", "hydra.sweep.dir=sweep").code == 0
     report = Path("sweep/report.csv").read_text()
     assert report.count("finished") == 4
     assert "encoder=none pooling=tfidf" in report

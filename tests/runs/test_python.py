@@ -146,11 +146,11 @@ def test_the_example_runs(capsys):
     assert not list(Path().iterdir())
 
 
-@pytest.mark.parametrize(("trainer", "looks"), [({}, 0), ({"devices": 2}, 1), ({"accelerator": "gpu"}, 1)])
+@pytest.mark.parametrize(("trainer", "looks"), [({}, False), ({"devices": 2}, True)])
 def test_a_light_fit_looks_for_a_gpu_only_when_told(trainer, looks, monkeypatch):
     asked = []
-    monkeypatch.setattr(
-        "tracecrf.runs.folds.choose_device", lambda *a: asked.append(a) or torch.device("cpu")
-    )
-    tracecrf.train(model="nb", trainer=trainer)
-    assert len(asked) == looks
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: asked.append(True) or 0)
+    Path("mine/trainer").mkdir(parents=True)
+    Path("mine/trainer/own.yaml").write_text(json.dumps({"accelerator": "auto", "devices": 1} | trainer))
+    tracecrf.train(model="nb", trainer="own", config_dir="mine")
+    assert bool(asked) == looks

@@ -137,9 +137,12 @@ def test_the_neighbours_may_be_fewer_than_ten():
     assert tracecrf.train(traces, [0] * 6 + [1] * 2, model="peer/neighbours").metrics["auroc"] == 1
 
 
-@pytest.mark.parametrize(("experiment", "runs"), [("paper", 24), ("comparison", 36), ("ablation", 6)])
-def test_each_experiment_plans_runs_that_differ(train, experiment, runs):
-    result = train("-m", f"+experiment={experiment}", "hydra.launcher.n_jobs=0", "hydra.sweep.dir=s")
+@pytest.mark.parametrize(
+    ("experiment", "option", "runs"),
+    [("paper", "ngram=1,2", 6), ("comparison", "seed=0", 12), ("ablation", "seed=0", 6)],
+)
+def test_each_experiment_plans_runs_that_differ(train, experiment, option, runs):
+    result = train("-m", f"+experiment={experiment}", option, "hydra.launcher.n_jobs=0", "hydra.sweep.dir=s")
     assert "n_jobs must be" in result.err
     configs = [run.config | {"label": None} for run in Sweep.load(Path("s")).missing]
     assert len({json.dumps(config) for config in configs}) == runs

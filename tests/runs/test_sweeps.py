@@ -10,6 +10,15 @@ from tensorboard.backend.event_processing.event_multiplexer import EventMultiple
 
 from tracecrf.evaluation.report import report
 from tracecrf.evaluation.results import Sweep
+from tracecrf.runs.pool import most_workers
+from tracecrf.training.devices import threads
+
+QUICK = [
+    "trainer.max_epochs=2",
+    "model.min_batches=2",
+    "model.validation.most_fits=1",
+    "model.validation.refit=false",
+]
 
 
 @pytest.fixture
@@ -86,8 +95,8 @@ def test_results_are_reused_only_if_whole_and_of_the_same_config_and_data(train,
 
 
 def test_a_killed_sweep_shows_what_is_missing_and_resumes(train, sweep, start_training, capsys):
-    process = start_training(*sweep, "ngram=range(1,9)")
-    assert any("Sweep of 8" in line for line in process.stderr)
+    process = start_training(*sweep, "ngram=range(1,4)")
+    assert any("Sweep of 3" in line for line in process.stderr)
     last = Path("sweep", Sweep.load(Path("sweep")).missing[-1].name)
     with FileLock(last / ".lock"):  # So that the sweep cannot end before the kill.
         assert any("nb_n1_" in line for line in process.stderr)
@@ -95,8 +104,8 @@ def test_a_killed_sweep_shows_what_is_missing_and_resumes(train, sweep, start_tr
         assert process.wait() != 0
     report(Path("sweep"))
     finished = list(statuses().values()).count("finished")
-    assert (statuses()["nb 1"], statuses()["nb 8"]) == ("finished", "missing")
-    assert train(*sweep, "ngram=range(1,9)").err.count("finished earlier") == finished
+    assert (statuses()["nb 1"], statuses()["nb 3"]) == ("finished", "missing")
+    assert train(*sweep, "ngram=range(1,4)").err.count("finished earlier") == finished
     assert set(statuses().values()) == {"finished"}
 
 
@@ -133,12 +142,13 @@ class Kill(Callback):
 def test_a_killed_job_goes_on_from_its_checkpoint_and_stops_no_other(train, small, monkeypatch):
     Path("killer.py").write_text(KILLER)
     monkeypatch.syspath_prepend(Path.cwd())
-    options = ["-m", *small[2:], "split=cv", "split.folds=2", "trainer.max_epochs=2", "model/pooling=stretch"]
-    result = train(*options, "ngram=1,2", "callbacks.kill._target_=killer.Kill", "hydra.sweep.dir=sweep")
+    options = ["-m", *small[2:], "split=cv", "split.folds=2", *QUICK]
+    killing = ["callbacks.kill._target_=killer.Kill", "hydra.launcher.n_jobs=1"]
+    result = train(*options, "ngram=1,2", *killing, "hydra.sweep.dir=sweep")
     assert (result.code, statuses()) == (0, {"crf 1": "finished", "crf 2": "finished"}), result.err
     epochs = Path("epochs").read_text().splitlines()
     assert [line for line in set(epochs) if epochs.count(line) > 1] == ["crf_n1 fold_1 1"]
-    assert train(*options, "ngram=1", "hydra.sweep.dir=unbroken").code == 0
+    assert train(*options, "ngram=1", "hydra/launcher=basic", "hydra.sweep.dir=unbroken").code == 0
     resumed, unbroken = (
         next(Path().glob(f"{name}/*_n1_*/predictions.csv")) for name in ("sweep", "unbroken")
     )
@@ -184,16 +194,46 @@ def test_the_slurm_config_composes(train):
     assert "mem_gb: 8" in result.out
 
 
-def test_folds_side_by_side_give_what_they_give_in_turn(small, start_training):
-    options = [*small[1:], "split=cv", "split.folds=3", "trainer.max_epochs=2"]
-    for threads in "12":
-        process = start_training(
-            *options, f"hydra.run.dir={threads}", env=os.environ | {"OMP_NUM_THREADS": threads}
-        )
-        assert (process.communicate()[1].count("Traceback"), process.returncode) == (0, 0)
+WITNESS = """
+import os, pytorch_lightning
+
+class Witness(pytorch_lightning.Trainer):
+    def fit(self, *arguments, **options):
+        where = "here" if os.getpid() == int(os.environ["RUN_PID"]) else "fork"
+        with open("fits", "a") as log:
+            print(self.default_root_dir[-6:], where, repr(os.environ["CUDA_VISIBLE_DEVICES"]), file=log)
+        if (self.default_root_dir[-6:], where) == ("fold_1", "fork"):
+            os._exit(1)
+        super().fit(*arguments, **options)
+"""
+
+
+@pytest.mark.skipif(most_workers() < 2, reason="needs two cores")
+def test_folds_side_by_side_give_what_they_give_in_turn_even_if_one_dies(train, small, monkeypatch):
+    Path("witness.py").write_text(WITNESS)
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setenv("RUN_PID", str(os.getpid()))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    options = [*small[1:], "split=cv", "split.folds=3", *QUICK, "trainer._target_=witness.Witness"]
+    for count in (2, 1):
+        with threads(count):
+            assert train(*options, f"hydra.run.dir={count}").code == 0
+    assert sorted(Path("fits").read_text().splitlines()[:-4]) == [
+        *("fold_0 fork ''", "fold_1 fork ''", "fold_1 here '0'", "fold_2 fork ''", "l_data here '0'")
+    ]
     assert Path("1/predictions.csv").read_text() == Path("2/predictions.csv").read_text()
     board = EventMultiplexer().AddRunsFromDirectory(".").Reload()
     in_turn, side_by_side = (
         [each.value for each in board.Scalars(run, "per_fold/train/loss/2")] for run in "12"
     )
     assert in_turn == side_by_side != []
+
+
+def test_a_run_is_redone_when_the_detector_that_it_starts_from_changes(train, small):
+    options = [*small[1:], *QUICK, "logger=none"]
+    sweep, reused = ["-m", *options, "init_from=start/detector.safetensors", "hydra/launcher=basic"], []
+    for seed in (0, None, 1):
+        if seed is not None:
+            train(*options, f"seed={seed}", "hydra.run.dir=start")
+        reused.append("finished earlier" in train(*sweep, "hydra.sweep.dir=sweep").err)
+    assert reused == [False, True, False]

@@ -2,8 +2,8 @@
 
 import re
 import sys
-from contextlib import suppress
 from dataclasses import replace
+from os.path import isfile
 from pathlib import Path
 
 import numpy as np
@@ -39,24 +39,17 @@ def find_attack_times(traces: Traces) -> dict[str, list[_Attack]]:
     """By the path of the file that has them."""
     passed_over = {skipped.path for skipped in traces.skipped if not skipped.count}
     recordings = [source.path for source in traces.sources if source.capture]
-    wanted = {
-        name for path in recordings for name in files_beside(path) if name in passed_over or _is_file(name)
-    }
+    beside = {name for path in recordings for name in files_beside(path)}
+    wanted = (beside & passed_over) | set(filter(isfile, beside))
     found: dict[str, list[_Attack]] = {}
 
     def read(stream: Stream) -> None:
         if stream.path in wanted and (attacks := _parse(stream.path, stream.peek(_LARGEST_FILE))):
             found[stream.path] = attacks
 
-    for file in {next(filter(_is_file, [name, *map(str, Path(name).parents)])) for name in wanted}:
+    for file in {next(filter(isfile, [name, *map(str, Path(name).parents)])) for name in wanted}:
         Unpacker(file, read, lambda error: None).run()
     return found
-
-
-def _is_file(name: str) -> bool:
-    with suppress(OSError):
-        return Path(name).is_file()
-    return False
 
 
 def _parse(path: str, content: bytes) -> list[_Attack]:

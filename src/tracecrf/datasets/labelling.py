@@ -61,7 +61,9 @@ def _members(traces: Traces, role: str, options: DataOptions) -> Traces:
     matching = np.array([bool(pattern.search(source.path)) for source in traces.sources])
     if not len(chosen := np.flatnonzero(matching[traces.source_ids])):
         raise TracecrfError(f"data.members.{role} matches no trace of data.{role}")
-    return traces.take(chosen)
+    # Nobody need be told that a file which was not asked for is no capture.
+    skipped = tuple(each for each in traces.skipped if each.lost_calls or pattern.search(each.path))
+    return replace(traces.take(chosen), skipped=skipped)
 
 
 def _labels(role: str, traces: Traces) -> NDArray[np.int8]:

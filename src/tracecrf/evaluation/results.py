@@ -62,6 +62,11 @@ class Run:
         return str(self.config["model"]["name"])
 
     @property
+    def errors(self) -> str:
+        alarms, misses = self.metrics["false_positives"], self.metrics["false_negatives"]
+        return f"{alarms} false alarm{'s' * (alarms != 1)} and {misses} miss{'es' * (misses != 1)}"
+
+    @property
     def objective(self) -> float | None:
         """On the validation part, if it had one. Undefined, as precision is with no alarm, counts as 0."""
         validation = self.metrics.get("validation")

@@ -24,6 +24,7 @@ from tracecrf.datasets.memory import TracesLike, from_memory
 from tracecrf.datasets.options import ROLE_LABELS
 from tracecrf.errors import TracecrfError
 from tracecrf.evaluation.results import Run
+from tracecrf.packaged import packaged_config
 from tracecrf.readers.files.finding import PathLike
 from tracecrf.runs.experiment import run_experiment
 from tracecrf.runs.failures import describe_error, exits_as_interrupts
@@ -121,15 +122,16 @@ def _flattened(options: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
 
 def _take_choices(settings: dict[str, Any], folders: list[str]) -> list[str]:
     """Takes the choices of config groups out of `settings`, as overrides. Hydra knows which groups exist."""
-    defaults = hydra.compose("config", folders, True).hydra.runtime.choices
-    loader, choices = GlobalHydra.instance().config_loader(), []
+    if folders:
+        hydra.compose("config", folders)  # Hydra learns of them as it composes.
+    loader, defaults, choices = GlobalHydra.instance().config_loader(), packaged_config("config"), []
     for key in (given := list(settings)):
         section = key.removesuffix(".name")
         group = (key if section in given else section).replace(".", "/")
-        if group in defaults or loader.get_group_options(group):
+        if loader.get_group_options(group):
             if not isinstance(choice := settings.pop(key), str | None):
                 raise TracecrfError(f"{group} takes a name, or a dict of its options, and not {choice!r}")
-            is_added = group not in defaults and "/" not in group  # As an experiment is.
+            is_added = group not in defaults and "/" not in group  # Such as an experiment.
             choices.append(f"{'+' * is_added}{group}={choice or 'none'}")
     return choices
 

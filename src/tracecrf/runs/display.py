@@ -72,9 +72,8 @@ def show_job(run: Run, reused: bool) -> None:
     """A search shows no held-out results, so that nobody picks by them."""
     for note in run.notes:
         tell_once(f"Note: {note}")
-    errors = "{false_positives} false alarms, {false_negatives} misses".format(**run.metrics)
     took = "finished earlier" if reused else f"{run.seconds:.1f} s"
-    tell(f"{run.name}: {_objective(run) or errors} ({took})")
+    tell(f"{run.name}: {_objective(run) or run.errors} ({took})")
 
 
 def _objective(run: Run) -> str:

@@ -36,8 +36,7 @@ class Result:
         return self.run.metrics
 
     def __repr__(self) -> str:
-        errors = "{false_positives} false alarms and {false_negatives} misses in {traces} traces"
-        return f"<Result of {self.run.name}: {errors.format(**self.metrics)}>"
+        return f"<Result of {self.run.name}: {self.run.errors} in {self.metrics['traces']} traces>"
 
 
 def prediction_table(data: LabelledTraces, pooled: Outcomes) -> np.recarray:

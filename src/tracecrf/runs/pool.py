@@ -1,5 +1,6 @@
 """A sweep's jobs, or a run's folds, on this machine's cores. When a worker is killed, the others go on."""
 
+import gc
 import io
 import multiprocessing
 import os
@@ -29,7 +30,7 @@ from tracecrf.terminal import tell
 _BEFORE_FORKING = {
     "PYTHONSAFEPATH": "1",  # No module comes from the working directory.
     "OPENBLAS_NUM_THREADS": "1",
-    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # Any other check leaves CUDA of no use after a fork.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # Any other way to look for a GPU breaks CUDA in a fork.
 }
 _OUT_OF_MEMORY = re.compile("out of memory|ALLOC_FAILED")  # The second is from cuBLAS or cuDNN.
 _BYTES_PER_JOB = 2 << 30
@@ -38,7 +39,7 @@ _MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 composed: dict[tuple[str, ...], DictConfig] = {}
 """The configs of the jobs that are planned, by their overrides. Composing one is slow."""
 _pools: list[ProcessPool] = []
-"""The one that is running. A search launches batch after batch on it."""
+"""The running pool, if any. A search launches batch after batch on it."""
 _in_worker: dict[str, Any] = {}
 
 
@@ -116,12 +117,14 @@ def most_workers() -> int:
 @contextmanager
 def forked(work: Callable[[Any], Any], items: Sequence[Any], width: int) -> Iterator[list[ProcessFuture]]:
     """Works on each item in a fork of this process, with one thread and no GPU."""
+    gc.freeze()  # Or a collection in a fork would touch, and so copy, all the memory that they share.
     pool = ProcessPool(min(width, len(items)), 0, _start_fork, [work], multiprocessing.get_context("fork"))
     try:
         yield [pool.schedule(_work_in_fork, [item]) for item in items]
     finally:
         pool.stop()
         pool.join()
+        gc.unfreeze()
 
 
 def _start_fork(work: Callable[[Any], Any]) -> None:
@@ -174,7 +177,10 @@ def _work(number: int, overrides: list[str], config: DictConfig | None) -> tuple
         config.hydra.launcher.worker = _in_worker["number"]
     with redirect_stderr(io.StringIO()) as messages:
         outcome = run_job(task, config, "hydra.sweep.dir", "hydra.sweep.subdir", context).return_value
-    torch.cuda.empty_cache()  # Other workers may share the GPU.
+    try:
+        torch.cuda.empty_cache()  # Other workers may share the GPU.
+    except RuntimeError:
+        os._exit(1)  # After a kernel's fault, CUDA would fail every later job. The pool starts a new worker.
     return outcome, messages.getvalue()
 
 
