@@ -12,8 +12,8 @@ from pathlib import Path
 
 from tracecrf import Detector, train
 from tracecrf.detection.accepting import accepted
-from tracecrf.detection.description import FORMAT_VERSION
 from tracecrf.detection.learning import learn
+from tracecrf.detection.storage import FORMAT_VERSION
 from tracecrf.readers.reading import read_traces
 
 TESTS = Path(__file__).parents[1] / "tests"

@@ -179,11 +179,16 @@ class Traces:
 
     def take(self, indices: ArrayLike) -> "Traces":
         chosen = np.arange(len(self))[np.asarray(indices) if np.size(indices) else slice(0)]
+        return self.stretches(chosen, 0, self.lengths[chosen])
+
+    def stretches(self, chosen: NDArray[np.int64], firsts: ArrayLike, stops: ArrayLike) -> "Traces":
+        """Of each chosen trace, the calls that it has from a first one up to a stop."""
+        starts, ends = (self.offsets[chosen] + np.clip(at, 0, self.lengths[chosen]) for at in (firsts, stops))
         return self._select(
             chosen,
-            offsets_of(self.lengths[chosen]),
+            offsets_of(ends - starts),
             lambda values: [values[trace] for trace in chosen.tolist()],
-            lambda values: take_sequences(values, self.offsets, chosen),
+            lambda values: take_ranges(values, starts, ends),
         )
 
     def part(self, traces: slice) -> "Traces":

@@ -1,6 +1,16 @@
+import signal
+
 import pytest
 from examples import fitted
 from services import fit_logs, normal_logs
+
+
+@pytest.fixture(autouse=True)
+def hangups_arrive():
+    """Under nohup, `watch` would go on ignoring them."""
+    usual = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, usual)
 
 
 @pytest.fixture(scope="session")

@@ -36,9 +36,7 @@ def reload(capfd):
             said += capfd.readouterr().err
         return said
 
-    usual = signal.signal(signal.SIGHUP, signal.SIG_DFL)
-    yield reload
-    signal.signal(signal.SIGHUP, usual)
+    return reload
 
 
 def test_the_new_detector_judges_a_running_process(tmp_path, reload):

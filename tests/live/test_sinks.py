@@ -60,9 +60,7 @@ def test_alerts_follow_their_file_through_rotation(stide, tmp_path, hangup):
             assert alerts.exists()
         yield ATTACKED
 
-    usual = signal.signal(signal.SIGHUP, signal.SIG_DFL)
     status, new, _ = watch_chunks(stide, chunks, tmp_path)
-    signal.signal(signal.SIGHUP, usual)
     assert (status, len(new), len(json_lines(tmp_path / "alerts.1"))) == (1, 1, 1)
     assert stat.S_IMODE(alerts.stat().st_mode) == 0o640
 

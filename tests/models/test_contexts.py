@@ -21,7 +21,9 @@ from tracecrf.models.tagger.duals import kernel_svm, linear_svm
 
 @cache
 def on_busy(variant):
-    return fit(busy(), ngram=2, options={"min_batches": 8} | ({} if variant == "counts" else part(variant)))
+    """A threshold for one false alarm in twenty needs a validation fold with many more normal traces."""
+    options = {"min_batches": 8} | ({} if variant == "counts" else part(variant))
+    return fit(busy(normal=400, attacks=100), ngram=2, options=options)
 
 
 @pytest.mark.parametrize("variant", ["counts", *CONTEXTS[:3]])

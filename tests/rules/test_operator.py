@@ -226,6 +226,12 @@ def test_each_new_object_is_named_once_and_repeats_are_counted(operator):
     assert (len(alerts), alerts[-1]["tracecrf.repeats"] > 10) == (3, True)
 
 
+def test_workers_with_no_known_parent_do_not_alert_in_turns(operator):
+    operator.learn(*normal_logs("web"))
+    lines = (f"{7 + turn % 3} {1.7e9 + turn:.6f} {opens('/etc/shadow')[0]}\n" for turn in range(9))
+    assert len(operator.alerts("".join(lines))) == 3
+
+
 def test_the_profile_comes_back_unchanged_and_edits_take_effect(operator):
     operator.learn(*normal_logs("web"))
     text = operator.profile()

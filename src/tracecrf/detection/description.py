@@ -5,7 +5,8 @@ from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field, with_config
 
-FORMAT_VERSION = 4
+from tracecrf.detection.storage import FORMAT_VERSION
+
 _Small = Annotated[int, Field(ge=0, lt=1 << 31)]
 
 

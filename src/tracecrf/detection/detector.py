@@ -169,10 +169,8 @@ class Detector(Settings):
             raise TracecrfError(reason)
 
     def _observe(self, traces: Traces) -> tuple[Judge, Observation | None]:
-        judge = self.new_judge()
-        return judge, judge.advance(traces, list(range(len(traces)))) if self.profile and len(
-            traces
-        ) else None
+        judge, ids = self.new_judge(), list(range(len(traces)))
+        return judge, judge.advance(traces, ids) if self.profile and ids else None
 
     def _checked_verdicts(self, traces: Traces, check_fit: bool = True) -> Verdicts:
         if check_fit:

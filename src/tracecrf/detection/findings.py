@@ -1,7 +1,7 @@
 """What `scan` says of whole traces."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING, Literal, NotRequired, TypedDict
@@ -87,11 +87,10 @@ class Verdicts:
                 if process.workload:
                     found["workload"] = process.workload
         for details in self.details(np.flatnonzero((self.scores > 0) & (traces.lengths > 0))):
-            kinds = self.detector.scorer.kinds(details.tokens)
-            for at, spans in enumerate(details.spans(with_kinds=bool(kinds))):
-                findings[details.chosen[at]]["spans"] = spans
-                if kinds:
-                    findings[details.chosen[at]]["kind"] = kinds[at]
+            own = [findings[trace] for trace in details.chosen.tolist()]
+            for found, spans in zip(own, details.spans(), strict=True):
+                found["spans"] = spans
+            details.name_kinds(own)
         unknown = (self.scores <= 0) & is_mostly_unknown(unknown_calls(self.detector, traces), traces.lengths)
         unjudged = dict.fromkeys(np.flatnonzero(unknown).tolist(), MOSTLY_UNKNOWN)
         for trace, why in ((self.seen.unjudged if self.seen else {}) | unjudged).items():
@@ -138,7 +137,7 @@ class Details:
         by_model = self.model_evidence
         return np.where(self.rule_weights > 0, by_model.clip(min=0) + self.rule_weights, by_model)
 
-    def spans(self, with_kinds: bool) -> Iterator[list[Span]]:
+    def spans(self) -> Iterator[list[Span]]:
         """For each trace."""
         detector, seen = self.verdicts.detector, self.verdicts.seen
         weights, tags = self.evidence(), self.model_tags | (self.rule_weights > 0)
@@ -146,19 +145,24 @@ class Details:
         for at, (start, stop) in enumerate(pairwise(named.offsets.tolist())):
             own = slice(start, stop)
             spans = find_spans(named.part(slice(at, at + 1)), weights[own], tags[own], detector.vocabulary)
-            for span in spans:
-                if seen:
+            if seen:
+                for span in spans:
                     span["reasons"] = _reasons(seen, int(self.positions[start]), span)
-                if with_kinds:
-                    around = [span["first_call"] - _KIND_CONTEXT, span["last_call"] + 1 + _KIND_CONTEXT]
-                    [span["kind"]] = detector.scorer.kinds(_stretch(self.tokens, at, around)) or [""]
             yield spans
 
-
-def _stretch(traces: Traces, trace: int, bounds: list[int]) -> Traces:
-    """Some calls of one trace, as a trace of their own."""
-    own = traces.part(slice(trace, trace + 1))
-    return replace(own, offsets=np.clip(bounds, 0, len(own.calls))).part(slice(0, 1))
+    def name_kinds(self, findings: list[Finding]) -> None:
+        """Of each trace, and of each of its spans with some calls around it, if the model knows any kinds."""
+        model, tokens = self.verdicts.detector.scorer, self.tokens
+        if not (kinds := model.kinds(tokens)):
+            return
+        spans = [span for found in findings for span in found["spans"]]
+        owners = np.repeat(np.arange(len(findings)), [len(found["spans"]) for found in findings])
+        firsts, lasts = np.array([(span["first_call"], span["last_call"]) for span in spans]).T
+        around = tokens.stretches(owners, firsts - _KIND_CONTEXT, lasts + 1 + _KIND_CONTEXT)
+        for found, kind in zip(findings, kinds, strict=True):
+            found["kind"] = kind
+        for span, kind in zip(spans, model.kinds(around) or (), strict=True):
+            span["kind"] = kind
 
 
 def _reasons(seen: Observation, start: int, span: Span) -> list[SpanReason]:

@@ -24,7 +24,7 @@ _HOLD_SECONDS = 0.25
 The log's own clock counts too, since a log may be read faster than it was written."""
 _FIRST_REMINDER, _LAST_REMINDER = 10.0, 3600.0
 _NAMES_PER_ALERT = 256
-_REMEMBERED = 1 << 15
+_REMEMBERED = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -115,8 +115,8 @@ class Incidents:
         """By PID: its incident, and how many calls it had made at its last part in that."""
         self._foreign: OrderedDict[tuple[str, ...], _Incident] = OrderedDict()
         """The programs that should never have been started. What they and their children do joins in."""
-        self._named: OrderedDict[tuple, tuple[_Incident, str]] = OrderedDict()
-        """By a name that was reported: its incident, and the instance of the service that last used it."""
+        self._named: OrderedDict[tuple, _Incident] = OrderedDict()
+        """By each name that was reported, and also by that name with each instance that has used it."""
         self.held: dict[_Incident, _Draft] = {}
         self._ready: list[Alert] = []
 
@@ -149,7 +149,7 @@ class Incidents:
         return ready
 
     def unreported_repeats(self) -> list[str]:
-        incidents = dict.fromkeys(incident for incident, _ in self._named.values())
+        incidents = dict.fromkeys(self._named.values())
         return [
             f"Incident {one.number}: its objects were used again {one.repeats:,} times in all."
             for one in incidents
@@ -168,10 +168,10 @@ class Incidents:
         has_name = signal.scope.rule in ("new_object", "new_call", "bulk")
         # Each start of a program is an act of its own.
         if key in self._named and (foreign or reason.kind != "run"):
-            incident, earlier = self._named[key]
+            incident, has_restarted = self._named[key], (key, instance) not in self._named
             incident.repeats += signal.uses
-            is_news = not foreign and (instance != earlier or abs(time - incident.told_at) >= incident.pause)
-            if is_news and instance == earlier:
+            is_news = not foreign and (has_restarted or abs(time - incident.told_at) >= incident.pause)
+            if is_news and not has_restarted:
                 incident.pause = min(4 * incident.pause, _LAST_REMINDER)
         else:
             incident = foreign or self._joined(reason, time, signal.calls_of)
@@ -182,7 +182,8 @@ class Incidents:
             if reason.kind == "run" and not reason.failed:
                 _remember(self._foreign, _identity(reason.outcome), incident)
         if has_name:
-            _remember(self._named, key, (incident, instance))
+            _remember(self._named, key, incident)
+            _remember(self._named, (key, instance), incident)
         return incident, is_news
 
     def _joined(self, reason: Reason, time: float, calls_of: Callable[[str], int]) -> _Incident:

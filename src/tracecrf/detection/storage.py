@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from tracecrf.atomic import write_atomically
-from tracecrf.detection.description import FORMAT_VERSION
 from tracecrf.detection.legacy.migrations import migrated
 from tracecrf.errors import TracecrfError
 
-SIGNATURE = rb'.{8}\{"__metadata__":\{"(format_version|description|sha256)":'
+FORMAT_VERSION = 4
+SIGNATURE = rb'.{8}\{"__metadata__":\{("(format_version|sha256)":"\w+",)*"description":"\{\\"model\\"'
+"""How a detector of any format starts."""
 
 
 class DamagedError(TracecrfError):
@@ -23,7 +24,7 @@ class DamagedError(TracecrfError):
 
 
 def write(path: Path, description: dict[str, Any], arrays: dict[str, NDArray], private: bool = False) -> None:
-    text = json.dumps(description)
+    text = json.dumps({"model": description["model"]} | description)
     metadata = {"format_version": str(FORMAT_VERSION), "description": text, "sha256": _checksum(text, arrays)}
     write_atomically(path, safetensors.numpy.save(arrays, metadata), private)
 

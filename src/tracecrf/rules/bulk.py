@@ -100,7 +100,7 @@ class Bulk(Rule):
             window = np.concatenate([before, rows[own]])
             self._latest[stream] = window[1 - _WINDOW :].copy()
             counts = _count_files(np.ascontiguousarray(window.T))[:, len(before) :]
-            for level in range(_LEVELS):
+            for level in np.flatnonzero(counts.max(axis=1) > least).tolist():
                 high = np.flatnonzero(counts[level] > least)
                 for indices in grouped(window[len(before) + high, 1 + level]):
                     same = high[indices]

@@ -4,6 +4,7 @@ import re
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -226,8 +227,8 @@ class Calls:
     def by_stream(self, positions: Positions) -> Iterator[tuple[Stream, NDArray[np.int64]]]:
         """For each stream, indices into `positions`, in the order in which the calls were made."""
         numbers = self.stream_ids(positions)
-        for own in grouped(numbers):
-            yield self.streams[numbers[own[0]]], own[np.argsort(self._order[positions[own]], kind="stable")]
+        for own in grouped(numbers, self._order[positions]):
+            yield self.streams[numbers[own[0]]], own
 
     def stream_clocks(self, stream: Stream, positions: Positions) -> NDArray[np.int64]:
         """How many calls the stream had made before each of these calls of its own."""
@@ -261,10 +262,13 @@ def recording_of(source: Source) -> str:
     return source.capture or source.path
 
 
-def grouped(keys: NDArray) -> list[NDArray[np.int64]]:
-    """The indices of each distinct key, from the lowest key up."""
-    order = np.argsort(keys, kind="stable")
-    return np.split(order, np.flatnonzero(np.diff(keys[order])) + 1) if len(keys) else []
+def grouped(keys: NDArray, *within: NDArray) -> list[NDArray[np.int64]]:
+    """The indices of each distinct key, from the lowest key up. `within` may give their order in a group."""
+    if not len(keys):
+        return []
+    order = np.lexsort((*within, keys))
+    bounds = [0, *(np.diff(keys[order]).nonzero()[0] + 1).tolist(), len(keys)]
+    return [order[start:stop] for start, stop in pairwise(bounds)]
 
 
 @lru_cache(32)

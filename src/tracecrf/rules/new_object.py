@@ -33,7 +33,7 @@ _ROTATION = re.compile(r"[-._]\d[-._\d]*$")
 _DESCRIPTOR = re.compile(r"/(proc/[^/]+|dev)/fd/\d+")
 _SYSTEM = ("/etc/", "/usr/", "/bin/", "/sbin/", "/lib", "/proc/", "/sys/", "/dev/")
 _LATE = PERIODS * 3 // 4
-_CACHED = 1 << 17
+_CACHED = 1 << 15
 
 _Objection = tuple[str, Action | None, str]
 """A kind of evidence, an action and a name."""
@@ -68,10 +68,9 @@ class NewObject(Rule):
 
     def learn(self, calls: Calls) -> None:
         positions, times = calls.with_found_objects, calls.times
-        positions = positions[np.argsort(times[positions], kind="stable")]
         numbers = np.array([self.history.recordings[recording] for recording, _ in calls.streams])
         recordings = numbers[calls.stream_ids(positions)]
-        for indices in grouped(recordings):
+        for indices in grouped(recordings, times[positions]):
             recording, own = int(recordings[indices[0]]), positions[indices]
             first, last = self._ranges.get(recording, (np.inf, -np.inf))
             self._ranges[recording] = min(first, float(times[own[0]])), max(last, float(times[own[-1]]))
@@ -207,9 +206,9 @@ def _is_disguise(name: str, real_name: str) -> bool:
 
 
 def _allows(baseline: Baseline, action: Action, name: str) -> bool:
-    trees = baseline.trees(_ALLOWED_BY.get(action, (action,)))
-    if any(name in tree for tree in trees) or any(tree.allow_as_folder(action, name) for tree in trees):
-        return True
+    for tree in baseline.trees(_ALLOWED_BY.get(action, (action,))):
+        if name in tree or tree.allow_as_folder(action, name):
+            return True
     return action == "read" and (name == "." or bool(_RUNTIME.fullmatch(name)))
 
 

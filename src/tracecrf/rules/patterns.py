@@ -170,10 +170,10 @@ class Patterns:
     """With `hidden_too`, wildcards also match hidden names, as those of a ban must."""
 
     def __init__(self, patterns: Iterable[str], salt: int = 0, hidden_too: bool = False) -> None:
-        self._patterns, self._salt, self._hidden_too = list(patterns), salt, hidden_too
+        self._patterns, self._salt, self._hidden_too = set(patterns), salt, hidden_too
         self._root = _Node()
         self._nodes_at = lru_cache(_CACHED)(self._walk)
-        for pattern in self._patterns:
+        for pattern in sorted(self._patterns):
             node, parts = self._root, parts_of(pattern)
             *folders, last = [*parts, "*"] if parts[-1] == ANY_DEPTH else parts
             for part in folders:
@@ -185,7 +185,7 @@ class Patterns:
             node.shapes.update(filter(None, [_shape_of(last)]))
 
     def __contains__(self, name: str) -> bool:
-        return next(self.matching(name), None) is not None
+        return literal(name) in self._patterns or next(self.matching(name), None) is not None
 
     def matching(self, name: str) -> Iterator[str]:
         """The patterns that match a path or an address."""

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from tracecrf.atomic import is_stream, require_ours
+from tracecrf.detection import storage
 from tracecrf.errors import TracecrfError
 from tracecrf.evaluation import results
 
@@ -13,12 +14,11 @@ TRACEBACK_FILE = "traceback.txt"
 _NOTHING = rb"(?!)"
 _RUN = rb'\{\s*"name": "[^"]*",\s*"config": \{.*"overridden": '
 _HYDRA_CONFIG = rb"hydra:\n.*\bpath: tracecrf\.conf\n"
-_METADATA = rb'.{8}\{"__metadata__":\{'
 _RESULTS = {
-    results.DETECTOR_FILE: _METADATA + rb'("(format_version|sha256)":"\w+",)*"description":"\{\\"model\\"',
+    results.DETECTOR_FILE: storage.SIGNATURE,
     results.METRICS_FILE: rb'\{\s*"model": .*"ngram": .*"true_positives": ',
     results.PREDICTIONS_FILE: rb"trace,fold,label,score,verdict\b",
-    results.HELD_OUT_FILE: _METADATA + rb'"tracecrf":"held_out"',
+    results.HELD_OUT_FILE: rb'.{8}\{"__metadata__":\{"tracecrf":"held_out"',
     results.PROJECTOR_FILE: rb'embeddings \{\s*tensor_name: "calls:00000"',
     results.RECORD_FILE: _RUN,
     LOCK_FILE: _NOTHING,

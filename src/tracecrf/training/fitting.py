@@ -19,7 +19,7 @@ from tracecrf.models.base import Model
 from tracecrf.models.corpus import Corpus
 from tracecrf.rules.learning import TOLERATED, Learning
 from tracecrf.rules.profile import Profile
-from tracecrf.traces import Traces
+from tracecrf.traces import Source, Traces
 from tracecrf.training.context import FitContext
 from tracecrf.training.learner import Learner
 from tracecrf.training.thresholds import DEFAULT_BUDGET
@@ -58,22 +58,14 @@ class Fitter:
         self._is_recording = np.array([source.capture is not None for source in data.traces.sources])
 
         self._profile_notes: list[str] = []
-        recorded_alike([data.traces.sources[source] for source in np.unique(data.traces.source_ids)])
+        recorded_alike(_sources(data.traces, slice(None)))
         if error_names:
             _require_error_names(data.traces)
         self.error_names = error_names
         traces = with_error_names(data.traces) if self.error_names else data.traces
-        self._actions = self.learner.model_class.actions
+        self._actions, incidental = self.learner.model_class.actions, self.learner.model_class.incidental
         recorded = bool(self._actions and self._is_recording[traces.source_ids].all())
-        self.corpus = Corpus.of(
-            traces,
-            ngram,
-            self.learner.model_class.incidental,
-            data.labels,
-            data.groups,
-            data.captures,
-            recorded,
-        )
+        self.corpus = Corpus.of(traces, ngram, incidental, data.labels, data.groups, data.captures, recorded)
 
     def fingerprint(self, chosen: NDArray[np.int64]) -> str:
         return hash_values(*self._identity, chosen)
@@ -93,7 +85,7 @@ class Fitter:
         if self._named_budget is None:
             self.alarm_budget = None if corpus.labels.any() else DEFAULT_BUDGET
         profile = self._profile(chosen, bool(corpus.labels.any()))
-        # Recordings of ever new programs are samples of a population, not runs of a service.
+        # Where each recording is of another program, the model treats them as unrelated traces.
         if profile and profile.unknown_programs == "ignored" and corpus.groups.max() >= _MANY_PROGRAMS:
             corpus = replace(corpus, recorded=False)
         model, threshold = self.learner.fit(corpus, context, self._named_budget)
@@ -102,10 +94,7 @@ class Fitter:
                 f"normal traces differ so much from each other that the threshold would be {threshold:.3g}, "
                 "which nothing could pass: record more of each kind of run, or set a higher alarm_budget"
             )
-        sources = [
-            self.data.traces.sources[source] for source in np.unique(self.data.traces.source_ids[chosen])
-        ]
-        architectures, only_objects = recorded_alike(sources)
+        architectures, only_objects = recorded_alike(_sources(self.data.traces, chosen))
         # With no attacks to learn from, the model could only judge new windows a second time.
         is_unsupervised = corpus.recorded and not corpus.labels.any() and self._named_budget is None
         if rules_alone := bool(is_unsupervised and profile and "read" in profile.actions):
@@ -139,30 +128,32 @@ class Fitter:
         learning = Learning(self._actions, int(hash_values(normal.lengths)[:16], 16) | 1)
         learning.add(normal)
         tolerated = _TOLERATED_WITH_ATTACKS if has_attacks else TOLERATED
-        profile, self._profile_notes = learning.profile(
-            tolerated if self._named_budget is None else self._named_budget
-        )
+        tolerated = tolerated if self._named_budget is None else self._named_budget
+        profile, self._profile_notes = learning.profile(tolerated)
         return profile
 
     def _training_corpus(self, chosen: NDArray[np.int64]) -> Corpus:
         normal = self.data.labels[chosen] == 0
         if self.normal_only:
             return self.corpus.take(chosen[normal])
-        # A process of an intrusive capture is innocent if a normal capture has the very same.
+        # An intrusive capture has innocent processes too. Those that a normal capture also has are left out.
         sequences, sources = self.data.sequence_ids[chosen], self.data.traces.source_ids[chosen]
         innocent = self._is_recording[sources] & np.isin(sequences, sequences[normal])
         kept = normal | ~innocent
         return self.corpus.take(chosen[kept] if (kept > normal).any() else chosen)
 
 
+def _sources(traces: Traces, chosen: NDArray[np.int64] | slice) -> list[Source]:
+    return [traces.sources[source] for source in np.unique(traces.source_ids[chosen])]
+
+
 def _require_error_names(traces: Traces) -> None:
     """Otherwise the lack of errors in some files would pass for a feature of their class."""
-    sources = [traces.sources[source] for source in np.unique(traces.source_ids)]
-    lacking = [source for source in sources if traces.errors is None or not source.has_errors]
-    if lacking:
-        raise TracecrfError(
-            f"error_names=true, but {lacking[0].path} has no error names: leave the option out"
-        )
+    for source in _sources(traces, slice(None)):
+        if traces.errors is None or not source.has_errors:
+            raise TracecrfError(
+                f"error_names=true, but {source.path} has no error names: leave the option out"
+            )
 
 
 def _check_streaming(model: Model, traces: Traces) -> None:
