@@ -1,11 +1,12 @@
 """What a feed gives, how a signal stops it, and the reading of a pipe."""
 
+import fcntl
 import os
 import select
 import signal
 import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from threading import Event
@@ -66,17 +67,19 @@ def set_by(event: Event, *signals: signal.Signals) -> Iterator[Event]:
 
 def drain(descriptor: int, should_stop: Callable[[], bool]) -> Chunks:
     """A pipe gives little at a time, so this gathers all that is waiting into one chunk."""
-    chunk, stopping = bytearray(), False
+    with suppress(OSError, AttributeError):  # It is no pipe, or this is not Linux.
+        fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, CHUNK)
+    parts, size, stopping = list[bytes](), 0, False
     while not stopping:
         stopping = should_stop()  # What is in the pipe by then is still read.
-        if select.select([descriptor], [], [], 0.001 if chunk or stopping else POLL_SECONDS)[0]:
+        if select.select([descriptor], [], [], 0.001 if parts or stopping else POLL_SECONDS)[0]:
             if not (data := os.read(descriptor, CHUNK)):
                 break
-            if not chunk:
+            if not parts:
                 deadline = time.monotonic() + POLL_SECONDS
-            chunk += data
-            if len(chunk) < CHUNK and time.monotonic() < deadline:
+            parts.append(data)
+            if (size := size + len(data)) < CHUNK and time.monotonic() < deadline:
                 continue
-        yield bytes(chunk) or IDLE
-        chunk.clear()
-    yield bytes(chunk)
+        yield b"".join(parts) or IDLE
+        parts, size = [], 0
+    yield b"".join(parts)

@@ -17,7 +17,7 @@ from tracecrf.live.feeds import Feed
 from tracecrf.live.reporting import Reporter
 from tracecrf.live.watcher import Watcher
 from tracecrf.readers.pipeline.scanning import Scanner
-from tracecrf.readers.streaming import Piece, StreamReader
+from tracecrf.readers.streaming import StreamReader
 from tracecrf.terminal import tell
 
 _SAMPLE = b'1 1.0 execve("/sample") = 0\n1 1.0 openat(AT_FDCWD, "/sample", O_RDONLY) = -1 ENOENT\n'
@@ -55,10 +55,10 @@ class Reloader:
 def load(path: Path, feed: Feed) -> Detector:
     """Refuses one that could not judge what we trace. Loads its kernels too, so no alert waits for them."""
     detector = Detector.load(path, only_to_judge=True)
-    for _ in range(Scanner.patience // 1000):  # After so many lines, the reader compiles its scanners.
-        _read(detector, _SAMPLE * 100)
-    # Under this margin, the sample raises alerts.
-    piece, monitor = _read(detector, _SAMPLE, feed.name), Monitor(replace(detector, alert_margin=-np.inf))
+    Scanner.patience = 0
+    reader = StreamReader(feed.name, format="strace", arguments=detector.arguments)
+    piece = reader.feed(note(1, ONLY_OBJECTS, 1.0) * detector.only_objects + _SAMPLE)
+    monitor = Monitor(replace(detector, alert_margin=-np.inf))  # Under this margin, the sample raises alerts.
     if feed.targets:
         if selection_for(detector.only_objects, detector.first_format) != feed.selected:
             raise TracecrfError("the new one needs other calls than are being traced: restart watch for it")
@@ -67,8 +67,3 @@ def load(path: Path, feed: Feed) -> Detector:
     monitor.advance(piece.traces, piece.ids)
     monitor.end(piece.ids.tolist())
     return detector
-
-
-def _read(detector: Detector, text: bytes, name: str = "") -> Piece:
-    reader = StreamReader(name, format="strace", arguments=detector.arguments)
-    return reader.feed(note(1, ONLY_OBJECTS, 1.0) * detector.only_objects + text)

@@ -15,6 +15,7 @@ from tracecrf.readers.files.unpacking import Broken, Stream, Unpacker
 from tracecrf.readers.formats.recognition import LINE_SAMPLE, Recogniser, check_format, log_parser
 from tracecrf.readers.formats.tables.cells import Row
 from tracecrf.readers.formats.tables.delimited import Delimited
+from tracecrf.readers.objects import gc_paused
 from tracecrf.readers.pipeline.assembler import Fragments
 from tracecrf.readers.pipeline.context import Columns, ParserContext
 from tracecrf.readers.pipeline.joining import join
@@ -116,6 +117,7 @@ class Reading:
         else:
             self._read(reader, chain.from_iterable(map(reader.feed, stream.blocks())))
 
+    @gc_paused()
     def _read(self, reader: CaptureReader, pending: Iterable[Fragments], may_be_notes: bool = False) -> None:
         """Keeps what came before a fault, and then raises that."""
         path, is_clutter, fault = reader.path, finding.is_clutter(reader.path), None

@@ -37,7 +37,7 @@ class Text:
 
 def undecorate(text: bytes) -> bytes:
     """Without the colours of a terminal, the fences of Markdown, and the no-break spaces of a web page."""
-    if b"`" in text:
+    if b"`" in text and b"```" in text:  # One byte is far quicker to look for.
         text = re.sub(rb"(?m)^```\w*$", b"", text)
     if b"\x1b" in text:
         text = re.sub(rb"\x1b\[[0-9;]*m", b"", text)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tracecrf.readers.objects import FORKS, LAYOUTS, Caller, Detail, gc_paused, key_of
+from tracecrf.readers.objects import FORKS, LAYOUTS, Caller, Detail, key_of
 from tracecrf.readers.pipeline import events as ev
 from tracecrf.readers.pipeline.events import Column, Events
 from tracecrf.readers.pipeline.parser import Parser
@@ -98,7 +98,6 @@ class Resolver:
     def has_objects(self) -> bool:
         return self._parser.expects_objects and (self._has_named or not self._has_hidden)
 
-    @gc_paused()
     def resolve(self, events: Events, patient: bool) -> Events:
         """Unless `patient`, no event waits for a fork to return."""
         while len(self._without_trace) > MAX_WITHOUT_TRACE:
