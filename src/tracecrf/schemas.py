@@ -28,10 +28,10 @@ class Options(BaseModel):
     model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True, defer_build=True)
 
 
-Schema = TypeVar("Schema", bound=Options)
+Checked = TypeVar("Checked", bound=Options)
 
 
-def checked(schema: type[Schema], values: Mapping[str, Any], prefix: str = "") -> Schema:
+def checked(schema: type[Checked], values: Mapping[str, Any], prefix: str = "") -> Checked:
     try:
         return schema.model_validate(values)
     except ValidationError as error:

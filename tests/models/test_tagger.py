@@ -30,9 +30,9 @@ from tracecrf.features.frames import Frames
 from tracecrf.features.history import tokenise
 from tracecrf.models.tagger.poolings import Pooling
 from tracecrf.packaged import packaged_config
-from tracecrf.training.context import FitContext
 from tracecrf.training.examples import Examples
 from tracecrf.training.fitting import Fitter
+from tracecrf.training.setup import FitSetup
 
 
 @pytest.mark.parametrize("model", ["crf", "stide"])
@@ -175,7 +175,7 @@ def test_an_epoch_that_is_cut_short_logs_its_loss(limit, epochs, tmp_path):
         ngram=4,
     )
     trainer = packaged_config("trainer", "default") | {"max_epochs": 3} | limit
-    fitter.fit(np.arange(len(data.labels)), FitContext(trainer=trainer, loggers=[logger]))
+    fitter.fit(np.arange(len(data.labels)), FitSetup(trainer=trainer, loggers=[logger]))
     with Path(logger.log_dir, "metrics.csv").open() as file:
         rows = list(csv.DictReader(file))
     assert sum(bool(row["train/loss"]) for row in rows) == epochs

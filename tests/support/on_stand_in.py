@@ -12,8 +12,8 @@ import torch
 from examples import MODELS, data_for, part
 
 from tracecrf import Detector
-from tracecrf.training.context import FitContext
 from tracecrf.training.fitting import Fitter
+from tracecrf.training.setup import FitSetup
 
 
 def life_cycle(variant, folder):
@@ -25,7 +25,7 @@ def life_cycle(variant, folder):
     fitter = Fitter(
         data, model={"name": variant} | options, ngram=1 if variant == "mix" else 3, device=stand_in.DEVICE
     )
-    context = FitContext()
+    context = FitSetup()
     context.trainer.update(strategy=stand_in.NAME, max_epochs=2)
     before = stand_in.StandIn.operations
     detector = fitter.fit(np.arange(40), context)

@@ -9,7 +9,7 @@ import numpy as np
 
 from tracecrf.capture.targets import Targets
 from tracecrf.live.feeds import Feed
-from tracecrf.live.options import Options
+from tracecrf.live.options import WatchOptions
 from tracecrf.live.watching import watch
 
 COMMAND = Targets("log", command=["service"])
@@ -22,7 +22,7 @@ def made_up(chunks, **kind):
 
 
 def run_watch(detector, feed, **options):
-    return watch(detector, feed, Options(**{"max_processes": 1000, **options}))
+    return watch(detector, feed, WatchOptions(**{"max_processes": 1000, **options}))
 
 
 def json_lines(path):

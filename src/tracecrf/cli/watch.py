@@ -59,7 +59,7 @@ def watch(
     """
     from tracecrf.capture.targets import find_targets
     from tracecrf.live.feeds import from_file, traced
-    from tracecrf.live.options import Options
+    from tracecrf.live.options import WatchOptions
 
     words, running = target or [], (pids or [], cgroups or [], units or [], containers or [])
     if not names_files(context, words, running, capture):
@@ -68,7 +68,7 @@ def watch(
         raise BadParameter("watch follows one file; to run a command, put -- before it")
     else:
         feed = from_file(words[0])
-    options = Options(
+    options = WatchOptions(
         output=output,
         as_json=as_json,
         verdicts=verdicts,

@@ -9,7 +9,7 @@ from typing import Self
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from tracecrf.errors import TracecrfError
-from tracecrf.rules.exceptions import Action, RuleException, RuleName, Schema, Scope
+from tracecrf.rules.exceptions import Action, RuleException, RuleName, Scope, StrictModel
 from tracecrf.rules.patterns import literal
 from tracecrf.rules.workloads import Workload
 from tracecrf.terminal import tell
@@ -17,7 +17,7 @@ from tracecrf.terminal import tell
 _HEAD = 1 << 20
 
 
-class _Evidence(Schema):
+class _Evidence(StrictModel):
     """One entry of an alert's `tracecrf.evidence`."""
 
     workload: str

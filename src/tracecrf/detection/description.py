@@ -11,7 +11,7 @@ _Small = Annotated[int, Field(ge=0, lt=1 << 31)]
 
 
 @dataclass(eq=False, kw_only=True)
-class Settings:
+class DetectorSettings:
     """The fields of a `Detector` that its file holds as they are."""
 
     options: dict[str, Any] = field(default_factory=dict)
@@ -30,12 +30,12 @@ class Settings:
     """The one in which it was first saved."""
 
     def settings(self) -> dict[str, Any]:
-        return {one.name: getattr(self, one.name) for one in fields(Settings)}
+        return {one.name: getattr(self, one.name) for one in fields(DetectorSettings)}
 
 
 @with_config(ConfigDict(extra="forbid", allow_inf_nan=False))
 @dataclass(kw_only=True)
-class Description(Settings):
+class Description(DetectorSettings):
     model: str
     ngram: _Small
     vocabulary: tuple[str, ...]

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 
 from tracecrf.atomic import require_ours
 from tracecrf.detection import compatibility, storage
-from tracecrf.detection.description import Description, Settings
+from tracecrf.detection.description import Description, DetectorSettings
 from tracecrf.detection.findings import Finding, Verdicts
 from tracecrf.detection.legacy.profile import Format3Profile
 from tracecrf.detection.legacy.rules import Format3Judge
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(eq=False)
-class Detector(Settings):
+class Detector(DetectorSettings):
     model: "Model"
     name: str
     """The model's entry point."""

@@ -100,10 +100,8 @@ class ObjectVocabulary:
         for keys in _keys(bare, values if kept.all() else values[kept]):
             places = np.searchsorted(self.keys, keys[left]).clip(max=len(self.keys) - 1)
             is_known = self.keys[places] == keys[left]
-            tokens[left[is_known]], left = (
-                len(self.calls) - len(self.keys) + places[is_known],
-                left[~is_known],
-            )
+            tokens[left[is_known]] = len(self.calls) - len(self.keys) + places[is_known]
+            left = left[~is_known]
         return tokens
 
 

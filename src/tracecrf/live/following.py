@@ -274,9 +274,8 @@ def _own_part(parts: list[Part], place: Bookmark, ours: os.stat_result | None) -
     """Our file under its new name, or else a copy of it. `ours` is None if it was truncated."""
     if not ours:
         return place.find(parts)
-    if found := next((part for part in parts if os.path.samestat(part.status, ours)), None) or place.find(
-        parts
-    ):
+    renamed = next((part for part in parts if os.path.samestat(part.status, ours)), None)
+    if found := renamed or place.find(parts):
         return found
     packed = [part for part in parts if part.packing and not ours.st_nlink]
     return next((part for part in packed if part.status.st_mtime_ns == ours.st_mtime_ns), None)

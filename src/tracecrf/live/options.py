@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class WatchOptions:
     output: Path | None = None
     as_json: bool = False
     verdicts: Path | None = None

@@ -15,7 +15,7 @@ from tracecrf.detection.outcome import Outcome
 from tracecrf.live.alerts import Event, intrusion_alert, notice, trace_name
 from tracecrf.live.feeds import Feed
 from tracecrf.live.forwarding import Http, RateLimit, Receiver, Syslog, close_all
-from tracecrf.live.options import Options
+from tracecrf.live.options import WatchOptions
 from tracecrf.live.sinks import Sink
 from tracecrf.readers.summary import describe_skipped
 from tracecrf.terminal import tell
@@ -25,7 +25,7 @@ from tracecrf.traces import Skipped
 class Reporter:
     """Alerts and verdicts wait for `flush`, so that a state file can be saved first."""
 
-    def __init__(self, feed: Feed, options: Options) -> None:
+    def __init__(self, feed: Feed, options: WatchOptions) -> None:
         self.checksum = ""
         """Of the detector that is judging."""
         self.outcome = Outcome()

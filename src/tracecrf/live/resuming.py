@@ -17,7 +17,7 @@ from tracecrf.capture.chunks import IDLE, is_backlog
 from tracecrf.errors import TracecrfError
 from tracecrf.live.feeds import Feed
 from tracecrf.live.following import Bookmark, Follower
-from tracecrf.live.options import Options
+from tracecrf.live.options import WatchOptions
 from tracecrf.live.reporting import Reporter
 from tracecrf.live.watcher import Watcher
 from tracecrf.terminal import tell
@@ -64,7 +64,7 @@ class StateFile:
         self._lock.release()
 
 
-def choose_state(detector: Path, feed: Feed, options: Options) -> StateFile | None:
+def choose_state(detector: Path, feed: Feed, options: WatchOptions) -> StateFile | None:
     """Without `--state`, an alert file has one beside it, so that no alert is appended to it twice."""
     if options.state:
         if not feed.follower:

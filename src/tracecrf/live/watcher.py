@@ -15,7 +15,7 @@ from tracecrf.detection.wording import as_date
 from tracecrf.errors import TracecrfError
 from tracecrf.live.feeds import Feed
 from tracecrf.live.following import RESUMED
-from tracecrf.live.options import Options
+from tracecrf.live.options import WatchOptions
 from tracecrf.live.reporting import Reporter
 from tracecrf.live.sinks import last_incident
 from tracecrf.readers.pipeline.events import CUT_OFF, SKIP_REASONS
@@ -33,11 +33,9 @@ _ENOUGH_CALLS = 2048
 
 
 class Watcher:
-    def __init__(self, detector: Detector, feed: Feed, reporter: Reporter, options: Options) -> None:
-        self._monitor, reporter.checksum = (
-            Monitor(detector, last_incident(options.output) + 1),
-            detector.checksum,
-        )
+    def __init__(self, detector: Detector, feed: Feed, reporter: Reporter, options: WatchOptions) -> None:
+        self._monitor = Monitor(detector, last_incident(options.output) + 1)
+        reporter.checksum = detector.checksum
         self._feed, self._reporter, self._max_processes = feed, reporter, options.max_processes
         self._reads_objects = detector.arguments
         self._new_reader = partial(

@@ -9,7 +9,7 @@ from threading import Event
 from tracecrf.capture.chunks import Gap, set_by
 from tracecrf.errors import TracecrfError
 from tracecrf.live.feeds import Feed
-from tracecrf.live.options import Options
+from tracecrf.live.options import WatchOptions
 from tracecrf.live.reloading import Reloader, load
 from tracecrf.live.reporting import Reporter
 from tracecrf.live.resuming import Checkpoints, choose_state
@@ -17,7 +17,7 @@ from tracecrf.live.sinks import require_appendable
 from tracecrf.live.watcher import Watcher
 
 
-def watch(detector_path: Path, feed: Feed, options: Options) -> int:
+def watch(detector_path: Path, feed: Feed, options: WatchOptions) -> int:
     """Returns the exit status."""
     with ExitStack() as cleanup:
         cleanup.callback(feed.chunks.close)

@@ -15,7 +15,7 @@ RuleName = Literal["new_object", "new_call", "new_order", "failures", "bulk", "m
 _OF_WINDOWS = ("new_order", "model", "model_verdict")
 
 
-class Schema(BaseModel):
+class StrictModel(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
 
@@ -27,7 +27,7 @@ class Scope(NamedTuple):
     action: Action | None = None
 
 
-class RuleException(Schema):
+class RuleException(StrictModel):
     """It holds for every workload, program, user, action or pattern, where it names none."""
 
     workload: str | None = None

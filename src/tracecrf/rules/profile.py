@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import numpy as np
 from pydantic import AfterValidator, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from tracecrf.rules.exceptions import Action, Exceptions, Pattern, RuleException, Schema
+from tracecrf.rules.exceptions import Action, Exceptions, Pattern, RuleException, StrictModel
 from tracecrf.rules.keys import Keys, key_of
 from tracecrf.rules.patterns import Patterns, hashed, hashed_name
 from tracecrf.rules.workloads import Actor, Workload, spellings_of
@@ -27,7 +27,7 @@ def _sorted_keys(keys: np.ndarray) -> np.ndarray:
 SortedKeys = Annotated[np.ndarray, AfterValidator(_sorted_keys), Field(exclude=True)]
 
 
-class Behaviour(Schema):
+class Behaviour(StrictModel):
     """Of one program, under one user, in one unit or container."""
 
     workload: str = ""
@@ -67,7 +67,7 @@ class Behaviour(Schema):
         return self.model_copy(update=names | patterns)
 
 
-class Document(Schema):
+class Document(StrictModel):
     """The part of a profile that people read and edit."""
 
     unknown_programs: Literal["judged", "ignored"] = "judged"

@@ -29,9 +29,9 @@ from tracecrf.runs.job import Job
 from tracecrf.runs.pool import forked, most_workers
 from tracecrf.runs.progress import Progress
 from tracecrf.training.checkpoints import fingerprint_of
-from tracecrf.training.context import FitContext
 from tracecrf.training.devices import choose_device, threads
 from tracecrf.training.fitting import Fitter
+from tracecrf.training.setup import FitSetup
 
 Report = Callable[[str], None]
 """Shows how a fit is doing."""
@@ -80,7 +80,7 @@ class Folds:
         accelerator, devices = options["trainer"]["accelerator"], options["trainer"]["devices"]
         if accelerator != "auto" or devices != 1 or fitter.learner.repays_a_gpu(fitter.corpus):
             fitter.device = choose_device(accelerator, job.worker, devices)
-        self.context = FitContext(
+        self.setup = FitSetup(
             device=fitter.device, trainer=options["trainer"], callbacks=options["callbacks"]
         )
 
@@ -89,7 +89,7 @@ class Folds:
         ]:
             from tracecrf.training.trainer import check_trainer
 
-            check_trainer(self.context)
+            check_trainer(self.setup)
             if not self.uses_trainer:
                 fitter.notes.append(
                     f"model={job.run.model} is fitted without Lightning, and has no use for {typed[0]}."
@@ -131,9 +131,7 @@ class Folds:
                 with forked(partial(self._fit_in_fork, board), left, cores) as futures, threads(1):
                     detector = fit_here(last)
                     for fit, future in zip(left, futures, strict=True):
-                        if (
-                            not future.exception()
-                        ):  # One that fails, or is killed for memory, is redone below.
+                        if not future.exception():  # One that failed, or was killed, is redone below.
                             update(len(found), fit.name, "")
                             found[fit.name], notes, recorded = future.result()
                             self.fitter.notes += notes
@@ -159,12 +157,10 @@ class Folds:
 
     def _cores(self) -> int:
         """How many fits may run side by side. One under Lightning keeps one core busy."""
-        context = self.context
-        is_plain = self.uses_trainer and context.device.type == "cpu" and context.trainer["devices"] == 1
-        is_plain &= context.callbacks.keys() <= {
-            "early_stopping",
-            "model_checkpoint",
-        }  # A user's own stay here.
+        setup = self.setup
+        is_plain = self.uses_trainer and setup.device.type == "cpu" and setup.trainer["devices"] == 1
+        # A user's own callbacks run in this process.
+        is_plain &= setup.callbacks.keys() <= {"early_stopping", "model_checkpoint"}
         may_fork = self.job.may_fork and sys.platform == "linux" and not torch.cuda.is_initialized()
         return min(torch.get_num_threads(), most_workers()) if is_plain and may_fork else 1
 
@@ -176,7 +172,7 @@ class Folds:
     def _fit(self, fit: Fit, board: Board, report: Report) -> tuple[Detector, Outcomes]:
         is_last = fit.name == self.fits[-1].name
         tag = "{}" if is_last else "search/{}" if fit.fold is None else f"per_fold/{{}}/{fit.fold}"
-        detector = self.fitter.fit(fit.train, self._context(fit, board, tag, report))
+        detector = self.fitter.fit(fit.train, self._setup(fit, board, tag, report))
         outcomes = self._test(detector, fit.test) if len(fit.test) else {}
         if is_last:
             self.fitter.prepare_to_watch(detector, fit.train)
@@ -200,7 +196,7 @@ class Folds:
         distinct = outcomes_of(detector, data.traces.take(test[first]), check=False)
         return {name: column[copy_of] for name, column in distinct.items()}
 
-    def _context(self, fit: Fit, board: Board, tag: str, report: Report) -> FitContext:
+    def _setup(self, fit: Fit, board: Board, tag: str, report: Report) -> FitSetup:
         """`tag` is a template for the names of the fit's curves."""
         steps, checkpoint, folder, loggers = count(), self.checkpoints.get(fit.name), None, list[Any]()
 
@@ -218,7 +214,7 @@ class Folds:
                 self.fitter.notes.append(f"The run had been stopped, and {fit.name} went on from {own.name}.")
                 checkpoint = own
         return replace(
-            self.context,
+            self.setup,
             folder=folder,
             checkpoint=checkpoint,
             loggers=loggers,

@@ -74,12 +74,10 @@ def run_jobs(
             if not may_retry:
                 stop()
             _pools[:] = _pools or [_start_pool(min(width, len(left)), context, task, sweep)]
-            futures: dict[Future, int] = {
-                _pools[0].schedule(
-                    _work, [number, list(jobs[number]), composed.get(tuple(jobs[number]))]
-                ): number
-                for number in left
-            }
+            futures: dict[Future, int] = {}
+            for number in left:
+                arguments = [number, list(jobs[number]), composed.get(tuple(jobs[number]))]
+                futures[_pools[0].schedule(_work, arguments)] = number
             for future in as_completed(futures):
                 job = f"job {futures[future]} ({' '.join(jobs[futures[future]])})"
                 killed = isinstance(future.exception(), ProcessExpired)
@@ -131,9 +129,7 @@ def _start_fork(work: Callable[[Any], Any]) -> None:
     import torch
 
     Thread(target=_end_with_parent, daemon=True).start()
-    signal.signal(
-        signal.SIGUSR2, signal.SIG_IGN
-    )  # Slurm's warning of a time-out. The parent asks to requeue.
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # The parent answers Slurm's warning of a time-out.
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Lightning would start CUDA, even for a fit on the CPU.
     torch.set_num_threads(1)
     sys.stdout, sys.stderr = io.StringIO(), io.StringIO()  # A thread that is not copied may hold their locks.

@@ -61,9 +61,8 @@ def _reused_or_made(job: Job, folder: Path) -> Run:
             if earlier:
                 outdated = {job.run.name: "its data or code has changed, and it was stopped while redone"}
                 write_atomically(folder / FAILURE_FILE, to_json(outdated))
-            from tracecrf.runs.experiment import (
-                run_experiment,  # A fault in the options is told without torch.
-            )
+            # Imported late, so that a fault in the options is told without loading torch.
+            from tracecrf.runs.experiment import run_experiment
 
             run = run_experiment(job).run
         if has_failed(folder, run.name):

@@ -97,10 +97,8 @@ class CorpusDataModule(LightningDataModule):
         examples, repeats = self.examples, max(round(self._importance), 1)
         total_weight = float(_reweighted(examples, self._importance).weights.sum())
         one_pass = np.repeat(np.arange(len(examples)), np.where(examples.labels, repeats, 1))
-        count, generator = (
-            math.ceil(len(one_pass) / self.settings.batch_size),
-            np.random.default_rng(self.seed),
-        )
+        count = math.ceil(len(one_pass) / self.settings.batch_size)
+        generator = np.random.default_rng(self.seed)
         examples = _reweighted(examples, self._importance / repeats)
         return [
             Batch(examples.take(members), True, total_weight)

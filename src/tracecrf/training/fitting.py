@@ -20,8 +20,8 @@ from tracecrf.models.corpus import Corpus
 from tracecrf.rules.learning import TOLERATED, Learning
 from tracecrf.rules.profile import Profile
 from tracecrf.traces import Source, Traces
-from tracecrf.training.context import FitContext
 from tracecrf.training.learner import Learner
+from tracecrf.training.setup import FitSetup
 from tracecrf.training.thresholds import DEFAULT_BUDGET
 
 _CHECKED_CALLS = 500
@@ -70,10 +70,10 @@ class Fitter:
     def fingerprint(self, chosen: NDArray[np.int64]) -> str:
         return hash_values(*self._identity, chosen)
 
-    def fit(self, chosen: NDArray[np.int64], context: FitContext | None = None) -> Detector:
-        """The seed and device are the fitter's own, whatever the context has."""
-        context = replace(
-            context or FitContext(),
+    def fit(self, chosen: NDArray[np.int64], setup: FitSetup | None = None) -> Detector:
+        """The seed and device are the fitter's own, whatever the setup has."""
+        setup = replace(
+            setup or FitSetup(),
             seed=self.seed,
             device=self.device,
             fingerprint=self.fingerprint(chosen),
@@ -88,7 +88,7 @@ class Fitter:
         # Where each recording is of another program, the model treats them as unrelated traces.
         if profile and profile.unknown_programs == "ignored" and corpus.groups.max() >= _MANY_PROGRAMS:
             corpus = replace(corpus, recorded=False)
-        model, threshold = self.learner.fit(corpus, context, self._named_budget)
+        model, threshold = self.learner.fit(corpus, setup, self._named_budget)
         if threshold >= model.highest_score():
             raise TracecrfError(
                 f"normal traces differ so much from each other that the threshold would be {threshold:.3g}, "

@@ -86,22 +86,16 @@ class Prepared:
         normal_only = settings.normal_only
         self.tags = batch.examples.tags() if settings.labels == "calls" else None
         self.tagger, self.examples = tagger, (examples := batch.examples)
-        frames, offsets, labels, weights = (
-            examples.frames(tagger),
-            examples.offsets,
-            examples.labels,
-            examples.weights,
-        )
+        frames, offsets = examples.frames(tagger), examples.offsets
+        labels, weights = examples.labels, examples.weights
         recorded, groups = examples.per_frame(labels), examples.per_frame(examples.groups)
         if not tagger.statistics.intrusive.any():
             count = max(round(normal_only.splices * len(examples)), _FEWEST_SPLICES)
             generator = np.random.default_rng(examples.ranges.ravel())
             frames, hosts = with_foreign_stretches(frames, count, tagger.vocabulary, normal_only, generator)
             recorded, groups = np.append(recorded, recorded[hosts]), np.append(groups, groups[hosts])
-            offsets, labels = (
-                np.append(offsets, offsets[-1] + 1 + np.arange(count)),
-                np.append(labels, [1] * count),
-            )
+            offsets = np.append(offsets, offsets[-1] + 1 + np.arange(count))
+            labels = np.append(labels, [1] * count)
             weights = np.append(weights, np.full(count, weights.sum() * normal_only.splices / count))
         network, self.offsets = tagger.network, offsets
         self.inputs = network.prepare(
@@ -136,10 +130,8 @@ class Prepared:
             np.add.reduceat(marks, firsts, dtype=np.float64) for marks in (is_tagged, is_entry)
         )
         is_labelled = (self.tags[firsts] >= 0) * self.examples.per_frame(self.examples.labels) * 1.0
-        starts, owners = (
-            offsets_of(tagged).astype(np.int32),
-            self.examples.per_frame(np.arange(len(self.examples))),
-        )
+        starts = offsets_of(tagged).astype(np.int32)
+        owners = self.examples.per_frame(np.arange(len(self.examples)))
         return self.tagger.network.tensors(
             [frames.ids[is_tagged], starts, entered, tagged - entered, is_labelled, owners]
         )

@@ -12,7 +12,7 @@ from tracecrf.errors import TracecrfError
 from tracecrf.models.base import Model
 from tracecrf.models.corpus import Corpus
 from tracecrf.models.registry import find_model
-from tracecrf.training.context import FitContext
+from tracecrf.training.setup import FitSetup
 from tracecrf.training.solver import LocalSolver
 from tracecrf.training.thresholds import fit_within_budget
 
@@ -35,14 +35,14 @@ class Learner:
     def repays_a_gpu(self, corpus: Corpus) -> bool:
         return self.model_class.repays_a_gpu(corpus, self.options)
 
-    def fit(self, corpus: Corpus, context: FitContext, budget: float | None) -> tuple[Model, float]:
+    def fit(self, corpus: Corpus, setup: FitSetup, budget: float | None) -> tuple[Model, float]:
         """A model and its threshold. `budget` is the alarm budget, if the user named one."""
-        train = partial(self._train, context=context)
+        train = partial(self._train, setup=setup)
         if budget is None and corpus.labels.any():
             return train(corpus), 0.0
-        return fit_within_budget(corpus, train, budget, context.seed, context.note)
+        return fit_within_budget(corpus, train, budget, setup.seed, setup.note)
 
-    def _train(self, corpus: Corpus, context: FitContext) -> Model:
-        torch.manual_seed(context.seed)
-        model = self.model_class.fitted(corpus, LocalSolver(context), **self.options)
-        return model.to(context.device if model.scores_on_device else "cpu").eval().requires_grad_(False)
+    def _train(self, corpus: Corpus, setup: FitSetup) -> Model:
+        torch.manual_seed(setup.seed)
+        model = self.model_class.fitted(corpus, LocalSolver(setup), **self.options)
+        return model.to(setup.device if model.scores_on_device else "cpu").eval().requires_grad_(False)

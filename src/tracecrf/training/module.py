@@ -245,12 +245,9 @@ class TaggerModule(LightningModule):
         """Once an epoch, since a call of `log` costs a third as much as a small step."""
         if steps := self._unlogged.pop(stage, None):
             values, sizes = zip(*steps, strict=True)
-            means = np.ravel(
-                np.average(torch.stack(values).numpy(force=True), axis=0, weights=sizes)
-            ).tolist()
-            named = {
-                f"{stage}/{name}": mean for name, mean in zip(("loss", *other_names), means, strict=True)
-            }
+            means = np.average(torch.stack(values).numpy(force=True), axis=0, weights=sizes)
+            names = (f"{stage}/{name}" for name in ("loss", *other_names))
+            named = dict(zip(names, np.ravel(means).tolist(), strict=True))
             self.log_dict(named, on_step=False, on_epoch=True, sync_dist=True, batch_size=sum(sizes))
 
 

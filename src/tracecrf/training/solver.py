@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from tracecrf.models.corpus import Corpus
-from tracecrf.training.context import FitContext
+from tracecrf.training.setup import FitSetup
 
 _ITERATIONS_PER_CHECK = 10
 _LEAST_PROGRESS = 0.01
 
 
 class LocalSolver:
-    def __init__(self, context: FitContext) -> None:
-        self.context, self.device = context, context.device
+    def __init__(self, setup: FitSetup) -> None:
+        self.setup, self.device = setup, setup.device
 
     def minimize(
         self, parameters: Sequence[Tensor], loss: Callable[[], Tensor], iterations: int = 200
@@ -46,9 +46,9 @@ class LocalSolver:
                 break
 
     def report(self, loss: float) -> None:
-        self.context.on_loss(loss)
+        self.setup.on_loss(loss)
 
     def train(self, kind: Any, options: Mapping[str, Any], corpus: Corpus) -> Any:
         from tracecrf.training.tagger_fit import fit_tagger  # Lightning takes a second to load.
 
-        return fit_tagger(kind, options, corpus, self.context)
+        return fit_tagger(kind, options, corpus, self.setup)

@@ -19,9 +19,9 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from tracecrf.errors import TracecrfError
 from tracecrf.models.registry import with_classes
 from tracecrf.schemas import check_options
-from tracecrf.training.context import FitContext
 from tracecrf.training.datamodule import CorpusDataModule
 from tracecrf.training.loggers import build_each
+from tracecrf.training.setup import FitSetup
 
 _LOGS = [logging.getLogger(name) for name in ("pytorch_lightning", "lightning_fabric")]
 _QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
@@ -54,12 +54,12 @@ class StayStopped(Callback):
         trainer.should_stop |= any(stopper.stopping_reason.name != "NOT_STOPPED" for stopper in stoppers)
 
 
-def run_trainer(module: LightningModule, data: CorpusDataModule, context: FitContext, **limits: Any) -> None:
+def run_trainer(module: LightningModule, data: CorpusDataModule, setup: FitSetup, **limits: Any) -> None:
     """Leaves the module on the CPU, at its best epoch if a checkpoint monitors a metric."""
     with _quietly():
-        trainer = build_trainer(context, bool(data.validation), **limits)
+        trainer = build_trainer(setup, bool(data.validation), **limits)
         try:
-            trainer.fit(module, datamodule=data, ckpt_path=context.checkpoint, weights_only=True)
+            trainer.fit(module, datamodule=data, ckpt_path=setup.checkpoint, weights_only=True)
         except MisconfigurationException as error:
             raise TracecrfError(f"the trainer or callbacks options are wrong: {error}") from error
         except RuntimeError as error:
@@ -75,14 +75,14 @@ def run_trainer(module: LightningModule, data: CorpusDataModule, context: FitCon
         optimizer.param_groups.clear()
 
 
-def check_trainer(context: FitContext) -> None:
+def check_trainer(setup: FitSetup) -> None:
     with _quietly():
-        build_trainer(context, validates=True)
+        build_trainer(setup, validates=True)
 
 
-def build_trainer(context: FitContext, validates: bool, **limits: Any) -> Trainer:
-    options = _QUIET | {key: value for key, value in context.trainer.items() if key != "_target_"} | limits
-    kind = with_classes({"_target_": context.trainer.get("_target_", Trainer)})["_target_"]
+def build_trainer(setup: FitSetup, validates: bool, **limits: Any) -> Trainer:
+    options = _QUIET | {key: value for key, value in setup.trainer.items() if key != "_target_"} | limits
+    kind = with_classes({"_target_": setup.trainer.get("_target_", Trainer)})["_target_"]
     if not (isinstance(kind, type) and issubclass(kind, Trainer)):
         raise TracecrfError("trainer._target_ must be pytorch_lightning.Trainer, or a subclass of it")
     check_options("trainer", kind, options, 0)
@@ -90,7 +90,7 @@ def build_trainer(context: FitContext, validates: bool, **limits: Any) -> Traine
         raise TracecrfError("the CRF needs its weights in 32 bits: set trainer.precision=bf16-mixed")
     if options.get("num_nodes", 1) != 1:
         raise TracecrfError("a run uses one machine: to use several, sweep with hydra/launcher=slurm")
-    device, devices = context.device, options["devices"]
+    device, devices = setup.device, options["devices"]
     if devices == 1 and device.type == "cuda":
         devices = [device.index or 0]
     strategy = options.get("strategy", "auto")
@@ -98,15 +98,13 @@ def build_trainer(context: FitContext, validates: bool, **limits: Any) -> Traine
     if (strategy == "auto" and _count(devices, device.type) > 1) or strategy == "ddp":
         strategy = "ddp_spawn"
 
-    folder = context.folder or Path()
+    folder = setup.folder or Path()
     try:
         callbacks = [
             callback
-            for callback in build_each(
-                "callbacks", context.callbacks, {"dirpath": str(folder / "checkpoints")}
-            )
+            for callback in build_each("callbacks", setup.callbacks, {"dirpath": str(folder / "checkpoints")})
             if (validates or not str(getattr(callback, "monitor", "")).startswith("val/"))
-            and (context.folder or not isinstance(callback, ModelCheckpoint))
+            and (setup.folder or not isinstance(callback, ModelCheckpoint))
         ]
         return kind(
             **{
@@ -118,8 +116,8 @@ def build_trainer(context: FitContext, validates: bool, **limits: Any) -> Traine
                 "accelerator": device.type,
                 "devices": devices,
                 "strategy": strategy,
-                "callbacks": [*callbacks, StayStopped(), ReportEpochs(context.on_epoch)],
-                "logger": list(context.loggers) or False,
+                "callbacks": [*callbacks, StayStopped(), ReportEpochs(setup.on_epoch)],
+                "logger": list(setup.loggers) or False,
             }
         )
     except (MisconfigurationException, InstantiationException, ValueError, TypeError) as error:

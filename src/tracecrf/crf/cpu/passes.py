@@ -102,11 +102,8 @@ class PackedPass:
 
     def forward(self, emissions: Tensor, parameters: Sequence[Tensor]) -> Tensor:
         scores, stacked = as_scores(emissions), stack_parameters(parameters)
-        self.dtype, self.shares, totals = (
-            scores.dtype,
-            np.empty(scores.shape),
-            np.empty(len(self.offsets) - 1),
-        )
+        self.dtype, self.shares = scores.dtype, np.empty(scores.shape)
+        totals = np.empty(len(self.offsets) - 1)
         steps = scores, self.shares, stacked, _mantissas_of(stacked), _NO_RULES
 
         def work(own: NDArray[np.int64], part: slice) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from tracecrf.crf.layer import CRF
 from tracecrf.features.ngrams import NgramIndex, Windows
-from tracecrf.models.format1.profile import PROFILE_STATE, Profile
+from tracecrf.models.format1.profile import PROFILE_STATE, TraceKernel
 from tracecrf.models.ngram_model import NgramModel
 from tracecrf.models.stretches import STRETCH, best_stretches, intrusive_tags
 
@@ -36,7 +36,7 @@ class Format1CRF(NgramModel):
 
     def __init__(self, index: NgramIndex) -> None:
         super().__init__(index)
-        self.chain, self.profile = ChainWeights(index), Profile(index)
+        self.chain, self.profile = ChainWeights(index), TraceKernel(index)
 
     @property
     def window_state_type(self) -> np.dtype:

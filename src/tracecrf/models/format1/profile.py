@@ -28,7 +28,7 @@ _LENGTH_GAMMA = 0.3
 _FRAMES_AT_ONCE = 512
 
 
-class Profile(nn.Module):
+class TraceKernel(nn.Module):
     """Scores each whole frame, and the last `FRAME` calls of a process. It may be empty, and unused."""
 
     features: Tensor

@@ -116,10 +116,8 @@ class Delimited(TableParser):
             self.state[ev.LINES_READ] += 1
         text, final = self._rest + text, final or len(self._rest) > MAX_LINE_LENGTH
         cells, rows = split(text, self.delimiter, self._width, final)
-        self._rest, lines = (
-            text[rows[-1, START] :],
-            rows[:-1, LINE] + self.number_rows(rows.item(-1, LINE)).start,
-        )
+        self._rest = text[rows[-1, START] :]
+        lines = rows[:-1, LINE] + self.number_rows(rows.item(-1, LINE)).start
         first, size, filled, _, starts = rows[:-1].T
         size, extra, fits = self._fit(size, filled)
         is_row = (filled > 0) | (rows[:-1, SIZE] == 0)

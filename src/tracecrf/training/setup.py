@@ -11,7 +11,7 @@ from tracecrf.packaged import packaged_config
 
 
 @dataclass(frozen=True)
-class FitContext:
+class FitSetup:
     seed: int = 0
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     trainer: Mapping[str, Any] = field(default_factory=lambda: packaged_config("trainer", "default"))
