@@ -11,15 +11,26 @@ from http.client import HTTPConnection
 from pathlib import Path
 
 import pytest
+import torch
 from examples import ATTACK, TRACECRF, strace_log
 from prometheus_client.parser import text_string_to_metric_families
 from watching import json_lines, wait_for, watch_chunks
 
 from tracecrf.capture.chunks import IDLE, Gap
 from tracecrf.errors import TracecrfError
+from tracecrf.training.devices import threads
 
 MANUAL = Path(__file__).parents[2] / "docs/operating.md"
 INSTALLED = "/opt/tracecrf/bin/tracecrf"
+
+
+def test_watch_leaves_the_other_cores_to_the_service(stide, tmp_path):
+    def chunks(stop):
+        yield strace_log([ATTACK]).encode()
+        assert torch.get_num_threads() == 1
+
+    with threads(2):
+        assert watch_chunks(stide, chunks, tmp_path)[0] == 1
 
 
 def test_the_status_line_has_calls_lag_drops_and_alerts(stide, tmp_path, capfd):

@@ -95,7 +95,7 @@ def record(targets: Targets, output: Path, only_objects: bool, seconds: float | 
                 file.write(b"")
     if not lines:
         raise TracecrfError("nothing was recorded")
-    tell(f"Wrote {lines:,} lines to {output}.")
+    tell(f"Wrote {lines:,} line{'s' * (lines > 1)} to {output}.")
     if lost:
         raise TracecrfError(f"{lost:,} events were lost; the recording says where")
     if not stop.is_set() and not re.search(rb" \+\+\+ (exited|killed)[ \w()]* \+\+\+\n\Z", last[-80:]):

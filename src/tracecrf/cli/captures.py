@@ -5,7 +5,16 @@ from typing import Annotated
 
 import typer
 
-from tracecrf.cli.options import Architecture, Columns, DetectorPath, Finished, Format, Json, Paths
+from tracecrf.cli.options import (
+    Architecture,
+    Columns,
+    DetectorPath,
+    Finished,
+    Format,
+    Json,
+    Paths,
+    share_the_cores,
+)
 
 
 def inspect(
@@ -34,6 +43,7 @@ def scan(
 
     Exits with 0 if all are normal, 1 if there is an intrusion, and 2 on any error.
     """
+    share_the_cores()
     from tracecrf.detection.scanning import scan
 
     reading = {"architecture": architecture, "format": format, "columns": columns}

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from tracecrf.cli.options import Architecture, Columns, DetectorPath, Finished, Format
+from tracecrf.cli.options import Architecture, Columns, DetectorPath, Finished, Format, share_the_cores
 from tracecrf.cli.record import Capture, Cgroups, Containers, Duration, Pids, Units, names_files
 from tracecrf.errors import TracecrfError
 
@@ -15,7 +15,9 @@ _OUTPUT = typer.Option("-o", "--output", metavar="DETECTOR", help="Where to writ
 def learn(
     context: typer.Context,
     output: Annotated[Path, _OUTPUT],
-    words: Annotated[list[str] | None, typer.Argument(metavar="[PATH... | -- COMMAND...]")] = None,
+    words: Annotated[
+        list[str] | None, typer.Argument(metavar="PATH", help="Captures; or --, and a command to run.")
+    ] = None,
     pids: Pids = None,
     cgroups: Cgroups = None,
     units: Units = None,
@@ -59,10 +61,7 @@ def profile(
 
 def accept(
     detector: DetectorPath,
-    paths: Annotated[
-        list[str],
-        typer.Argument(metavar="(ALERTS.jsonl | PATH...)", help="What watch --json wrote, or captures."),
-    ],
+    paths: Annotated[list[str], typer.Argument(metavar="PATH", help="What watch --json wrote, or captures.")],
     output: Annotated[Path | None, _OUTPUT] = None,
     incident: Annotated[
         list[int] | None, typer.Option(metavar="N", help="Only this incident of the alerts.")
@@ -73,6 +72,7 @@ def accept(
     columns: Columns = None,
 ) -> None:
     """Teach a detector that some alerts were false, or that some captures were fine."""
+    share_the_cores()
     from tracecrf.detection.accepting import accept
 
     if not output and not dry_run:

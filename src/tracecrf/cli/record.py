@@ -59,7 +59,9 @@ def record(
         Path,
         Option("-o", "--output", metavar="FILE", help="The recording. .zst, .gz, .xz or .bz2 compresses."),
     ],
-    command: Annotated[list[str] | None, Argument(metavar="[-- COMMAND...]")] = None,
+    command: Annotated[
+        list[str] | None, Argument(metavar="COMMAND", help="After --, a command to run.")
+    ] = None,
     pids: Pids = None,
     cgroups: Cgroups = None,
     units: Units = None,

@@ -6,12 +6,13 @@ from typing import Annotated
 
 import typer
 
-from tracecrf.cli.options import Architecture, Columns, DetectorPath, Format, Json
+from tracecrf.cli.options import Architecture, Columns, DetectorPath, Format, Json, share_the_cores
 from tracecrf.terminal import write_lines
 
 
 def train(arguments: Annotated[list[str] | None, typer.Argument()] = None) -> None:
     """Train, test and save a detector, or sweep several."""
+    share_the_cores()
     from tracecrf.runs.main import main
 
     main(arguments or [])
@@ -28,6 +29,7 @@ def evaluate(
     json: Json = False,
 ) -> None:
     """Measure a saved detector on labelled data. Each option that takes a PATH may be repeated."""
+    share_the_cores()
     from tracecrf.detection.detector import Detector
     from tracecrf.evaluation.measuring import load_labelled, measure_detector
     from tracecrf.runs import display
@@ -43,8 +45,8 @@ def evaluate(
         display.show_metrics(metrics, "{model}, n={ngram}".format(**metrics))
 
 
-def report(sweep_dir: Path) -> None:
+def report(folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="It holds the runs.")]) -> None:
     """Print a sweep's table, and write it as Markdown, CSV, LaTeX and HTML, with PDF figures."""
     from tracecrf.evaluation.report import report
 
-    report(sweep_dir)
+    report(folder)

@@ -8,7 +8,9 @@ from typer import Argument, BadParameter, Context, Option
 from tracecrf.cli.options import Architecture, Columns, DetectorPath, Finished, Format
 from tracecrf.cli.record import Capture, Cgroups, Containers, Pids, Units, names_files
 
-Target = Annotated[list[str] | None, Argument(metavar="[FILE | - | -- COMMAND...]")]
+Target = Annotated[
+    list[str] | None, Argument(metavar="FILE", help="A log or -; or --, and a command to run.")
+]
 Output = Annotated[Path | None, Option(metavar="FILE", help="Append alerts to this file.")]
 AsJson = Annotated[bool, Option("--json", help="Alerts as JSON, with Falco's fields.")]
 Verdicts = Annotated[Path | None, Option(metavar="FILE", help="Append each process's final score, as JSON.")]

@@ -1,5 +1,6 @@
 """Loads a detector, and on request loads it anew while the old one goes on judging."""
 
+import sys
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -55,7 +56,9 @@ class Reloader:
 def load(path: Path, feed: Feed) -> Detector:
     """Refuses one that could not judge what we trace. Loads its kernels too, so no alert waits for them."""
     detector = Detector.load(path, only_to_judge=True)
-    Scanner.patience = 0
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # Its threads spin as they wait, which is ten times slower on a busy host.
+    Scanner.patience = 0  # From the first line on, the reader uses its compiled scanners.
     reader = StreamReader(feed.name, format="strace", arguments=detector.arguments)
     piece = reader.feed(note(1, ONLY_OBJECTS, 1.0) * detector.only_objects + _SAMPLE)
     monitor = Monitor(replace(detector, alert_margin=-np.inf))  # Under this margin, the sample raises alerts.
