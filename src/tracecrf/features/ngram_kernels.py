@@ -14,7 +14,7 @@ GAP_TOKEN = -1
 """A token below it is that of an incidental call, `t`, written as `GAP_TOKEN - 1 - t`."""
 _LOW = 0xFFFFFFFF
 """Masking with it also widens a 32-bit value, as shifts need."""
-_LANES, _CACHED_SLOTS = 32, 1 << 15
+LANES, _CACHED_SLOTS = 32, 1 << 15
 
 
 @kernel(inline="always")
@@ -54,7 +54,7 @@ def hash_table(parents: NDArray, tokens: NDArray, suffixes: NDArray, orders: NDA
     return table
 
 
-@kernel
+@kernel(allocates=False)
 def locate(
     calls: NDArray,
     offsets: NDArray,
@@ -105,24 +105,24 @@ def _follow(
     return value >> 32, order, (value & _LOW) + (len(suffixes) if order < reach else 0)
 
 
-@kernel
+@kernel(allocates=False)
 def locate_in_lanes(
-    tokens: NDArray, padding: int, table: NDArray, suffixes: NDArray, n: int, rows: NDArray
+    tokens: NDArray, padding: int, table: NDArray, suffixes: NDArray, n: int, lanes: NDArray, rows: NDArray
 ) -> int:
     """`locate` for one run of tokens. Each step waits for memory, so several parts of it take turns.
 
     The result means nothing: it keeps the compiler from dropping the reads that fetch each turn's slots.
     """
-    length, fetched = -(-len(tokens) // _LANES), 0
-    contexts, orders, reaches, turn = np.zeros((4, _LANES), np.int64)
+    length, fetched = -(-len(tokens) // LANES), 0
+    contexts, orders, reaches, turn = lanes[0], lanes[1], lanes[2], lanes[3]
     for step in range(1 - n, length):
-        for lane in range(_LANES):
+        for lane in range(LANES):
             position = lane * length + step
             turn[lane] = tokens[position] if 0 <= position < len(tokens) else padding
-        for lane in range(_LANES if len(table) > _CACHED_SLOTS else 0):
+        for lane in range(LANES if len(table) > _CACHED_SLOTS else 0):
             fetched ^= table[_home(table, contexts[lane] << 32 | turn[lane]), 1]
             fetched ^= table[_home(table, (suffixes[contexts[lane]] & _LOW) << 32 | turn[lane]), 1]
-        for lane in range(_LANES):
+        for lane in range(LANES):
             context, token, order, reach, row = contexts[lane], turn[lane], 0, 0, 0
             if token != padding:
                 value, reach = table[_slot(table, context << 32 | token), 1], min(reaches[lane] + 1, n)

@@ -183,8 +183,9 @@ class NgramIndex:
     def rows_of(self, windows: NDArray[np.int32]) -> NDArray[np.int32]:
         """The rows of windows that are given as their tokens, padded in front."""
         tokens, ends = kernels.overlap(windows, self.vocabulary.padding)
-        rows = np.empty(len(tokens), np.int32)
-        kernels.locate_in_lanes(tokens, self.vocabulary.padding, self._table, self.suffixes, self.n, rows)
+        rows, lanes = np.empty(len(tokens), np.int32), np.zeros((4, kernels.LANES), np.int64)
+        automaton = self._table, self.suffixes, self.n
+        kernels.locate_in_lanes(tokens, self.vocabulary.padding, *automaton, lanes, rows)
         return rows[ends]
 
     def nodes_of(self, rows: NDArray[np.int32]) -> NDArray[np.int32]:

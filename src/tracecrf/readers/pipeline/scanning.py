@@ -51,8 +51,7 @@ class Scanner:
 
         for function in _helpers:
             _register(function)
-        # Without numba's runtime, passing an array to a helper costs no reference counting.
-        return kernel(self.function, _nrt=False)
+        return kernel(self.function, allocates=False)
 
     @property
     def is_compiled(self) -> bool:
