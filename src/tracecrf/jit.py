@@ -16,7 +16,8 @@ def kernel(function: Callable[..., Any] | None = None, allocates: bool = True, *
     """
     if function is None:
         return partial(kernel, allocates=allocates, **options)
-    compiled = numba.njit(nogil=True, error_model="numpy", _nrt=allocates, **options)(function)
+    options["_nrt"] = allocates
+    compiled = numba.njit(nogil=True, error_model="numpy", **options)(function)
     with suppress(RuntimeError):  # Neither the install nor the cache folder is writable: compile each run.
         compiled.enable_caching()
     return compiled
