@@ -54,7 +54,7 @@ def sweep_with_sklearn(model: object, longest: int) -> list[int]:
 
 
 def against_sklearn(model: str, peer: object, longest: int, folder: Path, device: str) -> Row:
-    seconds, _, errors = train(folder / model, device, f"model={model}", f"ngram=range(1,{longest + 1})")
+    seconds, errors = train(folder / model, device, f"model={model}", f"ngram=range(1,{longest + 1})")
     peer_seconds, expected = time_once(lambda: sweep_with_sklearn(peer, longest))
     require(np.abs(np.subtract(errors, expected)).max() <= 3, f"{model}: {errors} against {expected}")
     note = f"errors {errors} against {expected}"

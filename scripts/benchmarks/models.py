@@ -35,8 +35,8 @@ def against_crfsuite(folder: Path, device: str) -> Iterator[Row]:
     held_out = grouped_folds(data.labels, np.arange(len(data.labels)), FOLDS, 0) == 0
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         fitting = list(pool.map(fit_crfsuite, [folder] * FOLDS, range(FOLDS)))
-    seconds, megabytes, [errors] = train(folder / "crf", device, "model=crf", "ngram=6")
-    note = f"peak {megabytes:,.0f} MB; errors: {errors}; the peer's folds: {np.round(fitting).tolist()} s"
+    seconds, [errors] = train(folder / "crf", device, "model=crf", "ngram=6")
+    note = f"errors: {errors}; the peer's folds: {np.round(fitting).tolist()} s"
     yield Row("10-fold crf on unm_stide, n=6, whole command", seconds, "CRFsuite", sum(fitting), note)
 
     test, tagger = data.traces.take(held_out), pycrfsuite.Tagger()

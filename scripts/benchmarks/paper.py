@@ -11,12 +11,12 @@ from tracecrf.datasets.loading import load_dataset
 FOLDS = 10
 
 
-def train(folder: Path, device: str, *options: str) -> tuple[float, float, list[int]]:
+def train(folder: Path, device: str, *options: str) -> tuple[float, list[int]]:
     """A sweep on the paper's data. Also gives each run's number of errors, in order of name."""
     paper = ["data=unm_stide", "split=paper", f"trainer.accelerator={device}", f"hydra.sweep.dir={folder}"]
-    seconds, megabytes = time_command(TRACECRF, "train", "-m", *options, *paper)
+    seconds, _ = time_command(TRACECRF, "train", "-m", *options, *paper)
     runs = [json.loads(path.read_text()) for path in sorted(folder.glob("*/metrics.json"))]
-    return seconds, megabytes, [run["false_positives"] + run["false_negatives"] for run in runs]
+    return seconds, [run["false_positives"] + run["false_negatives"] for run in runs]
 
 
 def compile_kernels(folder: Path, device: str, models: str) -> None:
@@ -31,10 +31,6 @@ def run(device: str) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as name:
         folder, accelerator = Path(name), "cpu" if device == "cpu" else "auto"
         compile_kernels(folder, accelerator, "crf,nb,svm")
-        seconds, megabytes, errors = train(
-            folder / "all", accelerator, "model=crf,nb,svm", "ngram=range(1,9)"
-        )
+        seconds, errors = train(folder / "all", accelerator, "model=crf,nb,svm", "ngram=range(1,9)")
     require(len(errors) == 24, "some runs are missing")
-    yield Row(
-        "The paper's whole sweep", seconds, note=f"peak {megabytes:,.0f} MB a process; errors: {errors}"
-    )
+    yield Row("The paper's whole sweep", seconds, note=f"errors: {errors}")

@@ -19,6 +19,7 @@ from tracecrf.training.bags import Bags
 from tracecrf.training.thresholds import DEFAULT_BUDGET, ONE_OFFS, budget_threshold
 
 _SHIFTS = 8 * np.sinh(np.r_[-48:64, 64:320:8] / 64)
+_MARGINS_AT_ONCE = 1 << 22
 _MOST_PADDED = 600
 """Traces of each class, in one fold."""
 _LONGEST_PADDED = 250_000
@@ -140,21 +141,27 @@ def _with_attacks(
         room[0, ~scores.intrusive] = options.normal_margin
     log_odds, thresholds = scores.log_odds + room, np.full(len(room), OFF)
 
+    def mistakes(margins: NDArray[np.float64]) -> NDArray[np.float64]:
+        """For each row, the errors, near misses counting in part, and the false alarms beyond the limits."""
+        chances, alarms = expit(margins), (margins > 0).astype(np.float64)
+        errors = scores.errors(chances, False) + _PADDED_WEIGHT * scores.errors(chances, True)
+        excess = scores.excess(alarms, False, _MOST_ALARMS)
+        excess += scores.excess(alarms, True, options.padded_alarms)
+        if has_rules:
+            excess += scores.excess(margins > -_ROOM_BESIDE_RULES, False, DEFAULT_BUDGET) / DEFAULT_BUDGET
+        return errors + excess
+
     def settle(path: int, price: float) -> None:
-        """The threshold with the fewest errors, near misses counting in part, and with few false alarms.
+        """Takes the threshold with the fewest mistakes.
 
         A raised threshold also misses new kinds of attack, so a move from even odds has a price, in errors.
         """
         others = np.delete(log_odds - thresholds[:, None], path, 0).max(axis=0, initial=-OFF)
-        margins = np.maximum(log_odds[path] - _SHIFTS[:, None], others)
-        chances, alarms = expit(margins), (margins > 0).astype(np.float64)
-        errors = scores.errors(chances, False) + _PADDED_WEIGHT * scores.errors(chances, True)
-        excess = scores.excess(alarms, False, _MOST_ALARMS) + scores.excess(
-            alarms, True, options.padded_alarms
+        parts = np.array_split(_SHIFTS, 1 + len(_SHIFTS) * len(others) // _MARGINS_AT_ONCE)
+        costs = np.concatenate(
+            [mistakes(np.maximum(log_odds[path] - part[:, None], others)) for part in parts]
         )
-        if has_rules:
-            excess += scores.excess(margins > -_ROOM_BESIDE_RULES, False, DEFAULT_BUDGET) / DEFAULT_BUDGET
-        thresholds[path] = _SHIFTS[np.argmin(errors + excess + price * np.log1p(np.abs(_SHIFTS) / 8))]
+        thresholds[path] = _SHIFTS[np.argmin(costs + price * np.log1p(np.abs(_SHIFTS) / 8))]
 
     order = list(range(len(thresholds)))
     settle(0, options.price)
