@@ -30,6 +30,16 @@ def test_saved_detectors_score_as_they_did_and_can_be_saved_again(version, name,
         np.testing.assert_allclose(Detector.load(path).score(traces), expected[name], rtol=1e-4, atol=1e-4)
 
 
+def test_saving_replaces_a_released_detector_and_no_other_tensors(tmp_path):
+    for earlier in ("crf-1", "stide-3"):
+        (path := tmp_path / earlier).write_bytes((SAVED / f"{earlier}.safetensors").read_bytes())
+        fitted("nb").save(path)
+        assert Detector.load(path).name == "nb"
+    safetensors.numpy.save_file({"weights": np.ones(2)}, tmp_path / "theirs", {"description": "A network"})
+    with pytest.raises(TracecrfError, match="will not replace"):
+        fitted("nb").save(tmp_path / "theirs")
+
+
 @pytest.mark.parametrize(
     ("version", "name"),
     [
