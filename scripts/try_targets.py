@@ -287,6 +287,8 @@ def main() -> None:
     parser.add_argument("places", nargs="*", default=places, help=", ".join(places))
     parser.add_argument("--runtime", choices=["runc", "crun"], default="runc")
     arguments, passed = parser.parse_args(), True
+    if unknown := set(arguments.places) - set(places):
+        parser.error(f"there is no place {min(unknown)!r}: choose from {', '.join(places)}")
     for name in arguments.places:
         print(f"== {name}", flush=True)
         with tempfile.TemporaryDirectory(prefix="tracecrf-trial-") as folder:
