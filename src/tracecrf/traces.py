@@ -227,6 +227,11 @@ class Traces:
         )
 
 
+def sorted_unique(values: ArrayLike) -> NDArray:
+    """`np.unique`, made to sort. Asked for values alone it hashes, which for many is 40 times as slow."""
+    return np.unique(values, return_counts=True)[0]
+
+
 def offsets_of(lengths: ArrayLike) -> NDArray[np.int64]:
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracecrf.errors import TracecrfError
-from tracecrf.traces import Traces, number_sequences, offsets_of
+from tracecrf.traces import Traces, number_sequences, offsets_of, sorted_unique
 
 FEW_RECORDINGS = 5
 _NAME_OR_DIGITS = re.compile(r"[^/]*$|\d+")
@@ -31,8 +31,8 @@ def number_copies(traces: Traces, captures: NDArray[np.int64]) -> NDArray[np.int
     """
     if traces.objects is None:
         return traces.sequence_ids
-    users = captures if len(np.unique(captures)) >= FEW_RECORDINGS else np.arange(len(traces))
-    uses = np.unique(traces.objects.astype(np.int64) * len(traces) + np.repeat(users, traces.lengths))
+    users = captures if len(sorted_unique(captures)) >= FEW_RECORDINGS else np.arange(len(traces))
+    uses = sorted_unique(traces.objects.astype(np.int64) * len(traces) + np.repeat(users, traces.lengths))
     is_shared = np.bincount(uses // len(traces), minlength=len(traces.object_table)) > 1
     numbers: dict[tuple, int] = {}
     folded = [
@@ -75,7 +75,7 @@ def recurring(
     sequences, groups = (np.unique(numbers, return_inverse=True)[1] for numbers in (sequences, groups))
 
     def groups_with_each(chosen: NDArray[np.bool_]) -> NDArray[np.int64]:
-        pairs = np.unique(sequences[chosen] * len(groups) + groups[chosen])
+        pairs = sorted_unique(sequences[chosen] * len(groups) + groups[chosen])
         return np.bincount(pairs // len(groups), minlength=len(groups))[sequences]
 
     intrusive = labels == 1
@@ -83,7 +83,7 @@ def recurring(
     first_sequence = sequences[np.unique(groups, return_index=True)[1]]
     in_run = np.isin(groups, groups[sequences != first_sequence[groups]])
     is_normal_process = np.isin(sequences, sequences[in_run & ~intrusive])
-    is_common = groups_with_each(intrusive) > max(len(np.unique(groups[intrusive])) / 2, 1)
+    is_common = groups_with_each(intrusive) > max(len(sorted_unique(groups[intrusive])) / 2, 1)
     return (is_shared & is_normal_process) | (intrusive & is_common)
 
 

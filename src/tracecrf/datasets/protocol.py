@@ -20,6 +20,7 @@ from tracecrf.datasets.splits import (
 )
 from tracecrf.errors import TracecrfError
 from tracecrf.schemas import checked
+from tracecrf.traces import sorted_unique
 
 _MOST_HELD_OUT = 0.4
 """The share of calls that may be held out of a few recordings. With more, only idle threads may be left."""
@@ -149,7 +150,7 @@ def _grouped(data: LabelledTraces, name: str, count: int, seed: int) -> Split:
 
 def _holdout_of_normal(data: LabelledTraces, seed: int) -> Split:
     """A held-out recording may be a whole service, on which a detector without it would alert without end."""
-    if len(np.unique(data.groups)) >= FEW_RECORDINGS:
+    if len(sorted_unique(data.groups)) >= FEW_RECORDINGS:
         split = _grouped(data, "holdout", 2, seed)
         if not any(source.capture for source in data.traces.sources):
             return split

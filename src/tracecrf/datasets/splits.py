@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracecrf.errors import TracecrfError
+from tracecrf.traces import sorted_unique
 
 CLASS_NAMES = ("normal", "intrusion")
 NEVER_HELD_OUT = -1
@@ -66,12 +67,12 @@ def grouped_holdout(labels: NDArray, groups: NDArray, seed: int) -> NDArray[np.b
 
 def _groups_per_class(labels: NDArray, groups: NDArray) -> dict[str, int]:
     """Leaves out a class that has no traces."""
-    counts = {name: len(np.unique(groups[labels == label])) for label, name in enumerate(CLASS_NAMES)}
+    counts = {name: len(sorted_unique(groups[labels == label])) for label, name in enumerate(CLASS_NAMES)}
     return {name: count for name, count in counts.items() if count}
 
 
 def enough_groups(labels: NDArray, groups: NDArray, folds: int) -> bool:
-    return min(_groups_per_class(labels, groups).values()) >= 2 and len(np.unique(groups)) >= folds
+    return min(_groups_per_class(labels, groups).values()) >= 2 and len(sorted_unique(groups)) >= folds
 
 
 def assign_folds(
@@ -91,7 +92,7 @@ def assign_folds(
     notes = []
     if name == "holdout":
         fold_of_trace = np.where(grouped_holdout(labels, groups, seed), 0, NEVER_HELD_OUT)
-    elif (available := len(np.unique(groups))) < folds:
+    elif (available := len(sorted_unique(groups))) < folds:
         raise TracecrfError(
             f"{available} {units} are too few for {folds} folds: set split.folds={fewest}, or add traces"
         )

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
 from tracecrf.evaluation.metrics import Predictions
+from tracecrf.traces import sorted_unique
 
 RESAMPLES = 2000
 METRICS = ("f1", "average_precision")
@@ -100,7 +101,7 @@ class _GroupCounts:
     def __init__(self, run: HeldOut, groups: NDArray) -> None:
         scores, intrusive = run["score"], run["label"] == 1
         columns = np.searchsorted(groups, run["group"])
-        thresholds = np.unique(-scores[intrusive])
+        thresholds = sorted_unique(-scores[intrusive])
         levels = np.searchsorted(thresholds, -scores)
 
         def counts(rows: NDArray, chosen: NDArray[np.bool_], height: int) -> csr_array:

@@ -12,7 +12,7 @@ from tracecrf.features.objects import ObjectVocabulary
 from tracecrf.features.vocabulary import Vocabulary
 from tracecrf.features.windows import distinct_windows
 from tracecrf.jit import kernel
-from tracecrf.traces import offsets_of
+from tracecrf.traces import offsets_of, sorted_unique
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +69,7 @@ class Frames:
     def range_stops(self, stride: int, least: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """The positions at each of `strides` and at each frame's end, in order, and their frames."""
         ends, frames = strides(np.zeros(len(self), np.int64), self.lengths, stride, least)
-        stops = np.union1d(self.offsets[frames] + ends, self.offsets[1:][self.lengths > 0])
+        stops = sorted_unique(np.append(self.offsets[frames] + ends, self.offsets[1:][self.lengths > 0]))
         return stops, np.searchsorted(self.offsets, stops) - 1
 
     def split_by(self, marks: NDArray[np.bool_]) -> tuple["Frames", NDArray[np.bool_]]:

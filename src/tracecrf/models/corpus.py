@@ -15,7 +15,7 @@ from tracecrf.features.ngrams import NgramIndex, Windows
 from tracecrf.features.objects import ObjectVocabulary
 from tracecrf.features.statistics import NgramStatistics
 from tracecrf.features.vocabulary import Vocabulary
-from tracecrf.traces import Traces, number_sequences, offsets_of, take_ranges
+from tracecrf.traces import Traces, number_sequences, offsets_of, sorted_unique, take_ranges
 
 _FEW_GROUPS = 5
 _FEW_RECORDINGS = 20
@@ -174,7 +174,7 @@ class Corpus:
 
     def group_frequencies(self, members: NDArray[np.bool_]) -> NDArray[np.int32]:
         """In how many groups each n-gram occurs, among these traces."""
-        pairs = np.unique(self.groups[members] * len(self.sequences) + self.sequence_ids[members])
+        pairs = sorted_unique(self.groups[members] * len(self.sequences) + self.sequence_ids[members])
         groups, sequences = np.divmod(pairs, len(self.sequences))
         counts = self.sequences.counts
         columns, starts = counts.indices.astype(np.int32), counts.indptr.astype(np.int64)
@@ -214,7 +214,7 @@ class Corpus:
         its capture that has most.
         """
         intrusive = self.labels == 1
-        if len(np.unique(self.captures[intrusive])) == intrusive.sum():
+        if len(sorted_unique(self.captures[intrusive])) == intrusive.sum():
             return self
         unknown = self.group_frequencies(~intrusive) == 0
         novelty = (self.sequences.counts.sign() @ unknown.astype(np.int32))[self.sequence_ids]
@@ -250,7 +250,7 @@ class Corpus:
         enough: float = _FEW_GROUPS
         if self.recorded and normal.all():
             enough = _FEW_RECORDINGS if self.traces.process_table is None else np.inf
-        if self.is_cut or len(np.unique(self.groups[normal])) >= enough:
+        if self.is_cut or len(sorted_unique(self.groups[normal])) >= enough:
             return self
         offsets = self.sequences.offsets
         lengths = np.diff(offsets)

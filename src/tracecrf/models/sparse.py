@@ -6,22 +6,26 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from scipy.sparse import csr_array
 from torch import Tensor
 
 
+def with_values(matrix: csr_array, values: NDArray) -> csr_array:
+    """The same entries, with other values."""
+    return csr_array((values, matrix.indices, matrix.indptr), matrix.shape)
+
+
 def damped(counts: csr_array) -> csr_array:
     """1 + log(count), the sublinear term frequency."""
-    return csr_array((1 + np.log(counts.data), counts.indices, counts.indptr), counts.shape)
+    return with_values(counts, 1 + np.log(counts.data))
 
 
 def normalised(matrix: csr_array, power: int) -> csr_array:
     """With rows of length 1, in the norm of this power."""
-    owners = np.repeat(np.arange(matrix.shape[0]), np.diff(matrix.indptr))
-    norms = np.bincount(owners, matrix.data**power) ** (1 / power)
-    return csr_array(
-        (matrix.data / norms.clip(min=1e-30)[owners], matrix.indices, matrix.indptr), matrix.shape
-    )
+    sums = with_values(matrix, matrix.data**power) @ np.ones(matrix.shape[1])
+    norms = (sums ** (1 / power)).clip(min=1e-30)
+    return with_values(matrix, matrix.data / np.repeat(norms, np.diff(matrix.indptr)))
 
 
 def _sparse_tensor(matrix: csr_array, device: torch.device) -> Tensor:

@@ -16,7 +16,7 @@ from tracecrf.rules.new_order import SENSITIVE
 from tracecrf.rules.profile import Behaviour, Document, Profile
 from tracecrf.rules.trust import Trust
 from tracecrf.rules.workloads import Workload, with_user_name
-from tracecrf.traces import ACTIONS, Source, Traces
+from tracecrf.traces import ACTIONS, Source, Traces, sorted_unique
 
 TOLERATED = 0.5
 """The share of normal recordings that may each bring something new, before that kind of evidence is muted."""
@@ -70,7 +70,7 @@ class Learning:
         for rule in self._rules:
             rule.conclude(draft)
         keys = {
-            name: np.unique(np.array([key ^ self._id(who) for who in own for key in own[who]], np.uint64))
+            name: sorted_unique(np.array([key ^ self._id(who) for who in own for key in own[who]], np.uint64))
             for name, own in draft.keys.items()
         }
         # Before a recording's first program, there is the tracer's own child, which does nothing.

@@ -12,6 +12,7 @@ from tracecrf.rules.exceptions import Action, Exceptions, Pattern, RuleException
 from tracecrf.rules.keys import Keys, key_of
 from tracecrf.rules.patterns import Patterns, hashed, hashed_name
 from tracecrf.rules.workloads import Actor, Workload, spellings_of
+from tracecrf.traces import sorted_unique
 
 Count = Literal["order", "probing", "failures"]
 Hexadecimal = Annotated[str, Field(pattern=r"^[\da-f]{1,16}$")]
@@ -117,7 +118,7 @@ class Profile(Document):
     @cached_property
     def call_keys(self) -> Keys:
         keys = [key_of(0, call) ^ int(one.id, 16) for one in self.workloads for call in one.calls]
-        return np.unique(np.array(keys, np.uint64))
+        return sorted_unique(np.array(keys, np.uint64))
 
     @property
     def failure_keys(self) -> Keys:
@@ -210,7 +211,7 @@ class Baseline:
 
     def accepted_keys(self, rule: str) -> Keys:
         keys = [int(key, 16) for entry in self._entries(rule) for key in entry.patterns or ()]
-        return np.unique(np.array(keys, np.uint64))
+        return sorted_unique(np.array(keys, np.uint64))
 
     def gains(self, count: Any) -> tuple[float, float]:
         """What a familiar call and an unfamiliar one add to a count, as shares of its limit."""

@@ -6,7 +6,6 @@ from dataclasses import astuple, dataclass
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy.special import expit
 
 from tracecrf.datasets.labelled import LabelledTraces
 from tracecrf.datasets.padding import padded
@@ -19,7 +18,7 @@ from tracecrf.training.bags import Bags
 from tracecrf.training.thresholds import DEFAULT_BUDGET, ONE_OFFS, budget_threshold
 
 _SHIFTS = 8 * np.sinh(np.r_[-48:64, 64:320:8] / 64)
-_MARGINS_AT_ONCE = 1 << 22
+_MARGINS_AT_ONCE = 1 << 21
 _MOST_PADDED = 600
 """Traces of each class, in one fold."""
 _LONGEST_PADDED = 250_000
@@ -65,12 +64,8 @@ class Scores:
     def errors(self, alarms: NDArray, padded: bool) -> NDArray[np.float64]:
         """1 - F1, on the scale of a count of errors. A plain count would favour never raising an alarm."""
         weights = self.weights * (self.is_padded == padded)
-        intrusions = weights @ self.intrusive
-        return (
-            2
-            * intrusions
-            * (1 - 2 * alarms @ (weights * self.intrusive) / (intrusions + alarms @ weights + 1e-9))
-        )
+        intrusions, caught = weights @ self.intrusive, alarms @ (weights * self.intrusive)
+        return 2 * intrusions * (1 - 2 * caught / (intrusions + alarms @ weights + 1e-9))
 
     def has_few_errors(self, thresholds: NDArray[np.float64]) -> bool:
         plain, alarms = self.intrusive[~self.is_padded], (self.log_odds - thresholds[:, None]).max(axis=0) > 0
@@ -143,7 +138,7 @@ def _with_attacks(
 
     def mistakes(margins: NDArray[np.float64]) -> NDArray[np.float64]:
         """For each row, the errors, near misses counting in part, and the false alarms beyond the limits."""
-        chances, alarms = expit(margins), (margins > 0).astype(np.float64)
+        chances, alarms = torch.from_numpy(margins).sigmoid().numpy(), (margins > 0).astype(np.float64)
         errors = scores.errors(chances, False) + _PADDED_WEIGHT * scores.errors(chances, True)
         excess = scores.excess(alarms, False, _MOST_ALARMS)
         excess += scores.excess(alarms, True, options.padded_alarms)

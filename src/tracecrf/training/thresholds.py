@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from tracecrf.datasets.splits import grouped_folds
 from tracecrf.models.base import Model
 from tracecrf.models.corpus import Corpus
+from tracecrf.traces import sorted_unique
 
 DEFAULT_BUDGET = 0.01
 """For models that have no threshold of their own."""
@@ -77,7 +78,7 @@ def _calibration_set(corpus: Corpus, budget: float, seed: int) -> NDArray[np.boo
     """A fifth to a half of the normal groups. A refit would shift the scores, so they stay out for good."""
     spare = ~np.isin(corpus.groups, corpus.groups[corpus.labels == 1])
     held_out = np.zeros(len(spare), bool)
-    if len(np.unique(corpus.groups[spare])) > 1:
+    if len(sorted_unique(corpus.groups[spare])) > 1:
         folds = grouped_folds(corpus.labels[spare], corpus.groups[spare], _PARTS, seed)
         parts, part_of_trace = np.unique(folds, return_inverse=True)
         share = np.clip(_WANTED_ALARMS / max(budget * spare.sum(), 1), 0.2, 0.5)

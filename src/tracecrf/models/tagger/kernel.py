@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from tracecrf.features.frames import Frames
 from tracecrf.features.statistics import NgramStatistics
 from tracecrf.models.landmarks import MOST_LANDMARKS, take_saved_lengths, unit_rows
-from tracecrf.models.sparse import damped
+from tracecrf.models.sparse import damped, with_values
 from tracecrf.models.tagger.poolings import Pooling, Tagging
 from tracecrf.schemas import Amount, Count, Positive
 
@@ -157,7 +157,5 @@ class Neighbours(Pooling):
         return (distances.clamp(min=0) / self.floor).log1p()
 
     def _profiles(self, counts: csr_array) -> Tensor:
-        values = csr_array(
-            (1 + self.damping * np.log(counts.data), counts.indices, counts.indptr), counts.shape
-        )
+        values = with_values(counts, 1 + self.damping * np.log(counts.data))
         return torch.from_numpy(unit_rows(values.toarray())).to(self.landmarks)
