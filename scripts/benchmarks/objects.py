@@ -9,8 +9,9 @@ import numpy as np
 from servers import SERVERS
 
 from benchmarks.commands import timed, under_load
-from benchmarks.harness import TRACECRF, Row, time_command
+from benchmarks.harness import TRACECRF, Row, require, time_command
 from benchmarks.reading import write
+from tracecrf import Detector
 
 _CALLS = ("read", "write", "close", "fstat", "lseek", "ioctl", "kill", "dup2", "socket", "pipe2", "fsync")
 
@@ -84,6 +85,9 @@ def run(device: str) -> Iterator[Row]:
         yield timed("Python: train on the sample", sys.executable, "-c", "import tracecrf; tracecrf.train()")
         yield timed("record, a short command", TRACECRF, "record", "--output", folder / "short", "--", "true")
         yield under_load("watch, nginx's log 300 times over", detector, later, 300)
+        time_command(TRACECRF, "train", *options, "alarm_budget=0.01")  # This gives the tagger a part.
+        require(not Detector.load(detector).rules_alone, "the tagger has no part")
+        yield under_load("watch, the same, with the tagger too", detector, later, 300)
 
         for count in (100_000, 1_000_000):
             logs = (write(log, sessions(count, seed)) for seed, log in enumerate((normal, later)))
