@@ -46,7 +46,7 @@ class Bootstrap:
 
     def __init__(self, runs: Mapping[str, HeldOut]) -> None:
         self._runs = runs
-        groups = np.unique(np.concatenate([run["group"] for run in runs.values()]))
+        groups = sorted_unique(np.concatenate([run["group"] for run in runs.values()]))
         intrusive = np.isin(
             groups, np.concatenate([run["group"][run["label"] == 1] for run in runs.values()])
         )

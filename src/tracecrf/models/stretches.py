@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 
 from tracecrf.crf.layer import CRF
 from tracecrf.jit import kernel
+from tracecrf.traces import sorted_unique
 
 STRETCH = np.dtype([("open", np.float64), ("peak", np.float64), ("calls", np.int64)])
 
@@ -65,7 +66,7 @@ def _chain(gains: NDArray[np.float64], offsets: NDArray[np.int64], cost: float) 
     layer = blank_crf(emissions.size(1))
     layer.start_transitions[1] = layer.transitions[:, 1] = -max(cost, 0.0)
     layer.transitions[1, 1] = 0.0
-    return layer, emissions, torch.from_numpy(np.unique(offsets))
+    return layer, emissions, torch.from_numpy(sorted_unique(offsets))
 
 
 @kernel

@@ -14,7 +14,7 @@ from tracecrf.rules.keys import Keys, contains, key_of
 from tracecrf.rules.profile import Baseline, Profile
 from tracecrf.rules.states import States
 from tracecrf.rules.workloads import Segments, Workload, with_user_name
-from tracecrf.traces import Object, Source, Traces, take_sequences
+from tracecrf.traces import Object, Source, Traces, sorted_unique, take_sequences
 
 HOUSEKEEPING = re.compile(
     r"futex\w*|restart_syscall|pause|(clock_)?nanosleep\w*|p?poll\w*|(_new|p)?select\w*|epoll_p?wait2?"
@@ -84,7 +84,7 @@ class History:
     def end(self, calls: "Calls") -> None:
         """Call it after every rule has seen the batch."""
         self.states[calls.ids] = calls.states
-        for trace in np.unique(calls.owners(calls.with_objects)).tolist():
+        for trace in sorted_unique(calls.owners(calls.with_objects)).tolist():
             self.objects[calls.ids[trace]] = calls.recent_objects(calls.traces.offsets[trace + 1] - 1)
         counts = np.bincount(calls.segment_streams, np.diff(calls.segments.offsets))
         for stream, count in zip(calls.streams, counts.tolist(), strict=True):

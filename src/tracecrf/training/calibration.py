@@ -138,7 +138,8 @@ def _with_attacks(
 
     def mistakes(margins: NDArray[np.float64]) -> NDArray[np.float64]:
         """For each row, the errors, near misses counting in part, and the false alarms beyond the limits."""
-        chances, alarms = torch.from_numpy(margins).sigmoid().numpy(), (margins > 0).astype(np.float64)
+        chances = torch.from_numpy(margins).sigmoid().numpy()  # Faster than SciPy's expit.
+        alarms = (margins > 0).astype(np.float64)
         errors = scores.errors(chances, False) + _PADDED_WEIGHT * scores.errors(chances, True)
         excess = scores.excess(alarms, False, _MOST_ALARMS)
         excess += scores.excess(alarms, True, options.padded_alarms)

@@ -13,6 +13,7 @@ from tracecrf.features.statistics import NgramStatistics
 from tracecrf.models.stretches import blank_crf
 from tracecrf.models.tagger.contexts import STRIDE
 from tracecrf.models.tagger.counts import Counts
+from tracecrf.traces import sorted_unique
 
 _SPAN_WEIGHT = 0.25
 """Beside the whole process, which tells kinds apart better."""
@@ -54,7 +55,7 @@ class Kinds(nn.Module):
 
         crf = blank_crf(1 + len(self.names))
         crf.transitions[1:, 1:] = _SWITCH * (torch.eye(len(self.names)) - 1)
-        offsets = torch.from_numpy(np.unique(np.searchsorted(owners, np.arange(len(frames) + 1))))
+        offsets = torch.from_numpy(sorted_unique(np.searchsorted(owners, np.arange(len(frames) + 1))))
         marginals = crf.marginals(nn.functional.pad(emissions, (1, 0)), offsets=offsets)[:, 1:]
         sums = marginals.new_zeros(len(frames), len(self.names)).index_add(
             0, torch.from_numpy(owners), marginals
